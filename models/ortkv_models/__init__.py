@@ -1,0 +1,1 @@
+"""AB-UPT and the exporters. Everything here needs torch."""

@@ -1,0 +1,1 @@
+"""A KV-cache compiler for ONNX Runtime."""

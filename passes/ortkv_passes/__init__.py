@@ -1,0 +1,1 @@
+"""The compiler: a graph in, `prime` and `query` graphs out."""
