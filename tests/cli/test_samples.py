@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from ortkv_passes.samples import divide_sample, invent_feeds, join_feeds
+
+
+def entry(name, role, prime, query, shape=None, dtype="float32", **more):
+    return {
+        "name": name,
+        "dtype": dtype,
+        "shape": shape,
+        "role": role,
+        "prime_shape": prime,
+        "query_shape": query,
+        "axis": None if role == "anchor" else 1,
+        "optional": False,
+        "index_limit": None,
+    } | more
+
+
+TABLE = [
+    entry("x", "split", ["B", "A", 5], ["B", "Q", 5]),
+    entry("labels", "anchor", ["B", "A"], None, dtype="int64", index_limit=3),
+    entry("mask", "query", None, ["B", None], dtype="bool"),
+    entry("scale", "anchor", [], None, optional=True),
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_invented_lengths_differ_and_fit(seed):
+    prime, query = invent_feeds(TABLE, seed)
+    (batch, anchors, _), queries = prime["x"].shape, query["x"].shape[1]
+    assert batch in (2, 3)
+    assert len({batch, anchors, queries}) == 3
+    assert set(prime) == {"x", "labels"}
+    assert prime["labels"].shape == (batch, anchors)
+    assert set(np.unique(prime["labels"])) <= {0, 1, 2}
+    assert query["mask"].shape == (batch, anchors + queries)
+    assert query["mask"].all()
+
+
+def test_freed_lengths_still_fit_the_original():
+    inputs = [
+        entry("x", "grow", [1, "A"], [1, "Q"], [1, 12]),
+        entry("points", "query", None, [1, "N", 3], [1, 64, 3]),
+    ]
+    feeds = join_feeds(inputs, *invent_feeds(inputs, 0))
+    assert feeds["x"].shape == (1, 12)
+    assert feeds["points"].shape == (1, 64, 3)
+
+
+def test_the_boundary_comes_from_another_input():
+    prime, query = invent_feeds(TABLE, 1)
+    again = divide_sample(TABLE, join_feeds(TABLE, prime, query))
+    np.testing.assert_equal(again, (prime, query))
+
+
+def test_a_varied_sample_keeps_its_structure_and_ranges():
+    inputs = [entry(name, "query", None, [1, "Q", 2]) for name in ("points", "bias")]
+    points = (np.random.default_rng(0).random((1, 50, 2)) + np.array([0, 100])).astype("float32")
+    bias = np.where(points > 50, -np.inf, 0).astype("float32")
+    _, varied = invent_feeds(inputs, 0, like=({}, {"points": points, "bias": bias}))
+    np.testing.assert_equal(varied["bias"], bias)
+    assert (varied["points"] != points).mean() > 0.9
+    assert (varied["points"] >= points.min(1)).all()
+    assert (varied["points"] <= points.max(1)).all()
