@@ -182,7 +182,7 @@ def _invent_array(
     limit = _evaluate(entry.get("index_limit"), values)
     if limit is None or dtype.kind == "b":
         return np.ones(shape, dtype)
-    return np.asarray(rng.integers(0, min(max(limit, 1), np.iinfo(dtype).max), shape), dtype)
+    return np.asarray(rng.integers(0, min(max(limit, 1), np.iinfo(dtype.name).max), shape), dtype)
 
 
 def _implied_anchor_rows(inputs: list[Input], sample: Mapping[str, np.ndarray]) -> int:
