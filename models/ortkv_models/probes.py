@@ -1,0 +1,139 @@
+"""Inputs that a model was not traced with: other lengths and other data."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+
+from ortkv_models.recipe import Axes, Flat, Recipe, Shapes
+from ortkv_models.result import Feeds
+
+_LONG = 259
+_MOST_VALUES = 2**20
+_LONGEST = 8200
+_SCALES = (1.0, -1.0, 0.0, 30.0)
+
+
+@dataclass(frozen=True)
+class Probe:
+    description: str
+    feeds: Feeds
+    changed: frozenset[str] = frozenset()
+    """The dynamic axes whose lengths differ from the example's."""
+
+
+def example_lengths(graph: ir.Graph, sample: Feeds) -> dict[str, int]:
+    return {
+        str(dim): length
+        for value in graph.inputs
+        for dim, length in zip(value.shape or (), sample[str(value.name)].shape, strict=True)
+        if str(dim).isidentifier()
+    }
+
+
+def probes(
+    recipe: Recipe, sample: Feeds, graph: ir.Graph, outside: Sequence[dict[str, int]]
+) -> Iterator[Probe]:
+    rng = np.random.default_rng(0)
+    example = example_lengths(graph, sample)
+    same = {name: array.shape for name, array in sample.items()}
+    if recipe.draw:
+        yield Probe("other data", recipe.draw(same, rng))
+    else:
+        for scale in _SCALES:
+            yield Probe(f"other data (scaled by {scale:g})", resample(sample, same, rng, scale))
+
+    chosen = list(recipe.lengths or ())
+    for lengths in [*(chosen or _spread(example)), *outside]:
+        changed = {axis: n for axis, n in lengths.items() if example.get(axis, n) != n}
+        shapes = same | _shapes(graph, example | changed)
+        if changed and (lengths in chosen or _affordable(shapes, same)):
+            feeds = recipe.draw(shapes, rng) if recipe.draw else resample(sample, shapes, rng)
+            description = ", ".join(f"{axis}={length}" for axis, length in changed.items())
+            yield Probe(description, feeds, frozenset(changed))
+
+
+def resample(sample: Feeds, shapes: Shapes, rng: np.random.Generator, scale: float = 1) -> Feeds:
+    """Data like the example's. Integers keep to the values seen, so that indices stay valid."""
+    feeds = {}
+    for name, array in sample.items():
+        shape = shapes[name]
+        if array.size == 0:
+            drawn = np.zeros(shape)
+        elif array.dtype.kind == "f":
+            finite = np.where(np.isfinite(array), array, 0).astype(np.float64)
+            whole = np.array_equal(finite, finite.round()) and finite.std() > 0  # masks, labels
+            noise = 0 if whole else 0.1 * (finite.std() or 1) * rng.standard_normal(shape)
+            drawn = rng.choice(array.ravel(), shape) + noise
+            drawn = drawn if whole else np.where(np.isfinite(drawn), drawn, 0) * scale
+        elif scale < 0 and np.all(array == 1):  # a padding mask that hides nothing
+            drawn = np.ones(shape)
+            drawn.flat[-1:] = 0
+        else:
+            drawn = rng.choice(array.ravel(), shape)
+        feeds[name] = np.array(drawn, dtype=array.dtype)
+    return feeds
+
+
+def free_axes(flat: Flat) -> Axes:
+    """Find by trial the axes that PyTorch lets vary, alone or with others of their length."""
+    sample = flat.sample()
+    rng = np.random.default_rng(0)
+    every = {(name, axis): n for name in sample for axis, n in enumerate(sample[name].shape)}
+
+    def varies(group: list[tuple[str, int]]) -> bool:
+        shapes = {
+            name: tuple(n * 2 if (name, axis) in group else n for axis, n in enumerate(array.shape))
+            for name, array in sample.items()
+        }
+        try:
+            flat.run(resample(sample, shapes, rng))
+        except Exception:
+            return False
+        return True
+
+    axes: Axes = {name: {} for name in sample}
+    for (name, axis), length in every.items():
+        if axis in axes[name]:
+            continue
+        alike = [key for key in every if every[key] == length and key[1] not in axes[key[0]]]
+        groups = [[(name, axis)], [key for key in alike if key[1] == axis], alike]
+        for member, position in next(filter(varies, groups), []):
+            axes[member][position] = re.sub(r"\W", "_", f"{name}_{axis}")
+    return axes
+
+
+def _spread(example: dict[str, int]) -> Iterator[dict[str, int]]:
+    yield dict.fromkeys(example, 1)
+    yield {axis: length + 1 + index for index, (axis, length) in enumerate(example.items())}
+    for axis, length in example.items():
+        for other in dict.fromkeys([1, length + 1, 2 * length, max(_LONG, length + 1)]):
+            yield {axis: other}
+
+
+def _shapes(graph: ir.Graph, lengths: dict[str, int]) -> Shapes:
+    def evaluate(dim: str) -> int:
+        return lengths[dim] if dim in lengths else int(sympy.parse_expr(dim, dict(lengths)))
+
+    shapes = {}
+    for value in graph.inputs:
+        try:
+            shapes[str(value.name)] = tuple(evaluate(str(dim)) for dim in value.shape or ())
+        except TypeError:  # a formula in a symbol that is no axis: keep the example's shape
+            continue
+    return shapes
+
+
+def _affordable(shapes: Shapes, example: Shapes) -> bool:
+    def values(of: Shapes) -> int:
+        return sum(map(math.prod, of.values()))
+
+    def longest(of: Shapes) -> int:
+        return max(length for shape in of.values() for length in shape)
+
+    few_values = values(shapes) <= max(_MOST_VALUES, 2 * values(example))
+    return few_values and longest(shapes) <= max(_LONGEST, 2 * longest(example))

@@ -1,0 +1,77 @@
+"""A PyTorch model with all that is needed to export it and to check the result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ortkv_models.result import Feeds, Roles
+
+Axes = dict[str, dict[int, str]]
+"""For each input, the names of its dynamic axes. Axes with one name have one length."""
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    module: nn.Module
+    inputs: dict[str, Any]
+    """Example arguments by name. Tensors become inputs, and anything else a constant."""
+    axes: Axes | None = None
+    """None makes every axis dynamic that can be."""
+    roles: Roles = field(default_factory=Roles)
+    outputs: Sequence[str] | None = None
+    """Names for the outputs. By default the keys of a returned mapping, or else numbers."""
+    lengths: Sequence[dict[str, int]] | None = None
+    """Lengths of the named axes at which to check the export. By default, a spread of them."""
+    draw: Callable[[Shapes, np.random.Generator], Feeds] | None = None
+    """Makes valid inputs to check with. By default the examples are resampled."""
+    by_position: int = 0
+    """How many of the leading `inputs` are passed by position and not by name."""
+
+
+class Flat(nn.Module):
+    """A recipe's module as both exporters want it: tensors in, a tuple of tensors out."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.model = recipe.module
+        self.by_position = recipe.by_position
+        self.leaves, self.structure = pytree.tree_flatten(recipe.inputs)
+        self.example = named_tensors(recipe.inputs)
+
+    def call(self, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        arguments = list(pytree.tree_unflatten(leaves, self.structure).items())
+        positional = [value for _, value in arguments[: self.by_position]]
+        return self.model(*positional, **dict(arguments[self.by_position :]))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(named_tensors(self.call(tensors)).values())
+
+    def run(self, feeds: Feeds) -> Feeds:
+        """PyTorch's outputs by name. The feeds are copied, as a model may write into them."""
+        with torch.no_grad():
+            result = self.call([torch.tensor(feeds[name]) for name in self.example])
+        return {name: tensor.numpy() for name, tensor in named_tensors(result).items()}
+
+    def sample(self) -> Feeds:
+        return {name: tensor.detach().numpy().copy() for name, tensor in self.example.items()}
+
+
+def named_tensors(tree: Any) -> dict[str, Tensor]:
+    """The tensors in nested containers, each named after its keys."""
+    leaves, _ = pytree.tree_flatten_with_path(tree)
+    return {path_name(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+
+
+def path_name(path: Sequence[Any]) -> str:
+    keys = [str(entry).strip("[]'.") for entry in path]  # each prints as [0], ['key'] or .name
+    if not keys or keys[0].isdigit():
+        keys.insert(0, "output")
+    return "_".join(keys)
