@@ -1,1 +1,52 @@
 """A KV-cache compiler for ONNX Runtime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ortkv._errors import CheckError, Error, GuardError
+
+if TYPE_CHECKING:
+    from ortkv._bundle import Bundle
+    from ortkv._compression import Compression, TwinKV
+    from ortkv._dropin import InferenceSession
+    from ortkv._optimize import optimize
+    from ortkv._runtime import Cache, Session
+    from ortkv._twinkv import twinkv_repair
+
+__version__ = "0.1.0"
+__all__ = [
+    "Bundle",
+    "Cache",
+    "CheckError",
+    "Compression",
+    "Error",
+    "GuardError",
+    "InferenceSession",
+    "Session",
+    "TwinKV",
+    "optimize",
+    "twinkv_repair",
+]
+
+# Imported on first use, so that `ortkv --help` does not wait for NumPy and ONNX Runtime.
+_HOMES = {
+    "Bundle": "_bundle",
+    "Cache": "_runtime",
+    "Compression": "_compression",
+    "InferenceSession": "_dropin",
+    "Session": "_runtime",
+    "TwinKV": "_compression",
+    "optimize": "_optimize",
+    "twinkv_repair": "_twinkv",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ortkv' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"ortkv.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """Bad input or usage. The message names the cause and what to do."""
@@ -11,3 +14,24 @@ class CheckError(Error):
 
 class GuardError(Error):
     """These inputs break an assumption that the cache rests on."""
+
+
+class ShapeError(Error):
+    """An input's shape does not fit the graph, the other inputs or the cache."""
+
+
+class RunError(Error):
+    """ONNX Runtime failed part-way through a graph."""
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    """Names for a message. `repr` keeps a model's control characters out of the terminal."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more or "none"
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known name; or nothing."""
+    nearest = difflib.get_close_matches(str(name), list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

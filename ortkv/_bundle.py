@@ -1,0 +1,209 @@
+"""A bundle's folder: sealed with digests, checked on load, and saved atomically."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ortkv._atomic import atomic_folder, recover_folder
+from ortkv._errors import Error, listing
+from ortkv._manifest import FORMAT, InvalidManifest, Manifest, parse_manifest
+
+MANIFEST = "manifest.json"
+_USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "compressed.onnx", "weights.bin"}
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
+
+
+class Bundle:
+    """Compiled graphs, their weights and a manifest. Made by `ortkv.optimize` or `Bundle.load`."""
+
+    def __init__(self, folder: Path, data: dict[str, Any]) -> None:
+        self.folder = folder
+        self.manifest: Manifest = parse_manifest(data)
+        self._data = data
+        self._source: Path | None = None
+        self._checked: dict[str, tuple[int, ...]] = {}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Bundle:
+        """Open a bundle's folder, and check every file against its digest."""
+        folder = Path(os.path.realpath(path))
+        recover_folder(folder)
+        data = _read_manifest(folder, shown=os.fspath(path))
+        try:
+            bundle = cls(folder, data)
+        except InvalidManifest as error:
+            raise _damaged(folder, f"in {MANIFEST}, {error}") from None
+        if _fingerprint(data) != bundle.fingerprint:
+            raise _damaged(folder, f"{MANIFEST} does not match its fingerprint")
+        bundle.check_files()
+        return bundle
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.fingerprint
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the graphs and weights."""
+        return sum(file.bytes for file in self.manifest.files.values())
+
+    def to_json(self) -> dict[str, Any]:
+        """A copy of manifest.json's contents."""
+        return json.loads(json.dumps(self._data))
+
+    def graph_path(self, graph: str) -> Path:
+        """The file of `prime`, `query`, `whole` or `compressed`."""
+        name = self.manifest.graphs.get(graph)
+        if name is None or name not in self.manifest.files:
+            raise Error(f"The bundle has no {graph!r} graph.")
+        return self.folder / name
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the bundle to a folder that is new, empty or an earlier bundle."""
+        check_destination(path, source=self._source)
+        with atomic_folder(path) as staged:
+            self.check_files()
+            for name in self.manifest.files:
+                shutil.copyfile(self.folder / name, staged / name)
+            _write_manifest(staged, self._data)
+            check_destination(path, source=self._source)
+        return Path(path)
+
+    def check_files(self) -> None:
+        """Raise unless the files are as sealed. Files untouched since the last check are not read."""
+        for name, expected in self.manifest.files.items():
+            problem = None
+            try:
+                stamp = _stamp(self.folder / name)
+                if stamp[0] != expected.bytes:
+                    problem = f"has {stamp[0]} bytes, not {expected.bytes}"
+                elif stamp != self._checked.get(name):
+                    same = file_digest(self.folder / name) == expected.sha256
+                    problem = None if same else "does not match its digest"
+            except FileNotFoundError:
+                problem = "is missing"
+            except OSError as error:
+                problem = f"cannot be read ({error.strerror})"
+            if problem and name in self._checked:
+                raise Error(
+                    f"The bundle '{self.folder}' changed after it was opened: {name!r} {problem}. "
+                    "Open it again."
+                )
+            if problem:
+                raise _damaged(self.folder, f"{name!r} {problem}")
+            self._checked[name] = stamp
+
+    def __repr__(self) -> str:
+        return f"<ortkv.Bundle {self.manifest.mode} {self.fingerprint[:12]} at {self.folder}>"
+
+
+def seal(folder: Path, compiled: dict[str, Any], source: Path | None = None) -> Bundle:
+    """Make a bundle of the compiler's files in `folder`, by writing their manifest."""
+    files = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+    data = json.loads(json.dumps(compiled))
+    data["format"] = FORMAT
+    data["files"] = {f.name: {"bytes": f.stat().st_size, "sha256": file_digest(f)} for f in files}
+    data["fingerprint"] = _fingerprint(data)
+    bundle = Bundle(folder, data)
+    bundle._source = source
+    bundle._checked = {file.name: _stamp(file) for file in files}
+    _write_manifest(folder, data)
+    return bundle
+
+
+def add_to_report(bundle: Bundle, **entries: Any) -> None:
+    """Extend the report of a bundle that `seal` made. The fingerprint does not cover it."""
+    bundle._data["report"] = {**bundle._data.get("report", {}), **entries}
+    bundle.manifest = parse_manifest(bundle._data)
+    _write_manifest(bundle.folder, bundle._data)
+
+
+def check_destination(path: str | os.PathLike[str], source: Path | None = None) -> None:
+    """Raise if saving a bundle at `path` would destroy anything but an earlier bundle."""
+    folder = Path(os.path.realpath(path))
+    advice = "A bundle owns its folder, so name a new or empty one."
+    if source is not None and folder in (source.parent.resolve(), source.resolve().parent):
+        raise Error(f"Cannot save to '{path}': it is the folder of the source model. {advice}")
+    try:
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise Error(f"Cannot save to '{path}': it is a file. {advice}")
+        present = {entry.name: entry.is_dir() for entry in folder.iterdir()}
+    except OSError as error:
+        raise Error(f"Cannot save to '{path}': {error.strerror}. {advice}") from error
+    owned = _owned_files(folder) | _DESKTOP_LITTER
+    if foreign := sorted(name for name, nested in present.items() if nested or name not in owned):
+        raise Error(
+            f"Cannot save to '{path}': it holds other files than a bundle's ({listing(foreign, 4)})."
+            f" {advice}"
+        )
+    if folder == Path.cwd():
+        raise Error(f"Cannot save to '{path}': it is the working directory. {advice}")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _owned_files(folder: Path) -> set[str]:
+    try:
+        data = json.loads((folder / MANIFEST).read_bytes())
+        return {MANIFEST, *data["files"]} if {"format", "fingerprint"} <= set(data) else set()
+    except (OSError, TypeError, KeyError):
+        return set()
+    except (ValueError, RecursionError):  # A bundle whose manifest was cut short may be rebuilt.
+        graphs = all((folder / name).is_file() for name in ("prime.onnx", "query.onnx"))
+        return {MANIFEST, *_USUAL_FILES} if graphs else set()
+
+
+def _read_manifest(folder: Path, shown: str) -> dict[str, Any]:
+    make = "Make one with `ortkv optimize MODEL -o BUNDLE`."
+    try:
+        data = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        if not folder.exists():
+            raise Error(f"There is no bundle at '{shown}': it does not exist. {make}") from None
+        if (folder / "query.onnx").exists():
+            raise _damaged(folder, f"{MANIFEST} is missing") from None
+        why = f"it has no {MANIFEST}" if folder.is_dir() else "a bundle is a folder, not a file"
+        raise Error(f"'{shown}' is not a bundle: {why}. {make}") from None
+    except OSError as error:
+        raise Error(f"Cannot read the bundle '{shown}': {error.strerror}.") from error
+    except (ValueError, RecursionError):
+        raise _damaged(folder, f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(data, dict) or type(data.get("format")) is not int:
+        raise Error(f"'{shown}' is not a bundle: its {MANIFEST} states no format. {make}")
+    if data["format"] > FORMAT:
+        raise Error(
+            f"The bundle '{shown}' has format {data['format']}, which is newer than the format "
+            f"{FORMAT} that this ortkv reads. Upgrade ortkv, or compile the model again."
+        )
+    return data
+
+
+def _write_manifest(folder: Path, data: dict[str, Any]) -> None:
+    ordered = {"format": data["format"], "fingerprint": data["fingerprint"], **data}
+    (folder / MANIFEST).write_bytes(json.dumps(ordered, indent=1).encode() + b"\n")
+
+
+def _fingerprint(data: dict[str, Any]) -> str:
+    covered = {key: value for key, value in data.items() if key not in ("fingerprint", "report")}
+    text = json.dumps(covered, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _damaged(folder: Path, problem: str) -> Error:
+    return Error(f"The bundle '{folder}' is damaged: {problem}. {_REMEDY}")
