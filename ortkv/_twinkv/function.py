@@ -182,9 +182,7 @@ def _repair(
 
 
 @script(default_opset=op)
-def _body(
-    keys, retained, threshold, window, sink, recent, max_swaps, keep_twins, positions, valid
-):
+def _body(keys, retained, threshold, window, sink, recent, max_swaps, keep_twins, positions, valid):
     heads = op.Shape(keys, end=2)
     n = op.Shape(keys, start=2, end=3)
     budget = op.Shape(retained, start=2)

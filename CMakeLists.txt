@@ -1,0 +1,81 @@
+# Builds the native kernels where it can. Every operator also has a function body, so a missing
+# compiler or a failed CUDA build only costs speed, and must not fail the install.
+cmake_minimum_required(VERSION 3.18)
+project(ortkv LANGUAGES NONE)
+
+option(ORTKV_STRICT "Make warnings, a missing compiler and a failed CUDA build errors" OFF)
+option(ORTKV_CUDA "Build the CUDA library if nvcc is found" ON)
+option(ORTKV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ORTKV_HOST_CUDA "Also build the CUDA sources for the host, for the tests" OFF)
+set(ORTKV_CUDA_ARCHITECTURES "75;80;90" CACHE STRING "Ascending. The last is also kept as PTX.")
+
+macro(ortkv_skip reason)
+  if(ORTKV_STRICT)
+    message(FATAL_ERROR "${reason}")
+  endif()
+  message(WARNING "${reason}: ortkv will use its ONNX functions instead of native kernels.")
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  ortkv_skip("No C++ compiler was found")
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles([[
+  #include <optional>
+  using Floats = float __attribute__((vector_size(16)));
+  int main() { Floats v{}; return std::optional<float>((v > 0 ? v : -v)[0]).has_value(); }
+]] ORTKV_COMPILER_FITS)
+if(MSVC OR NOT ORTKV_COMPILER_FITS)
+  ortkv_skip("The kernels need GCC or Clang with C++17")
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SHARED_LIBRARY_PREFIX lib)
+include_directories(native)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${ORTKV_STRICT}>:-Werror>)
+if(ORTKV_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # ONNX Runtime closes a library with its session. The operators' domain should outlive that.
+  add_link_options(LINKER:-z,nodelete)
+endif()
+
+add_library(ortkv_ort OBJECT native/ort/operator.cpp)
+add_library(ortkv_cpu SHARED
+  native/cpu/attention.cpp native/cpu/dispatch.cpp native/cpu/library.cpp native/cpu/rotary.cpp
+  native/cpu/twinkv.cpp)
+target_link_libraries(ortkv_cpu PRIVATE ortkv_ort)
+install(TARGETS ortkv_cpu LIBRARY DESTINATION ortkv RUNTIME DESTINATION ortkv)
+
+function(ortkv_instruction_set name)
+  add_library(ortkv_${name} OBJECT native/cpu/simd/kernels.cpp)
+  target_compile_definitions(ortkv_${name} PRIVATE ORTKV_TABLE=${name}_kernels ORTKV_NAME="${name}")
+  target_compile_options(ortkv_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(ortkv_cpu PRIVATE ortkv_${name})
+endfunction()
+
+ortkv_instruction_set(generic) # 128-bit vectors: NEON on Arm, SSE2 on x86.
+check_cxx_source_compiles([[
+  #if !defined(__x86_64__) || defined(_WIN32) // MinGW does not align wide vectors on the stack.
+  #error
+  #endif
+  int main() {}
+]] ORTKV_X86_VARIANTS)
+if(ORTKV_X86_VARIANTS)
+  ortkv_instruction_set(avx2 -mavx2 -mfma)
+  ortkv_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
+  target_compile_definitions(ortkv_cpu PRIVATE ORTKV_X86_VARIANTS)
+endif()

@@ -1,0 +1,81 @@
+// The inner loops, which cpu/simd/ provides once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace ortkv::cpu {
+
+constexpr int kKeyBlock = 64;  // Keys in one panel of Kp, and in one step of the softmax.
+constexpr int kMaxPanel = 64;  // The widest Kernels::panel.
+
+// The best twins of one panel of keys.
+struct TwinSearch {
+  const float* panel;        // [d, Kernels::panel] unit keys, transposed
+  const int32_t* positions;  // [Kernels::panel]
+  const float* kept;         // [kept_count, d] unit keys
+  const int32_t* kept_positions;
+  int64_t kept_count, d;
+  int32_t window;
+  float* best;    // [Kernels::panel], kNoTwin where there is none
+  int32_t* twin;  // [Kernels::panel] indices into `kept`, or -1
+};
+
+// Consecutive keys and values of one head. Feature f of key j in block b is at
+// keys[b * block_stride + j * key_stride + f * feature_stride]; one of the last two strides is 1.
+struct KeyRun {
+  const float* keys;
+  const float* values;
+  int64_t count;
+  int64_t block_stride, key_stride, feature_stride, value_stride;
+  bool bias_row;  // Feature d is an additive bias.
+};
+
+// The state of one row's softmax: its weights so far are exp(score - peak), and add up to `total`.
+struct Softmax {
+  float peak, total;
+};
+
+// Up to Kernels::panel query rows against some blocks of the keys of one head.
+struct AttentionTile {
+  int rows;
+  int64_t d, dv;
+  float scale;
+  KeyRun runs[2];
+  int64_t first_block, end_block;  // Counted through both runs.
+  const float* queries[kMaxPanel];
+  const float* bias[kMaxPanel];  // For each row, over both runs. bias[0] is null for no bias.
+  int64_t bias_stride;           // 1, or 0 where one value serves every key.
+  float* outputs[kMaxPanel];     // Weighted sums of the values.
+  Softmax* partial;              // If set, gets each row's state, and the sums are not divided.
+  float if_all_hidden;           // The output of a row whose weights are all 0.
+  float* scratch;                // attention_scratch() floats, aligned to 64 bytes.
+};
+
+constexpr int64_t attention_scratch(int64_t d, int64_t dv) {
+  return (d + dv + kKeyBlock) * kMaxPanel;
+}
+
+// Heads of one token. A stride of 0 broadcasts the table.
+struct RotaryRows {
+  const float* x;
+  const float* cos;
+  const float* sin;
+  float* y;
+  int64_t heads, d, rotated;
+  int64_t cos_head_stride, sin_head_stride, cos_stride, sin_stride;
+  bool interleaved;
+};
+
+struct Kernels {
+  const char* name;
+  int panel;  // Rows that a register tile holds across its vector lanes.
+  void (*find_twins)(const TwinSearch&);
+  void (*attend)(const AttentionTile&);
+  void (*rotate)(const RotaryRows&);
+  double (*fma_burst)(int64_t rounds);
+};
+
+// The widest set that this processor runs, and no wider than the variable ORTKV_ISA names.
+const Kernels& choose_kernels();
+
+}  // namespace ortkv::cpu

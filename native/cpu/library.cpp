@@ -1,0 +1,26 @@
+#include "cpu/kernels.h"
+#include "cpu/operators.h"
+#include "errors.h"
+#include "ortkv.h"
+
+using namespace ortkv;
+
+extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                     const ort::ApiBase* base) {
+  return ort::register_operators(options, base, [] {
+    return std::vector{cpu::twinkv_repair(), cpu::packed_attention(), cpu::append_attention(),
+                       cpu::rotary()};
+  });
+}
+
+const char* ortkv_instruction_set() {
+  const char* name = nullptr;
+  const char* failure = message_if_fails([&] { name = cpu::choose_kernels().name; });
+  return failure ? failure : name;
+}
+
+double ortkv_fma_burst(int64_t rounds) {
+  double flops = 0;
+  message_if_fails([&] { flops = cpu::choose_kernels().fma_burst(rounds); });
+  return flops;
+}

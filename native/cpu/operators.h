@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ort/operator.h"
+
+namespace ortkv::cpu {
+
+constexpr const char* kProvider = "CPUExecutionProvider";
+
+ort::Operator twinkv_repair();
+ort::Operator packed_attention();
+ort::Operator append_attention();
+ort::Operator rotary();
+
+}  // namespace ortkv::cpu

@@ -1,0 +1,93 @@
+// What both attention kernels share: the walk over blocks of keys, and what a bias hides.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/tile.h"
+
+namespace ortkv::cpu {
+namespace {
+
+// A softmax starts from the lowest finite peak, so that a score of -inf never meets inf - inf.
+constexpr float kNoPeak = -FLT_MAX;
+// Beside a score above this, one that is masked with the float minimum has a weight of exactly 0.
+constexpr float kVisiblePeak = -1e30f;
+
+struct KeyBlock {
+  Scalars keys;  // A row for each key.
+  const float* values;
+  int64_t value_stride;
+  const float* key_bias;  // Or null.
+  int64_t column;         // Of the first key, in the rows of AttentionTile::bias.
+  int count;
+};
+
+ORTKV_INLINE KeyBlock key_block(const AttentionTile& tile, int64_t index) {
+  const int64_t in_first_run = (tile.runs[0].count + kKeyBlock - 1) / kKeyBlock;
+  const bool second = index >= in_first_run;
+  const KeyRun& run = tile.runs[second];
+  if (second) index -= in_first_run;
+  const float* keys = run.keys + index * run.block_stride;
+  const int64_t first = index * kKeyBlock;
+  return {{keys, run.key_stride, run.feature_stride},
+          run.values + first * run.value_stride,
+          run.value_stride,
+          run.bias_row ? keys + tile.d * run.feature_stride : nullptr,
+          first + (second ? tile.runs[0].count : 0),
+          static_cast<int>(smaller<int64_t>(kKeyBlock, run.count - first))};
+}
+
+enum class BiasKind {
+  kZero,      // Nothing to add.
+  kInfinite,  // All -inf.
+  kLowest,    // All -inf or the float minimum.
+  kMixed,
+};
+
+BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block) {
+  if (!tile.bias[0]) return BiasKind::kZero;
+  const int count = tile.bias_stride ? block.count : 1;
+  Floats lowest = splat(kInfinity), highest = splat(-kInfinity), nan = Floats{};
+  const auto see = [&](Floats bias) ORTKV_LAMBDA {
+    lowest = smaller(bias, lowest);
+    highest = larger(bias, highest);
+    nan = bias != bias ? bias : nan;
+  };
+  for (int r = 0; r < tile.rows; ++r) {
+    if (r > 0 && tile.bias[r] == tile.bias[r - 1]) continue;
+    const float* bias = tile.bias[r] + block.column * tile.bias_stride;
+    int j = 0;
+    for (; j + kLanes <= count; j += kLanes) see(load(bias + j));
+    for (; j < count; ++j) see(splat(bias[j]));
+  }
+  if (sum_of_lanes(nan) != 0) return BiasKind::kMixed;
+  const float most = largest_lane(highest), least = -largest_lane(-lowest);
+  if (most == -kInfinity) return BiasKind::kInfinite;
+  if (most == -FLT_MAX) return BiasKind::kLowest;
+  return most == 0 && least == 0 ? BiasKind::kZero : BiasKind::kMixed;
+}
+
+// The float minimum hides keys only from rows that have seen another. Otherwise they share weight.
+ORTKV_INLINE bool can_skip(BiasKind kind, const float* peaks, int rows) {
+  if (kind != BiasKind::kLowest) return kind == BiasKind::kInfinite;
+  for (int r = 0; r < rows; ++r) {
+    if (!(peaks[r] > kVisiblePeak)) return false;
+  }
+  return true;
+}
+
+// Writes row r from its weighted sums, which are `stride` apart.
+ORTKV_INLINE void finish_row(const AttentionTile& tile, int r, Softmax state, const float* sums,
+                             int64_t stride) {
+  float* __restrict output = tile.outputs[r];
+  const int64_t dv = tile.dv;
+  if (tile.partial) tile.partial[r] = state;
+  if (!tile.partial && state.total == 0) {
+    for (int64_t f = 0; f < dv; ++f) output[f] = tile.if_all_hidden;
+    return;
+  }
+  const float share = tile.partial ? 1 : 1 / state.total;
+  for (int64_t f = 0; f < dv; ++f) output[f] = sums[f * stride] * share;
+}
+
+}  // namespace
+}  // namespace ortkv::cpu

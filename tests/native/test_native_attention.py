@@ -1,0 +1,240 @@
+"""PackedAttention, AppendAttention and Rotary against float64, at each instruction set."""
+
+import functools
+
+import numpy as np
+import pytest
+from one_node import INSTRUCTION_SETS, cpu_library, node_model, open_session
+
+pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+
+SCALE = 0.3
+LOWEST = np.finfo(np.float32).min
+WIDTHS = [1, 3, 8, 16, 17, 24, 32, 48, 64, 100, 128]
+ROWS = [1, 1, 2, 3, 5, 8, 9, 17, 33, 64, 70]
+
+
+@functools.cache
+def session(isa, op_type, names, threads, attributes):
+    types = {name: np.zeros(0, "i8" if name == "past_length" else "f4") for name in names}
+    model = node_model(op_type, types, {"Y": np.dtype("f4")}, **dict(attributes))
+    return open_session(model, cpu_library(isa), isa=isa, threads=threads)
+
+
+def run(isa, op_type, feeds, threads=1, **attributes):
+    attributes = attributes or {"scale": SCALE}
+    runner = session(isa, op_type, tuple(feeds), threads, tuple(attributes.items()))
+    return runner.run(None, feeds)[0]
+
+
+def normal(rng, *shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5)
+
+
+def attention(q, k, v, bias=0.0):
+    """q is [B, Lq, H, D], k and v are [B, Hk, Lk, *]. Rows that see nothing give zeros."""
+    k, v = (np.repeat(x.astype(np.float64), q.shape[2] // x.shape[1], axis=1) for x in (k, v))
+    scores = SCALE * q.transpose(0, 2, 1, 3) @ k.transpose(0, 1, 3, 2) + bias
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=LOWEST))
+    totals = weights.sum(axis=3, keepdims=True)
+    return (weights / np.where(totals == 0, 1, totals) @ v).transpose(0, 2, 1, 3)
+
+
+def packed_feeds(q, k, v, key_bias=None):
+    if key_bias is not None:
+        k = np.concatenate([k, key_bias[..., None]], axis=3)
+    batch, heads, keys, rows = k.shape
+    panels = -(-keys // 64)
+    padded = np.pad(k, [(0, 0), (0, 0), (0, panels * 64 - keys), (0, 0)])
+    packed = padded.reshape(batch, heads, panels, 64, rows).swapaxes(3, 4)
+    return {"Q": q, "Kp": np.ascontiguousarray(packed), "V": v}
+
+
+def append_feeds(q, k, v, past, bias=None, spare=3):
+    def buffer(x):
+        return np.pad(x[:, :, :past], [(0, 0), (0, 0), (0, spare), (0, 0)], constant_values=np.nan)
+
+    feeds = {"Q": q}
+    feeds["K_new"], feeds["V_new"] = (x[:, :, past:].swapaxes(1, 2).copy() for x in (k, v))
+    feeds |= {"K_past": buffer(k), "V_past": buffer(v), "past_length": np.array(past)}
+    return feeds if bias is None else feeds | {"bias": bias.astype(np.float32)}
+
+
+def tensors(rows, keys, d=16, dv=16, batch=1, kv_batch=1, kv_heads=1, group=1, seed=0):
+    rng = np.random.default_rng(seed)
+    q = normal(rng, batch, rows, kv_heads * group, d)
+    return q, normal(rng, kv_batch, kv_heads, keys, d), normal(rng, kv_batch, kv_heads, keys, dv)
+
+
+def random_tensors(rng, shared_batch):
+    batch, kv_heads, group = rng.integers(1, [3, 3, 4])
+    keys = rng.choice([1, 2, 63, 64, 65, 150, 600])
+    d, dv = rng.choice(WIDTHS, 2)
+    kv_batch = 1 if shared_batch else batch
+    return tensors(rng.choice(ROWS), keys, d, dv, batch, kv_batch, kv_heads, group, seed=rng)
+
+
+def test_packed_attention(isa):
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
+        key_bias = None
+        if seed % 2:
+            key_bias = normal(rng, *k.shape[:3])
+            key_bias[..., : rng.integers(k.shape[2])] = rng.choice([-np.inf, -1e30])
+        expected = attention(q, k, v, 0.0 if key_bias is None else spread(key_bias, q))
+        assert_close(run(isa, "PackedAttention", packed_feeds(q, k, v, key_bias)), expected)
+
+
+def spread(key_bias, q):
+    return np.repeat(key_bias, q.shape[2] // key_bias.shape[1], axis=1)[:, :, None]
+
+
+def random_bias(rng, shape):
+    kind = rng.choice(["none", "dense", "causal", "padded"])
+    if kind == "none":
+        return None
+    if kind == "dense":
+        return normal(rng, *(rng.choice([1, size]) for size in shape))
+    batch, _, rows, keys = shape
+    column = np.arange(keys)
+    visible = (column <= np.arange(rows)[:, None] + keys - rows)[None, None]
+    if kind == "padded":
+        visible = visible & (column >= rng.integers(keys + 1, size=(batch, 1, 1, 1)))
+    return np.where(visible, 0, rng.choice([-np.inf, LOWEST]))
+
+
+def test_append_attention(isa):
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        q, k, v = random_tensors(rng, shared_batch=False)
+        keys = k.shape[2]
+        past = rng.choice([0, keys, keys - 1, rng.integers(keys)])
+        bias = random_bias(rng, (q.shape[0], q.shape[2], q.shape[1], keys))
+        feeds = append_feeds(q, k, v, past, bias, spare=rng.choice([0, 5]))
+        expected = attention(q, k, v, 0.0 if bias is None else bias)
+        assert_close(run(isa, "AppendAttention", feeds), expected)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, LOWEST])
+def test_prefill_skips_hidden_blocks(isa, hidden):
+    q, k, v = tensors(300, 300, group=3)
+    bias = np.where(np.tri(300), 0, hidden)[None, None]
+    expected = attention(q, k, v, bias)
+    v[:, :, 256:] = np.nan  # Reaches the early rows unless the last block is skipped for them.
+    y = run(isa, "AppendAttention", append_feeds(q, k, v, 0, bias))
+    assert_close(y[:, :256], expected[:, :256])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("keys", [70, 700])
+class TestSpecialValues:
+    def test_nan_reaches_only_what_depends_on_it(self, isa, rows, keys):
+        for which in range(3):
+            q, k, v = inputs = tensors(rows, keys, kv_heads=2)
+            inputs[which][0, 0, -1, 3] = np.nan
+            expected = attention(q, k, v)
+            assert 0 < np.isnan(expected).sum() < expected.size
+            assert_close(run(isa, "PackedAttention", packed_feeds(q, k, v)), expected)
+            assert_close(run(isa, "AppendAttention", append_feeds(q, k, v, keys - 1)), expected)
+
+    @pytest.mark.parametrize("around", [0, -np.inf, LOWEST])
+    def test_nan_in_the_bias(self, isa, rows, keys, around):
+        q, k, v = tensors(rows, keys)
+        bias = np.full((1, 1, rows, keys), around, np.float32)
+        bias[..., 0], bias[0, 0, 0, 66] = 0, np.nan
+        y = run(isa, "AppendAttention", append_feeds(q, k, v, keys - 1, bias))
+        assert_close(y, attention(q, k, v, bias))
+
+    def test_everything_hidden(self, isa, rows, keys):
+        q, k, v = tensors(rows, keys)
+        bias = np.full((1, 1, keys), -np.inf, np.float32)
+        assert np.isnan(run(isa, "PackedAttention", packed_feeds(q, k, v, bias))).all()
+        assert not run(isa, "AppendAttention", append_feeds(q, k, v, 5, bias[None])).any()
+
+    def test_scores_far_apart(self, isa, rows, keys):
+        q, k, v = tensors(rows, keys)
+        key_bias = np.arange(keys, dtype=np.float32)[None, None] * 64 - 20000
+        assert_close(
+            run(isa, "PackedAttention", packed_feeds(q, k, v, key_bias)),
+            attention(q, k, v, spread(key_bias, q)),
+        )
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"rows": 0}, {"keys": 0}, {"d": 0}, {"dv": 0}, {"batch": 0, "kv_batch": 0}], ids=str
+)
+def test_empty_axes(isa, sizes):
+    q, k, v = tensors(**{"rows": 3, "keys": 5} | sizes)
+    assert_close(run(isa, "PackedAttention", packed_feeds(q, k, v)), attention(q, k, v))
+    assert_close(run(isa, "AppendAttention", append_feeds(q, k, v, 0)), attention(q, k, v))
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+def test_same_bits_at_any_thread_count(isa, rows):
+    q, k, v = tensors(rows, 1500, d=32, dv=32, kv_heads=2, group=2)
+    nodes = {"PackedAttention": packed_feeds(q, k, v), "AppendAttention": append_feeds(q, k, v, 99)}
+    for op_type, feeds in nodes.items():
+        results = [run(isa, op_type, feeds, threads) for threads in (1, 2, 5)]
+        assert len({result.tobytes() for result in results}) == 1
+        assert_close(results[0], attention(q, k, v))
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_rotary(isa, interleaved):
+    for seed in range(80):
+        rng = np.random.default_rng(seed)
+        shape = (rng.integers(1, 3), rng.choice([0, 1, 7, 150]), rng.integers(1, 4))
+        rotated = rng.choice([0, 2, 6, 16, 24, 32, 42, 64, 128])
+        x = normal(rng, *shape, rotated + rng.choice([0, 0, 5]))
+        widths = rng.permutation([rotated, rng.choice([rotated] * 4 + [1])])
+        cos, sin = (normal(rng, *(rng.choice([1, n]) for n in shape), width) for width in widths)
+
+        half, expected = rotated // 2, x.astype(np.float64)
+        first, second = np.s_[..., :half], np.s_[..., half:rotated]
+        if interleaved:
+            first, second = np.s_[..., 0:rotated:2], np.s_[..., 1:rotated:2]
+        turned = np.empty((*shape, rotated))
+        turned[first], turned[second] = -x[second], x[first]
+        expected[..., :rotated] = expected[..., :rotated] * cos + turned * sin
+        feeds = {"X": x, "Cos": cos, "Sin": sin}
+        assert_close(run(isa, "Rotary", feeds, threads=2, interleaved=interleaved), expected)
+
+
+def test_wrong_shapes_are_errors(isa):
+    q, k, v = tensors(3, 70, batch=2, kv_batch=2, kv_heads=2, group=2)
+    nodes = {
+        "PackedAttention": packed_feeds(q, k, v),
+        "AppendAttention": append_feeds(q, k, v, 67, np.zeros((2, 4, 3, 70))),
+        "Rotary": {"X": q, "Cos": q, "Sin": q},
+    }
+    free_axes = {
+        "PackedAttention": {("Q", 1), ("V", 3)},
+        "AppendAttention": {("K_past", 2), ("V_past", 2)},
+        "Rotary": {("X", 3)},
+    }
+    for op_type, feeds in nodes.items():
+        attributes = {"interleaved": 0} if op_type == "Rotary" else {}
+        run(isa, op_type, feeds, **attributes)
+        for name, good in feeds.items():
+            shapes = [(2, *good.shape), good.shape[1:] or (0,)]
+            for axis in range(good.ndim):
+                if (name, axis) not in free_axes[op_type]:
+                    shapes.append(np.add(good.shape, 65 * (np.arange(good.ndim) == axis)))
+            for shape in shapes:
+                with pytest.raises(Exception, match=r"has shape \[.*\], expected"):
+                    run(isa, op_type, feeds | {name: np.zeros(shape, good.dtype)}, **attributes)
+    for past in (-1, 71):
+        with pytest.raises(Exception, match=f"past_length is {past}, expected 0 to 70"):
+            run(
+                isa, "AppendAttention", nodes["AppendAttention"] | {"past_length": np.array([past])}
+            )
+    with pytest.raises(Exception, match="even R"):
+        run(isa, "Rotary", {"X": q, "Cos": q[..., :3], "Sin": q[..., :3]}, interleaved=0)
+    with pytest.raises(Exception, match="attribute scale is missing"):
+        run(isa, "PackedAttention", nodes["PackedAttention"], other=1)
