@@ -9,7 +9,7 @@ import torch
 
 from ortkv_models.probes import Probe
 from ortkv_models.recipe import Flat
-from ortkv_models.result import ExportError, Feeds, brief
+from ortkv_models.result import Feeds, MismatchError, brief
 
 TOLERANCE = 1e-3
 """Of the largest value. PyTorch and ONNX Runtime share no kernels, so they round differently."""
@@ -26,7 +26,14 @@ def check(path: Path, flat: Flat, probes: Iterable[Probe], dynamic: Iterable[str
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     varied: set[str] = set()
     compared = 0
+    notes = []
     for probe in probes:
+        if probe.feeds is None:
+            notes.append(
+                f"The model takes another path by {probe.description}, which is too large to "
+                "check. The graph may be wrong there."
+            )
+            continue
         try:
             expected = list(flat.run(probe.feeds).values())
         except Exception:  # not a valid input for this model
@@ -34,20 +41,19 @@ def check(path: Path, flat: Flat, probes: Iterable[Probe], dynamic: Iterable[str
         try:
             actual = session.run(None, {i.name: probe.feeds[i.name] for i in session.get_inputs()})
         except Exception as error:
-            raise ExportError(
+            raise MismatchError(
                 f"the graph fails at {probe.description}, where PyTorch runs ({brief(error)})"
             ) from None
         if len(actual) != len(expected):
-            raise ExportError(f"PyTorch returns another number of outputs at {probe.description}")
+            raise MismatchError(f"PyTorch returns another number of outputs at {probe.description}")
         for index, output in enumerate(session.get_outputs()):
             if problem := _difference(flat, probe.feeds, index, expected[index], actual[index]):
-                raise ExportError(
+                raise MismatchError(
                     f"'{output.name}' differs from PyTorch at {probe.description}: {problem}"
                 )
         varied |= probe.changed
         compared += 1
 
-    notes = []
     if compared < 2:
         notes.append("Checked on the example only: PyTorch refused all other data.")
     if unchecked := [axis for axis in dynamic if axis not in varied]:
@@ -60,7 +66,7 @@ def _difference(
 ) -> str | None:
     if expected.shape != actual.shape:
         return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
-    error = _relative_error(expected, actual)
+    error = relative_error(expected, actual)
     tolerance = HALF_TOLERANCE if expected.dtype == np.float16 else TOLERANCE
     if error <= tolerance:
         return None
@@ -70,12 +76,12 @@ def _difference(
         for name, array in feeds.items()
     }
     again = list(flat.run(nudged).values())[index]
-    if again.shape == expected.shape and error <= min(4 * _relative_error(expected, again), 0.02):
+    if again.shape == expected.shape and error <= min(4 * relative_error(expected, again), 0.02):
         return None
     return f"the relative error is {error:.2g}, above {tolerance:g}"
 
 
-def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
+def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     """Non-finite and mask-sized entries must match in place, and are left out of the scale."""
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     ordinary = np.abs(expected) < 1e30

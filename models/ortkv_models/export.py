@@ -14,40 +14,41 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ortkv_models import tracing
-from ortkv_models.check import check
+from ortkv_models.check import TOLERANCE, check, relative_error
 from ortkv_models.probes import Probe, example_lengths, probes
 from ortkv_models.recipe import Flat, Recipe
-from ortkv_models.result import Exported, Exporter, ExportError, brief
+from ortkv_models.result import Exported, Exporter, ExportError, MismatchError, brief
+from ortkv_models.tracing import Tracer
 
-_TRACERS = {"dynamo": tracing.dynamo, "torchscript": tracing.torchscript}
+_EXPORTERS: list[Exporter] = ["dynamo", "torchscript"]
 _LARGEST_SINGLE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
 
 
 def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> Exported:
     """Write `path` with the first exporter whose graph matches PyTorch."""
-    if exporter not in (None, *_TRACERS):
-        raise ExportError(f"Unknown exporter '{exporter}'. Expected {' or '.join(_TRACERS)}.")
+    if exporter not in (None, *_EXPORTERS):
+        raise ExportError(f"Unknown exporter '{exporter}'. Expected {' or '.join(_EXPORTERS)}.")
     if path.is_dir():
         raise ExportError(f"{path} is a folder. Name a file, such as {path / 'model.onnx'}.")
     flat = Flat(recipe)
-    outputs = _output_names(recipe, flat)
-    order: list[Exporter] = [exporter] if exporter else ["dynamo", "torchscript"]
+    tracer = Tracer(flat, recipe.axes, _output_names(recipe, flat))
     failures: list[str] = []
     cautions: list[str] = []
-    for name in order:
+    mismatch = False
+    for name in [exporter] if exporter else _EXPORTERS:
         with _folder_beside(path) as folder:
             try:
-                with _quiet(), torch.no_grad():
-                    trace = _TRACERS[name](flat, recipe.axes, outputs, folder)
-                    _save(trace.model, folder / path.name, _data_name(path))
-                    graph, sample = trace.model.graph, flat.sample()
-                    others = probes(recipe, sample, graph, trace.outside)
+                with _quiet(), _unfused(), torch.no_grad():
+                    model = tracer.dynamo() if name == "dynamo" else tracer.torchscript(folder)
+                    _save(model, folder / path.name, _data_files(path)[0].name)
+                    graph, sample = model.graph, flat.sample()
+                    others = probes(recipe, sample, graph, tracer.boundaries)
                     trials = itertools.chain([Probe("the example", sample)], others)
                     notes = check(folder / path.name, flat, trials, example_lengths(graph, sample))
             except OSError:
                 raise
             except Exception as error:
+                mismatch |= isinstance(error, MismatchError)
                 reason = str(error) if isinstance(error, ExportError) else brief(error)
                 failures.append(f"The {name} exporter failed: {reason}")
                 if isinstance(error, GuardOnDataDependentSymNode):
@@ -59,26 +60,33 @@ def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> E
             _move_into_place(folder, path)
         sample = {str(value.name): sample[str(value.name)] for value in graph.inputs}
         return Exported(path, recipe.roles, sample, name, failures + cautions + notes)
-    raise ExportError(
-        f"Could not export {type(recipe.module).__name__}, and wrote nothing.\n  "
-        + "\n  ".join(failures)
-        + "\nTracing freezes any Python branch, loop or int() on a tensor's values or lengths. "
-        "Use torch.where or torch.cond there, or return dynamic shapes that leave the axis fixed."
-    )
+    message = "\n  ".join([f"Could not export {recipe}, and wrote nothing.", *failures])
+    if mismatch:
+        raise MismatchError(
+            f"{message}\nTracing freezes any Python branch, loop or int() on a "
+            "tensor's values or lengths. Use torch.where or torch.cond there, or return dynamic "
+            "shapes that leave the axis fixed."
+        )
+    raise ExportError(f"{message}\nChange the model to avoid that operation.")
 
 
 def _output_names(recipe: Recipe, flat: Flat) -> list[str]:
-    model = type(recipe.module).__name__
     if not flat.example:
-        raise ExportError(f"The example inputs of {model} hold no tensor. Give torch tensors.")
+        raise ExportError(f"The example inputs of {recipe} hold no tensor. Give torch tensors.")
     try:
         with _quiet():
-            names = list(flat.run(flat.sample()))
+            first, second = flat.run(flat.sample()), flat.run(flat.sample())
+        names = list(first)
     except Exception as error:
-        raise ExportError(f"{model} fails on its example inputs with {brief(error)}") from error
+        raise ExportError(f"{recipe} fails on its example inputs with {brief(error)}") from error
+    if any(relative_error(first[n], second[n]) > TOLERANCE for n in names):
+        raise ExportError(
+            f"{recipe} gives different outputs for the same inputs, so no export can be checked. "
+            "Make its random draws or its state an input."
+        )
     if not names:
         raise ExportError(
-            f"{model} returns no tensor. Return tensors, alone or in a tuple or dict."
+            f"{recipe} returns no tensor. Return tensors, alone or in a tuple or dict."
         )
     return [f"{name}_out" if name in flat.example else name for name in recipe.outputs or names]
 
@@ -98,17 +106,23 @@ def _save(model: ir.Model, path: Path, data_name: str) -> None:
     ir.save(model, path, external_data=data_name if weights > _LARGEST_SINGLE_FILE else None)
 
 
-def _data_name(path: Path) -> str:
-    """A free name for external weights, so that an earlier export is whole until it is replaced."""
-    names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
-    return next(name for name in names if not path.with_name(name).exists())
+def _data_files(path: Path) -> tuple[Path, Path]:
+    """Where new external weights go, and where those of the export that they replace are.
+
+    The names alternate, so that the earlier export is whole until its graph is replaced.
+    """
+    first, second = (path.with_name(path.name + suffix) for suffix in (".data", ".2.data"))
+    return (second, first) if first.exists() else (first, second)
 
 
 def _move_into_place(folder: Path, path: Path) -> None:
-    for data in folder.glob("*.data"):
-        if data.name != path.name:
-            data.replace(path.with_name(data.name))
+    new, old = _data_files(path)
+    external = (folder / new.name).exists()
+    if external:
+        (folder / new.name).replace(new)
     (folder / path.name).replace(path)
+    if external:
+        old.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -135,3 +149,14 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """Without gradients `nn.Transformer` layers switch to fused kernels that have no ONNX form."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

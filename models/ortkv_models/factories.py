@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ortkv_models.recipe import Axes, Recipe, named_tensors, path_name
+from ortkv_models.recipe import Axes, Recipe, axis_label, named_tensors, path_name
 from ortkv_models.result import ExportError, brief
 from ortkv_models.tracing import program_axes
 
@@ -112,7 +112,7 @@ def _read_dynamic_shapes(shapes: Any, inputs: dict[str, Any]) -> Axes:
                 entry = entry and key.get(entry)
             dims = entry.items() if isinstance(entry, Mapping) else enumerate(entry or ())
             axes[name] = {
-                range(tensor.ndim)[axis]: _axis_name(dim, f"{name}_{axis % tensor.ndim}")
+                range(tensor.ndim)[axis]: _axis_name(dim, axis_label(name, axis % tensor.ndim))
                 for axis, dim in dims
                 if not (dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC)
             }

@@ -71,7 +71,7 @@ def sample_feeds(
     anchors: int = 1024,
     queries: int = 1024,
     geometry: int = 1024,
-    supernodes: int = 64,
+    supernodes: int = 256,
     seed: int | np.random.Generator = 0,
 ) -> dict[str, np.ndarray]:
     """All of the model's inputs, each `[1, points, 3]`. Anchors and queries count per domain."""

@@ -1,7 +1,6 @@
 """Inputs that a model was not traced with: other lengths and other data."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from ortkv_models.recipe import Axes, Flat, Recipe, Shapes
+from ortkv_models.recipe import Axes, Flat, Recipe, Shapes, axis_label
 from ortkv_models.result import Feeds
 
 _LONG = 259
@@ -21,7 +20,8 @@ _SCALES = (1.0, -1.0, 0.0, 30.0)
 @dataclass(frozen=True)
 class Probe:
     description: str
-    feeds: Feeds
+    feeds: Feeds | None
+    """None where they would be too large to run."""
     changed: frozenset[str] = frozenset()
     """The dynamic axes whose lengths differ from the example's."""
 
@@ -36,7 +36,7 @@ def example_lengths(graph: ir.Graph, sample: Feeds) -> dict[str, int]:
 
 
 def probes(
-    recipe: Recipe, sample: Feeds, graph: ir.Graph, outside: Sequence[dict[str, int]]
+    recipe: Recipe, sample: Feeds, graph: ir.Graph, boundaries: Sequence[dict[str, int]]
 ) -> Iterator[Probe]:
     rng = np.random.default_rng(0)
     example = example_lengths(graph, sample)
@@ -48,13 +48,15 @@ def probes(
             yield Probe(f"other data (scaled by {scale:g})", resample(sample, same, rng, scale))
 
     chosen = list(recipe.lengths or ())
-    for lengths in [*(chosen or _spread(example)), *outside]:
+    for lengths in [*(chosen or _spread(example)), *boundaries]:
         changed = {axis: n for axis, n in lengths.items() if example.get(axis, n) != n}
         shapes = same | _shapes(graph, example | changed)
+        description = ", ".join(f"{axis}={length}" for axis, length in changed.items())
         if changed and (lengths in chosen or _affordable(shapes, same)):
             feeds = recipe.draw(shapes, rng) if recipe.draw else resample(sample, shapes, rng)
-            description = ", ".join(f"{axis}={length}" for axis, length in changed.items())
             yield Probe(description, feeds, frozenset(changed))
+        elif changed and lengths in boundaries:
+            yield Probe(description, None)
 
 
 def resample(sample: Feeds, shapes: Shapes, rng: np.random.Generator, scale: float = 1) -> Feeds:
@@ -103,7 +105,7 @@ def free_axes(flat: Flat) -> Axes:
         alike = [key for key in every if every[key] == length and key[1] not in axes[key[0]]]
         groups = [[(name, axis)], [key for key in alike if key[1] == axis], alike]
         for member, position in next(filter(varies, groups), []):
-            axes[member][position] = re.sub(r"\W", "_", f"{name}_{axis}")
+            axes[member][position] = axis_label(name, axis)
     return axes
 
 

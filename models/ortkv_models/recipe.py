@@ -1,5 +1,6 @@
 """A PyTorch model with all that is needed to export it and to check the result."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,11 @@ class Recipe:
     """Makes valid inputs to check with. By default the examples are resampled."""
     by_position: int = 0
     """How many of the leading `inputs` are passed by position and not by name."""
+    name: str | None = None
+    """What errors call the model. By default its class."""
+
+    def __str__(self) -> str:
+        return self.name or type(self.module).__name__
 
 
 class Flat(nn.Module):
@@ -68,6 +74,10 @@ def named_tensors(tree: Any) -> dict[str, Tensor]:
     """The tensors in nested containers, each named after its keys."""
     leaves, _ = pytree.tree_flatten_with_path(tree)
     return {path_name(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+
+
+def axis_label(name: str, axis: int) -> str:
+    return re.sub(r"\W", "_", f"{name}_{axis}")
 
 
 def path_name(path: Sequence[Any]) -> str:

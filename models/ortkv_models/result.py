@@ -11,7 +11,11 @@ Feeds = dict[str, np.ndarray]
 
 
 class ExportError(Exception):
-    """A source could not be loaded or exported, or its graph differs from PyTorch."""
+    """A source could not be loaded or exported."""
+
+
+class MismatchError(ExportError):
+    """A graph was traced, and it fails or differs where PyTorch runs."""
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,9 @@ def pretrained_recipe(model: Any) -> Recipe:
     feeds = draw(shapes, np.random.default_rng(1))
     tensors = {name: torch.from_numpy(array) for name, array in feeds.items()}
     module = _WithoutCache(model, outputs).eval()
-    return Recipe(module, tensors, axes, roles, lengths=checks, draw=draw)
+    return Recipe(
+        module, tensors, axes, roles, lengths=checks, draw=draw, name=type(model).__name__
+    )
 
 
 def _main_inputs(model: Any, length: str) -> dict[str, _Input]:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from ortkv_models.abupt import ABUPT, FLOW
 from ortkv_models.built_in import abupt_recipe
 from ortkv_models.export import export
+from ortkv_models.layers import Block
 from ortkv_models.potential_flow import Body, sample_feeds
 
 POINTS_A_STEP = 768
@@ -22,13 +24,43 @@ POINTS_A_STEP = 768
 def train(steps: int, seed: int = 0) -> ABUPT:
     """Fit to exact solutions. Every step draws new bodies and a new number of anchors."""
     torch.manual_seed(seed)
-    rng = np.random.default_rng(seed)
     model = ABUPT(FLOW)
+    _fit(model, steps, rate=1.0, rng=np.random.default_rng(seed))
+    soften(model, steps * 3 // 10, np.random.default_rng(seed + 1))
+    return model.eval()
+
+
+def soften(model: ABUPT, steps: int, rng: np.random.Generator) -> None:
+    """Spread each query's attention over more anchors, and fit again with Q and K held.
+
+    Merging nearby anchors then costs less accuracy, which suits a compressed cache.
+    """
+    blocks = [
+        block
+        for stack in (model.physics, model.decoders)
+        for block in stack.modules()
+        if isinstance(block, Block)
+    ]
+    qk = [p.detach()[: 2 * FLOW.width] for block in blocks for p in block.qkv.parameters()]
+    held = [(rows, rows * 0.4**0.5) for rows in qk]
+    held += [
+        (p.detach(), p.detach().clone()) for b in blocks for p in b.attention_norm.parameters()
+    ]
+    _fit(model, steps, rate=0.3, rng=rng, held=held)
+
+
+def _fit(
+    model: ABUPT,
+    steps: int,
+    rate: float,
+    rng: np.random.Generator,
+    held: Sequence[tuple[Tensor, Tensor]] = (),
+) -> None:
     hidden = [p for p in model.parameters() if p.ndim == 2 and min(p.shape) >= FLOW.width]
     others = [p for p in model.parameters() if not any(p is matrix for matrix in hidden)]
     optimizers = [
-        torch.optim.Muon(hidden, lr=6e-3, weight_decay=0.02, momentum=0.9),
-        torch.optim.AdamW(others, lr=3e-3, weight_decay=0, fused=True),
+        torch.optim.Muon(hidden, lr=6e-3 * rate, weight_decay=0.02, momentum=0.9),
+        torch.optim.AdamW(others, lr=3e-3 * rate, weight_decay=0, fused=True),
     ]
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(o, lambda step: min((step + 1) / 30, 1 - step / steps))
@@ -43,11 +75,12 @@ def train(steps: int, seed: int = 0) -> ABUPT:
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()
             schedule.step()
+        for weights, values in held:
+            weights.copy_(values)
         losses.append(loss.item())
         if step % 100 == 0:
             report = f"loss {np.mean(losses[-100:]):.4f}, {time.process_time():.0f} CPU seconds"
             print(f"step {step}/{steps}: {report}", file=sys.stderr)
-    return model.eval()
 
 
 def _loss(model: ABUPT, rng: np.random.Generator, progress: float) -> Tensor:

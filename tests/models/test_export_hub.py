@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from ortkv_models import ExportError, Roles, export_source
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+hf_zoo = pytest.importorskip("hf_zoo")
+
+GROWS = Roles(grow={"input_ids": 1, "attention_mask": 1})
+ROLES = (
+    dict.fromkeys(hf_zoo.DECODERS, GROWS)
+    | dict.fromkeys(hf_zoo.ENCODER_DECODERS, Roles(grow={"decoder_input_ids": 1}))
+    | {"bert": Roles(), "sam": Roles(query=["input_points", "input_labels"])}
+)
+
+
+def export_and_compare(model, folder, exporter=None):
+    model.save_pretrained(folder)
+    exported = export_source(f"hf:{folder}", folder / "model.onnx", exporter=exporter)
+    session = onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        expected = model(**{name: torch.tensor(x) for name, x in exported.sample.items()})
+    actual = session.run(None, exported.sample)
+    for output, value in zip(session.get_outputs(), actual, strict=True):
+        reference = expected[output.name].numpy()
+        np.testing.assert_allclose(value, reference, atol=1e-4 * np.abs(reference).max())
+    return exported, session
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("gpt2", "t5", "bert") else pytest.mark.slow)
+        for name in hf_zoo.ARCHITECTURES
+    ],
+)
+def test_roles_follow_from_the_kind_of_model(name, tmp_path):
+    # TorchScript is several times quicker, but lacks an operator that Whisper uses.
+    exporter = None if name == "whisper" else "torchscript"
+    exported, _ = export_and_compare(hf_zoo.build(name), tmp_path, exporter)
+    assert exported.roles == ROLES[name]
+    assert exported.notes == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral", "t5", "sam"])
+def test_dynamo_is_the_first_choice(name, tmp_path):
+    exported, _ = export_and_compare(hf_zoo.build(name), tmp_path)
+    assert (exported.exporter, exported.notes) == ("dynamo", [])
+
+
+def test_a_half_precision_decoder_becomes_float32_with_no_cache(tmp_path):
+    hf_zoo.build("llama").bfloat16().save_pretrained(tmp_path)
+    exported = export_source(f"hf:{tmp_path}", tmp_path / "model.onnx", exporter="torchscript")
+    session = onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
+    assert {i.name: i.shape for i in session.get_inputs()} == {
+        "input_ids": ["batch", "length"],
+        "attention_mask": ["batch", "length"],
+    }
+    assert [(o.name, o.type) for o in session.get_outputs()] == [("logits", "tensor(float)")]
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    hf_zoo.build("gpt2").save_pretrained(tmp_path)
+    edit_config(tmp_path, n_layer=3)
+    with pytest.raises(ExportError, match="would be random"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
+
+
+def test_a_folder_without_a_model_is_explained(tmp_path):
+    with pytest.raises(ExportError, match="save_pretrained"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
+
+
+def test_a_repositorys_code_runs_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    folder, marker = tmp_path / "custom", tmp_path / "ran"
+    hf_zoo.build("gpt2").save_pretrained(folder)
+    (folder / "custom.py").write_text(
+        f"import transformers\nopen({str(marker)!r}, 'w').close()\n"
+        "class Config(transformers.GPT2Config):\n    model_type = 'custom'\n"
+        "class Model(transformers.GPT2LMHeadModel):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    edit_config(folder, model_type="custom", architectures=["Model"], auto_map=classes)
+    source, target = f"hf:{folder}", tmp_path / "model.onnx"
+    with pytest.raises(ExportError, match="--trust-remote-code"):
+        export_source(source, target)
+    assert not marker.exists()
+    exported = export_source(source, target, trust_remote_code=True, exporter="torchscript")
+    assert marker.exists()
+    assert exported.roles == GROWS
