@@ -13,7 +13,7 @@ macro(ortkv_skip reason)
   if(ORTKV_STRICT)
     message(FATAL_ERROR "${reason}")
   endif()
-  message(WARNING "${reason}: ortkv will use its ONNX functions instead of native kernels.")
+  message(STATUS "${reason}. ONNX functions will stand in for the kernels that need it.")
   return()
 endmacro()
 
@@ -79,3 +79,41 @@ if(ORTKV_X86_VARIANTS)
   ortkv_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
   target_compile_definitions(ortkv_cpu PRIVATE ORTKV_X86_VARIANTS)
 endif()
+
+if(ORTKV_HOST_CUDA)
+  add_subdirectory(tests/native/cuda_on_host)
+endif()
+
+if(NOT ORTKV_CUDA OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  return()
+endif()
+find_program(ORTKV_NVCC NAMES $ENV{CUDACXX} nvcc
+  PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT ORTKV_NVCC)
+  ortkv_skip("nvcc was not found")
+endif()
+
+# nvcc is called by hand, because CMake's own CUDA support cannot let a build fail.
+set(nvcc_flags -std=c++17 -O3 -shared -cudart static -ccbin ${CMAKE_CXX_COMPILER}
+  -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra -Xlinker=-z,nodelete,--exclude-libs,ALL)
+foreach(architecture IN LISTS ORTKV_CUDA_ARCHITECTURES)
+  list(APPEND nvcc_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+list(GET ORTKV_CUDA_ARCHITECTURES -1 newest)
+list(APPEND nvcc_flags -gencode=arch=compute_${newest},code=compute_${newest})
+if(ORTKV_STRICT)
+  list(APPEND nvcc_flags -Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warn-on-spills)
+else()
+  set(on_failure || ${CMAKE_COMMAND} -E echo "nvcc failed: ortkv will use its ONNX function on CUDA")
+endif()
+set(cuda_library ${PROJECT_BINARY_DIR}/libortkv_cuda.so)
+file(GLOB cuda_inputs native/*.h native/cuda/* native/ort/*.h native/twinkv/*)
+add_custom_command(OUTPUT ${cuda_library}
+  COMMAND ${CMAKE_COMMAND} -E rm -f ${cuda_library}
+  COMMAND ${ORTKV_NVCC} ${nvcc_flags} -I. cuda/library.cu cuda/twinkv.cu ort/operator.cpp
+          -o ${cuda_library} ${on_failure}
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/native
+  DEPENDS ${cuda_inputs} native/ort/operator.cpp
+  VERBATIM)
+add_custom_target(ortkv_cuda ALL DEPENDS ${cuda_library})
+install(PROGRAMS ${cuda_library} DESTINATION ortkv OPTIONAL)

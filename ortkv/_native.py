@@ -9,9 +9,10 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from ortkv._errors import Error
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -31,12 +32,24 @@ def register(options: onnxruntime.SessionOptions, *, cuda: bool) -> bool:
     """Give a session the kernels for its provider. False means that the functions will run.
 
     Call it once for each `options`. A CUDA session never gets the CPU library, whose kernels
-    would win over the functions and pull their nodes off the GPU.
+    would win over the functions and pull their nodes off the GPU. The first one in a process
+    compares the CUDA kernel with the function, and raises `CheckError` if they differ.
     """
     path = library_path(cuda=cuda)
     if path is None:
         return False
-    options.register_custom_ops_library(str(path))
+    if cuda:
+        from ortkv._twinkv.self_check import check_kernel
+
+        if not check_kernel(path):
+            return False
+    try:
+        options.register_custom_ops_library(str(path))
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class.
+        raise Error(
+            f"Cannot load the native kernels in {path}: {error}\n"
+            "Install ortkv again to rebuild them, or set ORTKV_NO_NATIVE=1 to do without."
+        ) from error
     return True
 
 
@@ -45,16 +58,23 @@ def describe() -> dict[str, str]:
     cpu, cuda = library_path(), library_path(cuda=True)
     off = "turned off by ORTKV_NO_NATIVE" if _turned_off() else None
     report = {
-        "CPU kernels": f"ONNX functions ({off or 'no C++ compiler at install time'})",
-        "CUDA kernels": f"ONNX functions ({off or 'no working nvcc at install time'})",
+        "CPU kernels": f"ONNX functions ({off or 'not built: installing needs GCC or Clang'})",
+        "CUDA kernels": f"ONNX functions ({off or 'not built: installing needs nvcc'})",
     }
     if cpu:
-        instruction_set = ctypes.CDLL(str(cpu)).ortkv_instruction_set
-        instruction_set.restype = ctypes.c_char_p
-        report["CPU kernels"] = f"native, {instruction_set().decode()} ({cpu})"
+        report["CPU kernels"] = _describe_library(cpu)
     if cuda:
         report["CUDA kernels"] = f"native TwinKVRepair, checked on first use ({cuda})"
     return report
+
+
+def _describe_library(path: Path) -> str:
+    try:
+        instruction_set = ctypes.CDLL(str(path)).ortkv_instruction_set
+    except OSError as error:
+        return f"cannot be loaded, so install ortkv again ({error})"
+    instruction_set.restype = ctypes.c_char_p
+    return f"native, {instruction_set().decode()} ({path})"
 
 
 def _turned_off() -> bool:
@@ -64,6 +84,5 @@ def _turned_off() -> bool:
 def _folders() -> list[Path]:
     if chosen := os.environ.get("ORTKV_NATIVE_DIR"):
         return [Path(chosen)]
-    # An editable install keeps the sources in the clone and the libraries in site-packages.
-    package = [Path(folder) for folder in sys.modules["ortkv"].__path__]
-    return [Path(__file__).parent, *package, Path(sysconfig.get_path("platlib")) / "ortkv"]
+    # In an editable install these are the clone and site-packages, which has the libraries.
+    return [Path(folder) for folder in sys.modules["ortkv"].__path__]

@@ -105,6 +105,20 @@ ORTKV_SHARED bool is_protected(const Args& args, int64_t place, int64_t valid_ro
 
 ORTKV_SHARED float clamp_cosine(float score) { return score < -1 ? -1 : score > 1 ? 1 : score; }
 
+// An integer that compares as the float does.
+ORTKV_SHARED uint32_t ordered_bits(float value) {
+  uint32_t bits = 0;
+  if (value != 0) memcpy(&bits, &value, sizeof bits);  // -0 is 0.
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+ORTKV_SHARED float from_ordered_bits(uint32_t ordered) {
+  const uint32_t bits = ordered >> 31 ? ordered ^ 1u << 31 : ~ordered;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 // A ticket holds a row's role, score and number, so that one ascending sort of the tickets lists
 // the orphans in their order and then the donors in theirs. No two tickets are equal.
 enum Role : uint64_t { kOrphan, kDonor, kBystander };
@@ -115,11 +129,8 @@ ORTKV_SHARED Role role(const Args& args, float best, bool kept, bool is_protecte
 }
 
 ORTKV_SHARED uint64_t ticket(Role role, float best, int32_t row) {
-  const float ascending = (role == kDonor ? -best : best) + 0.0f;  // The sum turns -0 into 0.
-  uint32_t bits;
-  memcpy(&bits, &ascending, sizeof bits);
-  bits = bits >> 31 ? ~bits : bits | 1u << 31;
-  return role << 62 | uint64_t{bits} << kRowBits | static_cast<uint64_t>(row);
+  const uint64_t score = ordered_bits(role == kDonor ? -best : best);
+  return role << 62 | score << kRowBits | static_cast<uint64_t>(row);
 }
 
 ORTKV_SHARED int32_t row_of(uint64_t ticket) { return ticket & ((1 << kRowBits) - 1); }

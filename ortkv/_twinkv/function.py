@@ -15,11 +15,12 @@ from onnxscript import script
 
 from ortkv._twinkv.node import DOMAIN, INPUTS, MODEL_PATH, NAME, OPSET, OUTPUTS
 
-FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
+FLOAT, BOOL = TensorProto.FLOAT, TensorProto.BOOL
+INT32, INT64 = TensorProto.INT32, TensorProto.INT64
 EPSILON = 2.0**-23
 NO_TWIN = -2.0  # Below every cosine.
 LAST = 3.0  # Sorts after every cosine.
-TILE_SCORES = 1 << 22
+TILE_SCORES = 1 << 20
 LARGEST_POSITION = 2**31 - 1
 ZERO = helper.make_tensor("zero", INT64, [1], [0])
 MINUS_ONE = helper.make_tensor("minus_one", INT64, [1], [-1])
@@ -70,6 +71,8 @@ def _best_twins(unit, kept, positions, valid, window):
     kept_shape = op.Concat(op.Shape(kept), op.Shape(unit, start=3), axis=0)
     kept_unit = _at(unit, op.Expand(op.Unsqueeze(kept, [3]), kept_shape))
     columns = op.Transpose(kept_unit, perm=[0, 1, 3, 2])
+    positions = op.Cast(positions, to=INT32)
+    window = op.Cast(op.Min(window, LARGEST_POSITION), to=INT32)
     kept_positions = op.Unsqueeze(_at(positions, kept), [2])
     kept_valid = op.Unsqueeze(_at(valid, kept), [2])
     tile = op.Min(op.Max(op.Div(TILE_SCORES, op.Size(kept)), [16]), [256])

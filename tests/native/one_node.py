@@ -10,6 +10,8 @@ from onnx import helper
 
 from ortkv import _native
 
+INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
+
 
 def node_model(op_type, feeds, outputs, functions=(), **attributes):
     """`feeds` gives the inputs' names and types, and `outputs` maps names to NumPy types."""
@@ -53,4 +55,8 @@ def cpu_library(isa=""):
     return library
 
 
-INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
+def host_cuda_library():
+    library = cpu_library().with_stem("libortkv_cuda_on_host")
+    if not library.exists():
+        pytest.skip("the CUDA sources are not built for the host; .ci/native does that")
+    return library

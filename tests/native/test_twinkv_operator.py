@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from one_node import INSTRUCTION_SETS, cpu_library, node_model, open_session
+from one_node import INSTRUCTION_SETS, cpu_library, host_cuda_library, node_model, open_session
 from twinkv_reference import Case, assert_agrees, clustered_keys, random_case
 
 from ortkv import _native
@@ -30,14 +30,6 @@ def model_for(dtype, functions=()):
     feeds = feeds_of(Case(np.zeros(0, dtype), np.zeros(0)))
     outputs = {name: np.dtype(dtype) for name, (dtype, _) in OUTPUTS.items()}
     return node_model("TwinKVRepair", feeds, outputs, functions)
-
-
-def host_cuda_library():
-    cpu = cpu_library()
-    library = cpu.with_stem("libortkv_cuda_on_host")
-    if not library.exists():
-        pytest.skip("the CUDA sources are not built for the host; .ci/native does that")
-    return library
 
 
 @functools.cache

@@ -1,0 +1,224 @@
+"""Time the CPU kernels beside their limits, and print the tables of docs/kernels.md and twinkv.md.
+
+python tools/bench_kernels.py [--threads N] [--repeats N] [twinkv|packed|prefill|decode|rotary]...
+
+The jobs of a row take turns, and each reports its best time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+PARSER = argparse.ArgumentParser(description=__doc__)
+PARSER.add_argument("tables", nargs="*")
+PARSER.add_argument("--threads", type=int, default=1)
+PARSER.add_argument("--repeats", type=int, default=15)
+ARGS = PARSER.parse_args()
+# NumPy's BLAS reads these as it loads. The second stops its idle threads from spinning.
+os.environ |= {"OPENBLAS_NUM_THREADS": str(ARGS.threads), "OPENBLAS_THREAD_TIMEOUT": "16"}
+
+import numpy as np  # noqa: E402
+import onnxruntime  # noqa: E402
+from onnx import helper, numpy_helper  # noqa: E402
+from peak_fma import fma_burst  # noqa: E402
+
+from ortkv import _native, _twinkv  # noqa: E402
+
+Job = Callable[[], object]
+Row = dict[str, str]
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape: int) -> np.ndarray:
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def node_job(
+    op_type: str,
+    feeds: dict[str, np.ndarray],
+    *,
+    domain: str = "ortkv",
+    outputs: tuple[str, ...] = ("Y",),
+    weights: dict[str, np.ndarray] | None = None,
+    native: bool = True,
+    **attributes: Any,
+) -> Job:
+    weights = weights or {}
+    graph = helper.make_graph(
+        [helper.make_node(op_type, [*feeds, *weights], outputs, domain=domain, **attributes)],
+        op_type,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feeds.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
+    imports = [helper.make_opsetid(*x) for x in (("", 18), ("ortkv", 1), ("com.microsoft", 1))]
+    functions = [] if native else [_twinkv.function_proto()]
+    model = helper.make_model(graph, opset_imports=imports, functions=functions, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = ARGS.threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if native:
+        _native.register(options, cuda=False)
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    binding = session.io_binding()
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    for name in outputs:
+        binding.bind_output(name)
+    return lambda: (session.run_with_iobinding(binding), feeds)
+
+
+def best_seconds(*jobs: Job, repeats: int = 1) -> list[float]:
+    best = [float("inf")] * len(jobs)
+    for _ in range(ARGS.repeats * repeats):
+        for index, job in enumerate(jobs):
+            start = time.perf_counter()
+            job()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def against_peak(flops: float, ours: Job, theirs: Job, their_name: str) -> Row:
+    burst = fma_burst(ARGS.threads, 2_000_000)
+    kernel, other, limit = best_seconds(ours, theirs, burst)
+    peak = burst() / limit
+    return {
+        "ms": f"{kernel * 1e3:.2f}",
+        "GFLOP/s": f"{flops / kernel / 1e9:.0f}",
+        "peak": f"{peak / 1e9:.0f}",
+        "of peak": f"{flops / kernel / peak:.0%}",
+        f"{their_name}, of peak": f"{flops / other / peak:.0%}",
+    }
+
+
+def twinkv() -> Iterator[Row]:
+    for n, d in ((8192, 64), (8192, 128), (2048, 64)):
+        keys = normal(n // 3, d)[RANDOM.integers(n // 3, size=n)] + 0.3 * normal(n, d)
+        retained = RANDOM.permutation(n)[: n // 2]
+        feeds = {"keys": keys[None, None], "retained": retained[None, None]} | _twinkv.settings()
+        outputs = tuple(_twinkv.OUTPUTS)
+        # Large square products show sgemm at its best. The faster of two libraries counts.
+        square, product = normal(2048, 2048), np.empty((2048, 2048), np.float32)
+        kernel, function, *sgemms = best_seconds(
+            node_job("TwinKVRepair", feeds, outputs=outputs),
+            node_job("TwinKVRepair", feeds, outputs=outputs, native=False),
+            node_job("MatMul", {"A": square}, domain="", weights={"B": square}),
+            functools.partial(np.matmul, square, square.copy(), out=product),
+        )
+        rate, sgemm = n * n * d / kernel, 2 * 2048**3 / min(sgemms)
+        yield {
+            "n, d, kept": f"{n}, {d}, {n // 2}",
+            "kernel ms": f"{kernel * 1e3:.1f}",
+            "GFLOP/s": f"{rate / 1e9:.0f}",
+            "sgemm": f"{sgemm / 1e9:.0f}",
+            "of sgemm": f"{rate / sgemm:.0%}",
+            "function ms": f"{function * 1e3:.0f}",
+        }
+
+
+def packed() -> Iterator[Row]:
+    heads, rows = 3, 2048
+    for d, keys in ((64, 2048), (64, 16384), *((d, 2048) for d in (16, 24, 32, 48, 128))):
+        ours = {
+            "Q": normal(1, rows, heads, d),
+            "Kp": normal(1, heads, keys // 64, d, 64),
+            "V": normal(1, heads, keys, d),
+        }
+        theirs = {"Q": normal(1, rows, heads * d)}
+        theirs |= {name: normal(1, keys, heads * d) for name in "KV"}
+        yield {"H, D, Lq, Lk": f"{heads}, {d}, {rows}, {keys}"} | against_peak(
+            4 * heads * rows * keys * d,
+            node_job("PackedAttention", ours, scale=d**-0.5),
+            node_job("MultiHeadAttention", theirs, domain="com.microsoft", num_heads=heads),
+            "MultiHeadAttention",
+        )
+
+
+def decoder_feeds(heads: int, kv_heads: int, d: int, rows: int, past: int) -> dict[str, np.ndarray]:
+    feeds = {"Q": normal(1, rows, heads, d)}
+    feeds |= {name: normal(1, rows, kv_heads, d) for name in ("K_new", "V_new")}
+    feeds |= {name: normal(1, kv_heads, past + 1, d) for name in ("K_past", "V_past")}
+    bias = np.where(np.tri(rows, past + rows, past), 0, np.finfo(np.float32).min)
+    return feeds | {"past_length": np.array(past), "bias": bias.astype(np.float32)[None, None]}
+
+
+def prefill() -> Iterator[Row]:
+    for heads, kv_heads, d, rows in ((9, 3, 64, 512), (9, 3, 64, 2048), (16, 8, 128, 1024)):
+        ours = decoder_feeds(heads, kv_heads, d, rows, 0)
+        theirs = {name: ours[name].reshape(1, rows, -1) for name in ("Q", "K_new", "V_new")}
+        theirs |= {name: normal(1, kv_heads, 0, d) for name in ("K_past", "V_past")}
+        theirs |= {"last": np.array([rows - 1], np.int32), "total": np.array(rows, np.int32)}
+        yield {"H, Hk, D, Lq": f"{heads}, {kv_heads}, {d}, {rows}"} | against_peak(
+            2 * heads * rows * (rows + 1) * d,
+            node_job("AppendAttention", ours, scale=d**-0.5),
+            node_job(
+                "GroupQueryAttention",
+                theirs,
+                domain="com.microsoft",
+                outputs=("Y", "K", "V"),
+                num_heads=heads,
+                kv_num_heads=kv_heads,
+            ),
+            "GroupQueryAttention",
+        )
+
+
+def decode() -> Iterator[Row]:
+    shapes = [(9, 3, 64, past) for past in (16, 256, 2048)] + [(6, 6, 64, 1500)]
+    for heads, kv_heads, d, past in (*shapes, (32, 8, 128, 32768)):
+        feeds = decoder_feeds(heads, kv_heads, d, 1, past)
+        kernel, empty = best_seconds(
+            node_job("AppendAttention", feeds, scale=d**-0.5),
+            node_job("Identity", {"X": normal(1)}, domain=""),
+            repeats=20 if past < 10000 else 1,
+        )
+        cache_bytes = 8 * kv_heads * past * d
+        yield {
+            "H, Hk, D, past": f"{heads}, {kv_heads}, {d}, {past}",
+            "K and V, MB": f"{cache_bytes / 1e6:.2f}",
+            "µs over an empty run": f"{(kernel - empty) * 1e6:.1f}",
+            "GB/s": f"{cache_bytes / (kernel - empty) / 1e9:.0f}",
+        }
+
+
+def rotary() -> Iterator[Row]:
+    x, table = normal(1, 4096, 3, 64), normal(1, 4096, 1, 64)
+    for interleaved in (0, 1):
+        kernel, multiply = best_seconds(
+            node_job("Rotary", {"X": x, "Cos": table, "Sin": -table}, interleaved=interleaved),
+            node_job("Mul", {"X": x, "Cos": table}, domain=""),
+            repeats=5,
+        )
+        yield {
+            "X": str(list(x.shape)),
+            "interleaved": str(interleaved),
+            "ms": f"{kernel * 1e3:.2f}",
+            "one Mul by Cos, ms": f"{multiply * 1e3:.2f}",
+        }
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (twinkv, packed, prefill, decode, rotary)}
+    if unknown := set(ARGS.tables) - set(tables):
+        PARSER.error(f"no table {unknown.pop()}: choose from {', '.join(tables)}")
+    print(f"{ARGS.threads} thread(s); CPU kernels: {_native.describe()['CPU kernels']}")
+    for name in ARGS.tables or tables:
+        print(f"\n{name}\n")
+        for index, row in enumerate(tables[name]()):
+            if index == 0:
+                print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
+            print(f"| {' | '.join(row.values())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
