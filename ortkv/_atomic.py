@@ -24,7 +24,7 @@ _EXCHANGE = 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
 
 @contextmanager
 def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path, with the same file name, to write. It replaces `path` if the block ends well."""
+    """Yield a path of the same name to write. It replaces `path` if the block ends well."""
     target = Path(os.path.realpath(path))
     with _workspace(target) as staged:
         if target.exists() and not target.is_file():

@@ -76,7 +76,7 @@ class Bundle:
         return Path(path)
 
     def check_files(self) -> None:
-        """Raise unless the files are as sealed. Files untouched since the last check are not read."""
+        """Raise unless the files are as sealed. Those untouched since a check are not read."""
         for name, expected in self.manifest.files.items():
             problem = None
             try:
@@ -141,8 +141,8 @@ def check_destination(path: str | os.PathLike[str], source: Path | None = None) 
     owned = _owned_files(folder) | _DESKTOP_LITTER
     if foreign := sorted(name for name, nested in present.items() if nested or name not in owned):
         raise Error(
-            f"Cannot save to '{path}': it holds other files than a bundle's ({listing(foreign, 4)})."
-            f" {advice}"
+            f"Cannot save to '{path}': it holds other files than a bundle's: "
+            f"{listing(foreign, 4)}. {advice}"
         )
     if folder == Path.cwd():
         raise Error(f"Cannot save to '{path}': it is the working directory. {advice}")

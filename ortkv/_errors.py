@@ -20,6 +20,10 @@ class ShapeError(Error):
     """An input's shape does not fit the graph, the other inputs or the cache."""
 
 
+class SampleError(Error):
+    """Valid inputs for the model could not be invented."""
+
+
 class RunError(Error):
     """ONNX Runtime failed part-way through a graph."""
 
@@ -29,6 +33,10 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + more or "none"
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

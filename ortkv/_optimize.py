@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ortkv._bundle import Bundle, add_to_report, seal
-from ortkv._errors import CheckError, Error
+from ortkv._errors import CheckError, Error, SampleError
+from ortkv._runtime.dlpack import adopt, on_host
+from ortkv._runtime.options import library_paths
 
 if TYPE_CHECKING:
     import onnx
@@ -75,7 +77,7 @@ def optimize(
             "an onnx.ModelProto or a SOURCE such as 'file.py:factory'."
         )
     libraries = library_paths(custom_ops)
-    arrays = None if sample is None else _as_arrays(sample)
+    arrays = None if sample is None else sample_arrays(sample)
     notes: list[str] = []
     with tempfile.TemporaryDirectory(prefix="ortkv-export-") as scratch:
         if exported := _export(model, Path(scratch) / "model.onnx", trust_remote_code):
@@ -97,14 +99,6 @@ def optimize(
         if check:
             _check(bundle, graph, shared)
     return bundle
-
-
-def library_paths(custom_ops: Sequence[str | os.PathLike[str]]) -> list[str]:
-    paths = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
-    for path in paths:
-        if not os.path.isfile(path):
-            raise Error(f"The custom operator library '{path}' does not exist. Check the path.")
-    return [os.path.abspath(path) for path in paths]
 
 
 def _export(model: Model, path: Path, trust_remote_code: bool) -> Exported | None:
@@ -133,7 +127,7 @@ def _compile(model: Any, roles: Roles, target: str, shared: dict[str, Any]) -> B
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, CompileError):
-            raise Error(str(error)) from error
+            raise (SampleError if _asks_for_sample(error, shared) else Error)(str(error)) from error
         if isinstance(error, OSError):
             raise Error(
                 f"Cannot compile: {error}. The bundle is built under '{folder.parent}'; "
@@ -152,7 +146,12 @@ def _discard(folder: Path, owner: int) -> None:
 def _check(bundle: Bundle, model: Any, shared: dict[str, Any]) -> None:
     from ortkv._verify import verify
 
-    report = verify(bundle, model, **shared)
+    try:
+        report = verify(bundle, model, **shared)
+    except Error as error:
+        if _asks_for_sample(error, shared):
+            raise SampleError(str(error)) from error
+        raise
     if report.checked and not report.passed:
         raise CheckError(
             f"The bundle differs from the original graph, so it was discarded.\n{report.summary()}"
@@ -160,10 +159,14 @@ def _check(bundle: Bundle, model: Any, shared: dict[str, Any]) -> None:
     add_to_report(bundle, checked=report.checked, check=report.to_json())
 
 
-def _as_arrays(sample: Mapping[str, Any]) -> dict[str, Any]:
+def _asks_for_sample(error: Exception, shared: dict[str, Any]) -> bool:
+    return shared["sample"] is None and "--sample" in str(error)
+
+
+def sample_arrays(sample: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(sample, Mapping):
         raise Error(f"`sample` must map input names to arrays, not be a {type(sample).__name__}.")
-    return {name: np.asarray(value) for name, value in sample.items()}
+    return {name: on_host(adopt(name, value)[0]) for name, value in sample.items()}
 
 
 def _axes(model: Model, role: str, names: Names) -> dict[str, int | None]:

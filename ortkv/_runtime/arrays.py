@@ -1,0 +1,142 @@
+"""Element types, and moves between NumPy arrays and ONNX Runtime's values."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from ortkv._errors import Error
+
+# TensorProto.DataType, by NumPy name, for the types whose elements fill whole bytes.
+ELEMENT_TYPES = {
+    "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7,
+    "bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16,
+    "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20,
+}  # fmt: skip
+_NAMES = {number: name for name, number in ELEMENT_TYPES.items()}
+_BEYOND_NUMPY = {number for number in _NAMES if number >= ELEMENT_TYPES["bfloat16"]}
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype:
+    if name in ("object", "bool", "str") or hasattr(np, name):
+        return np.dtype(object if name == "str" else name)
+    import ml_dtypes
+
+    if not hasattr(ml_dtypes, name):
+        raise Error(f"The element type {name!r} is unknown. Upgrade ortkv and ml_dtypes.")
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def dtype_of(value: Any) -> np.dtype:
+    """The NumPy type of an array or an OrtValue."""
+    if isinstance(value, np.ndarray):
+        return value.dtype
+    return numpy_dtype(_NAMES[value.element_type()])
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else tuple(value.shape())
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """An OrtValue as an array, which shares its memory if that is on the host."""
+    if value.element_type() not in _BEYOND_NUMPY:
+        return value.numpy()
+    dtype, shape = dtype_of(value), value.shape()
+    if value.device_name().lower() != "cpu":
+        array = np.empty(shape, dtype)
+        to_ortvalue(array).update_inplace(_wrapped(value))
+        return array
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * value.tensor_size_in_bytes()).from_address(value.data_ptr())
+    memory.owner = value
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def to_ortvalue(array: np.ndarray) -> ort.OrtValue:
+    """A host OrtValue that shares a contiguous array's memory."""
+    if array.dtype.isbuiltin == 1:
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ELEMENT_TYPES[array.dtype.name])
+
+
+def to_host(value: Any) -> Any:
+    return to_numpy(value) if isinstance(value, ort.OrtValue) else value
+
+
+def duplicate(value: Any) -> Any:
+    """A copy of an array or tensor, or of a sequence or map."""
+    if isinstance(value, list):
+        return [duplicate(item) for item in value]
+    if hasattr(value, "copy"):
+        return value.copy()
+    return None if value is None else value.clone()
+
+
+def nbytes_of(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(nbytes_of, value))
+    if isinstance(value, ort.OrtValue):
+        return value.tensor_size_in_bytes()
+    return getattr(value, "nbytes", 0)
+
+
+def convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`array` as contiguous `dtype`. Rounding a float is allowed; any other loss raises."""
+    if dtype.kind == "O":
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise Error(f"Input {name!r} takes strings, but holds {array.dtype}.")
+        return array.astype(object, order="C", copy=False)
+    if array.dtype == dtype:
+        return np.require(array, requirements=("C", "A"))
+    if array.dtype.kind not in "biuf" and array.dtype.name not in ELEMENT_TYPES:
+        raise Error(f"Input {name!r} takes {dtype}, but holds {array.dtype}. Convert it first.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+        if dtype.kind in "biu":
+            lost = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+        else:
+            lost = np.isfinite(array) & ~np.isfinite(converted)
+    if lost.any():
+        raise Error(
+            f"Input {name!r} takes {dtype}, but its {array.dtype} values include {array[lost][0]}, "
+            f"which {dtype} cannot hold. Round or rescale them first."
+        )
+    return converted
+
+
+def digest(values: Mapping[str, Any]) -> str:
+    """Identifies host values by their names, types, shapes and contents."""
+    state = hashlib.sha256()
+    for name in sorted(values):
+        state.update(json.dumps(name).encode())
+        _absorb(state, values[name])
+    return state.hexdigest()
+
+
+def _absorb(state: Any, value: Any) -> None:
+    if isinstance(value, list | tuple):
+        state.update(f"[{len(value)}]".encode())
+        for item in value:
+            _absorb(state, item)
+    elif isinstance(value, np.ndarray):
+        state.update(f"{value.dtype.name}{list(value.shape)}".encode())
+        if value.dtype.kind == "O":
+            state.update(ascii(value.tolist()).encode())
+        else:
+            state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+    else:
+        state.update(ascii(value).encode())
+
+
+def _wrapped(value: Any) -> ort.OrtValue:
+    return value if isinstance(value, ort.OrtValue) else ort.OrtValue(value)

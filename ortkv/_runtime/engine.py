@@ -1,0 +1,93 @@
+"""A bundle's graphs as ONNX Runtime sessions, each opened when it is first needed."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+from typing import Any
+
+import onnxruntime as ort
+
+from ortkv._bundle import Bundle
+from ortkv._runtime.arrays import ELEMENT_TYPES
+from ortkv._runtime.device import HOST, Accelerator, Host
+from ortkv._runtime.options import CPU, CUDA, Opener
+
+
+class Graph:
+    def __init__(self, name: str, session: ort.InferenceSession) -> None:
+        self.name, self.session = name, session
+        inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
+        self.inputs = {value.name for value in inputs}
+        self.outputs = [value.name for value in session.get_outputs()]
+        types = [value.type for value in (*inputs, *session.get_outputs())]
+        self.bindable = all(t.startswith("tensor(") and t != "tensor(string)" for t in types)
+        self.on_host = session.get_providers() == [CPU]
+
+    def can_sink(self, output: str) -> bool:
+        """ONNX Runtime leaves a bound buffer unwritten if the output is also an input."""
+        return self.bindable and output not in self.inputs
+
+
+class Engine:
+    file_order = True
+    """False lets ONNX Runtime sort the nodes itself, for tools that compare the two orders."""
+
+    def __init__(self, bundle: Bundle, opener: Opener) -> None:
+        self.bundle, self.opener = bundle, opener
+        self.graphs: dict[str, Graph] = {}
+        self._lock = threading.Lock()
+        self.device = self._choose_device()
+
+    def graph(self, name: str) -> Graph:
+        if name not in self.graphs:
+            with self._lock:
+                if name not in self.graphs:
+                    self.graphs[name] = self._open(name)
+        return self.graphs[name]
+
+    def prime_options(self) -> ort.RunOptions | None:
+        """Options under which a GPU's arena gives back what `prime` used and did not return."""
+        settings = dict(self.opener.providers).get(CUDA)
+        if settings is None or any("alloc" in key or "mempool" in key for key in settings):
+            return None
+        options = ort.RunOptions()
+        arena = f"gpu:{settings.get('device_id', 0)}"
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+        return options
+
+    def _open(self, name: str) -> Graph:
+        attributes: dict[str, Any] = {}
+        if self.file_order:
+            attributes["execution_order"] = ort.ExecutionOrder.PRIORITY_BASED
+        # A memory pattern is kept for every combination of shapes, and adds a block to the arena.
+        attributes["enable_mem_pattern"] = False
+        if name in ("prime", "whole"):
+            # An arena never shrinks, and a cache would keep all of prime's working memory alive.
+            attributes["enable_cpu_mem_arena"] = False
+        if name != "query":
+            attributes["profile_file_prefix"] = f"{self.opener.options.profile_file_prefix}_{name}"
+            attributes["optimized_model_filepath"] = ""
+        path = self.bundle.graph_path(name)
+        self.bundle.check_files()
+        session = self.opener.open(path, **attributes)
+        self.bundle.check_files()  # Another bundle may have been swapped in meanwhile.
+        return Graph(name, session)
+
+    def _choose_device(self) -> Host:
+        if all(name == CPU for name, _ in self.opener.providers):
+            return HOST
+        # Opening a graph now makes an unusable provider fail here, and not at the first call.
+        scatter = self.opener.probe()
+        manifest = self.bundle.manifest
+        dtypes = {e.dtype for es in (manifest.inputs, manifest.cache, manifest.outputs) for e in es}
+        if not self.opener.cuda or not dtypes <= ELEMENT_TYPES.keys():
+            return HOST
+        return Accelerator("cuda", int(self.opener.providers[0][1].get("device_id", 0)), scatter)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones, as prime's do between cache tensors."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,0 +1,64 @@
+"""How a growing cache starts, and how a step's rows join it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortkv._manifest import Manifest
+from ortkv._runtime.cache import Cache
+from ortkv._runtime.feeds import Symbols, evaluate, symbols_in
+from ortkv._runtime.store import State, build_state
+
+
+class Growth:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        entries = [entry for entry in manifest.inputs if entry.role == "grow"]
+        self.inputs = {entry.name: entry.axis or 0 for entry in entries}
+        so_far = [(entry.prime_shape or (), entry.axis or 0) for entry in entries]
+        so_far += [(entry.shape or (), entry.grows.axis) for entry in manifest.cache if entry.grows]
+        lengths = {s[axis] for s, axis in so_far if -len(s) <= axis < len(s)}
+        asked = symbols_in(length for e in manifest.inputs for length in e.query_shape or ())
+        self.length_symbols = {symbol for symbol in asked if symbol in lengths}
+        """Symbols in a step's shapes that stand for the rows so far."""
+        self._persistent = symbols_in(length for s, _ in so_far for length in s) - lengths
+
+    def first_state(self, empty: State, symbols: Symbols) -> State:
+        """An empty cache reshaped for its first step, which settles the batch size."""
+        store, manifest = empty.store, self._manifest
+        tensors: dict[str, Any] = dict(store.fixed)
+        for slab in store.slabs:
+            tensors |= dict.fromkeys(slab.names, np.zeros(slab.shape_with(0)[1:], slab.dtype))
+        for entry in manifest.cache:
+            if entry.grows and entry.shape is not None:
+                guess = tensors[entry.name]
+                lengths = zip(entry.shape, guess.shape, strict=True)
+                shape = [evaluate(length, symbols) or default for length, default in lengths]
+                shape[entry.grows.axis] = 0
+                tensors[entry.name] = np.zeros(shape, guess.dtype)
+        for attention in manifest.attention:
+            if attention.ordered and attention.positions in tensors.keys() - store.fixed.keys():
+                shape = tensors[attention.keys].shape[:3]
+                tensors[attention.positions or ""] = np.zeros(shape, np.int64)
+        kept = store.symbols | {s: symbols[s] for s in self._persistent if s in symbols}
+        return build_state(manifest, store.graph, store.device, tensors, kept)
+
+
+def append(cache: Cache, state: State, staged: list[Any], rows: int) -> None:
+    """Write `staged` into spare rows, and only then count them as part of the cache."""
+    before = cache._state
+    state = state.with_room(rows)
+    store, device = state.store, state.store.device
+    try:
+        for slab, block in zip(store.slabs, staged, strict=True):
+            device.write_rows(slab.block, slab.axis, state.rows(slab), block, rows)
+        cache._state = State(store, state.length + rows, state.held + rows)
+    except BaseException:
+        cache._state = before
+        for slab in store.slabs:  # The abandoned rows may not be finite, as spare ones must be.
+            device.write_rows(
+                slab.block, slab.axis, state.rows(slab), slab.zeros(device, rows), rows
+            )
+        raise
