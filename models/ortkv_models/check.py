@@ -30,8 +30,8 @@ def check(path: Path, flat: Flat, probes: Iterable[Probe], dynamic: Iterable[str
     for probe in probes:
         if probe.feeds is None:
             notes.append(
-                f"The model takes another path by {probe.description}, which is too large to "
-                "check. The graph may be wrong there."
+                f"Tracing assumed lengths that exclude {probe.description}, which is too large to "
+                "check. The graph may be wrong from there on."
             )
             continue
         try:

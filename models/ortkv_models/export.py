@@ -4,6 +4,8 @@ import contextlib
 import io
 import itertools
 import logging
+import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -143,12 +145,27 @@ def _quiet() -> Iterator[None]:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
+            _native_stdout_silenced(),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):
             yield
     finally:
         logging.disable(level)
+
+
+@contextlib.contextmanager
+def _native_stdout_silenced() -> Iterator[None]:
+    """When TorchScript fails, its C++ prints the whole graph, and no option turns that off."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 @contextlib.contextmanager

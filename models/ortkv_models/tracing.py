@@ -48,6 +48,16 @@ class Tracer:
         )
         assert converted is not None
         _rename_symbols(converted.model, labels)
+        # Slicing a stored table can turn a length that two inputs share into `Min(1024, length)`.
+        for value in converted.model.graph.inputs:
+            for axis, label in (axes or {}).get(str(value.name), {}).items():
+                if value.shape is not None and label in labels.values():
+                    value.shape = ir.Shape(
+                        [
+                            label if i == axis and not str(n).isidentifier() else n
+                            for i, n in enumerate(value.shape)
+                        ]
+                    )
         return converted.model
 
     def torchscript(self, folder: Path) -> ir.Model:

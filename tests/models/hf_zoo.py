@@ -36,6 +36,14 @@ DECODERS = {
         "Gemma2ForCausalLM",
         _GROUPED | {"head_dim": 12, "query_pre_attn_scalar": 12, "sliding_window": 5},
     ),
+    "mixtral": (
+        "MixtralForCausalLM",
+        _GROUPED | {"num_local_experts": 4, "experts_implementation": "batched_mm"},
+    ),
+    "gpt_neo": (
+        "GPTNeoForCausalLM",
+        _LEARNED | {"attention_types": [[["global", "local"], 1]], "window_size": 5},
+    ),
     "falcon": ("FalconForCausalLM", _LEARNED),
     "gptj": ("GPTJForCausalLM", _LEARNED | {"rotary_dim": 8}),
 }

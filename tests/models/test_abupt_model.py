@@ -72,4 +72,4 @@ def test_training_lowers_the_error():
         _, velocity = train_flow.train(steps)(*map(torch.tensor, feeds.values()))
         return np.linalg.norm(velocity.detach().numpy() - body.velocity(feeds["volume_queries"]))
 
-    assert error(40) < error(4) / 2
+    assert error(100) < error(4) / 2

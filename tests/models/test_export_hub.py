@@ -47,9 +47,10 @@ def test_roles_follow_from_the_kind_of_model(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mistral", "t5", "sam"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_neo", "t5", "sam"])
 def test_dynamo_is_the_first_choice(name, tmp_path):
-    exported, _ = export_and_compare(hf_zoo.build(name), tmp_path)
+    exported, session = export_and_compare(hf_zoo.build(name), tmp_path)
+    assert all(str(n).replace("_", "").isalnum() for i in session.get_inputs() for n in i.shape)
     assert (exported.exporter, exported.notes) == ("dynamo", [])
 
 

@@ -153,6 +153,14 @@ def test_a_branch_too_large_to_check_is_reported(source, target):
     assert "x_0=1000001" in note
 
 
+def test_an_operator_with_no_onnx_form_fails_in_a_few_lines(source, target, capfd):
+    with pytest.raises(ExportError, match=r"(?s)dynamo.*eigh.*torchscript.*eigh") as caught:
+        export_source(source("return torch.linalg.eigh(x.T @ x)[0]"), target)
+    assert not isinstance(caught.value, MismatchError)
+    assert str(caught.value).count("\n") == 3
+    assert capfd.readouterr() == ("", "")
+
+
 def test_large_weights_go_beside_the_graph(source, target, monkeypatch):
     monkeypatch.setattr("ortkv_models.export._LARGEST_SINGLE_FILE", 0)
     text = source("return x @ torch.arange(4000.0).reshape(4, -1).sin()")
