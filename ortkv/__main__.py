@@ -1,0 +1,5 @@
+import sys
+
+from ortkv._cli import main
+
+sys.exit(main())

@@ -1,0 +1,131 @@
+"""`ortkv explain`"""
+
+from typing import Any
+
+import click
+
+import ortkv
+from ortkv._cli import options
+from ortkv._cli.terminal import flops, say, say_json, say_table, shape, size
+from ortkv._errors import printable
+
+Manifest = dict[str, Any]
+
+_STOPS_IN_SUMMARY = 3
+
+
+@click.command()
+@click.argument("bundle")
+@options.as_json
+def explain(bundle: str, as_json: bool) -> None:
+    """Show what a bundle caches, what that saves, and what stopped it saving more."""
+    manifest = ortkv.Bundle.load(bundle).to_json()
+    report = manifest.get("report", {})
+    if as_json:
+        totals = {"saved_share": _saved_share(report), "cache_bytes": _cache_bytes(report)}
+        say_json(manifest | totals | {"stops": report.get("stops", [])})
+        return
+    say(f"Mode {manifest['mode']}, target {manifest['target']}, {manifest['fingerprint'][:12]}.")
+    summarise(manifest, brief=False)
+    say("\nInputs")
+    say_table(
+        ["name", "role", "type", "prime takes", "query takes", "row axis"],
+        [
+            [entry["name"], entry["role"], entry["dtype"]]
+            + [_shape_or_blank(entry.get(key)) for key in ("prime_shape", "query_shape")]
+            + ["" if entry.get("axis") is None else entry["axis"]]
+            for entry in manifest["inputs"]
+        ],
+    )
+    say("\nOutputs")
+    say_table(
+        ["name", "type", "shape", "from"],
+        [
+            (o["name"], o["dtype"], shape(o["shape"]), " + ".join(p["graph"] for p in o["parts"]))
+            for o in manifest["outputs"]
+        ],
+    )
+    if manifest["cache"]:
+        say("\nCache")
+        rows = [_cache_row(tensor, manifest) for tensor in manifest["cache"]]
+        say_table(["tensor", "type", "shape", "bytes", "kind"], rows)
+    if guards := manifest.get("guards"):
+        say("\nGuards, checked on every call")
+        say_table(["node", "assumes"], [(guard["node"], guard["assumes"]) for guard in guards])
+    if stops := report.get("stops"):
+        say("\nNodes that stopped the split")
+        say_table(
+            ["node", "operator", "reason"], [(s["node"], s["op"], s["reason"]) for s in stops]
+        )
+
+
+def summarise(manifest: Manifest, brief: bool = True) -> None:
+    """What `optimize` prints, and what `explain` starts with."""
+    report, count = manifest.get("report", {}), len(manifest["cache"])
+    stops = report.get("stops", [])
+    if (share := _saved_share(report)) is not None:
+        work = {graph: flops(value or 0) for graph, value in report["flops"].items()}
+        say(
+            f"Work: {share:.0%} less on each call. The original's matrix products take "
+            f"{work['original']}; prime takes {work['prime']} once, and query {work['query']}."
+        )
+    if count:
+        say(f"Cache: {count} tensor{'s' * (count != 1)}, {size(_cache_bytes(report))}.")
+    else:
+        why = "no work depends on the anchors alone"
+        why = "these nodes mix anchors with queries" if stops and brief else why
+        why = "the nodes listed below mix anchors with queries" if stops and not brief else why
+        say(f"Nothing is cached: {why}. The bundle still runs.")
+    if brief:
+        for stop in stops[:_STOPS_IN_SUMMARY]:
+            say(printable(f"  The split stops at {stop['op']} {stop['node']!r}: {stop['reason']}"))
+        if len(stops) > _STOPS_IN_SUMMARY:
+            say(f"  `ortkv explain` lists {len(stops) - _STOPS_IN_SUMMARY} more.")
+    if lengths := report.get("lengths"):
+        say(printable(f"Counted at {', '.join(f'{k} = {n}' for k, n in lengths.items())}."))
+    chunking = manifest["chunking"]
+    if chunking["exact"]:
+        say("Chunking: exact, for any number of queries.")
+    elif manifest["mode"] == "grow":
+        say("Steps: any number of new rows at a time, in order.")
+    else:
+        say(printable(f"Chunking: not exact, so queries run whole. {chunking.get('reason') or ''}"))
+    if guards := manifest.get("guards"):
+        say(f"Guards: {len(guards)}, checked on every call.")
+    say(_check_line(report))
+    notes = [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]
+    for text in notes + (report.get("check") or {}).get("notes", []):
+        say(printable(f"Note: {text}"))
+
+
+def _check_line(report: dict[str, Any]) -> str:
+    check = report.get("check")
+    if not check:
+        return "Check: not run. Compare it with the original by `ortkv verify`."
+    if not check["checked"]:
+        return "Check: this bundle could not be checked against the original."
+    errors = [output["error"] or 0 for output in check["outputs"]]
+    return f"Check: passed, with a largest error of {max(errors, default=0):.1e}."
+
+
+def _saved_share(report: dict[str, Any]) -> float | None:
+    work = report.get("flops") or {}
+    return 1 - (work["query"] or 0) / work["original"] if work.get("original") else None
+
+
+def _cache_bytes(report: dict[str, Any]) -> int:
+    return sum(count or 0 for count in report.get("cache_bytes", {}).values())
+
+
+def _shape_or_blank(lengths: list[Any] | None) -> str:
+    return "" if lengths is None else shape(lengths)
+
+
+def _cache_row(tensor: dict[str, Any], manifest: Manifest) -> list[str]:
+    name = tensor["name"]
+    count = manifest.get("report", {}).get("cache_bytes", {}).get(name)
+    attention = manifest.get("attention", [])
+    kinds = [kind for kind in ("keys", "values") if any(a[kind] == name for a in attention)]
+    kinds += ["grows"] * bool(tensor.get("grows"))
+    known = "?" if count is None else size(count)
+    return [name, tensor["dtype"], shape(tensor["shape"]), known, ", ".join(kinds)]

@@ -1,0 +1,47 @@
+"""`ortkv export`"""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from ortkv._cli import options, terminal
+
+
+@click.command()
+@click.argument("source")
+@click.option("-o", "--output", required=True, metavar="MODEL.onnx", help="The file to write.")
+@click.option("--save-sample", metavar="INPUTS.npz", help="Also write the example inputs.")
+@click.option(
+    "--exporter",
+    type=click.Choice(["dynamo", "torchscript"]),
+    help="Use only this one of PyTorch's exporters. Default: each in turn.",
+)
+@options.trust_remote_code
+def export(
+    source: str, output: str, save_sample: str | None, exporter: str | None, trust_remote_code: bool
+) -> None:
+    """Export a PyTorch model to ONNX, with no cache.
+
+    SOURCE is package.module:factory or file.py:factory (returning a module and example inputs),
+    a .pt2 file, hf:ORG/NAME, or a built-in model: abupt, abupt-tiny, flow or tabular.
+    """
+    from ortkv._cli import models
+    from ortkv._io import outputs
+
+    if save_sample:
+        outputs.check_destination(Path(save_sample), [], [Path(output)])
+    exported = models.export(
+        source, Path(output), exporter=exporter, trust_remote_code=trust_remote_code
+    )
+    terminal.say(f"Wrote {output} with the {exported.exporter} exporter. It matches PyTorch.")
+    roles = exported.roles
+    command = ["ortkv", "optimize", output, "-o", "BUNDLE"]
+    command += [word for name in roles.query for word in ("--query", name)]
+    for option, axes in (("--split", roles.split), ("--grow", roles.grow)):
+        command += [word for name, axis in axes.items() for word in (option, f"{name}:{axis}")]
+    if save_sample:
+        results = [outputs.Result(name, [array]) for name, array in exported.sample.items()]
+        outputs.write(Path(save_sample), results)
+        command += ["--sample", save_sample]
+    terminal.say(f"Next: {shlex.join(command)}")

@@ -1,0 +1,152 @@
+"""What `ortkv run` does: get a cache, query in chunks into a journal, and write the outputs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortkv._bundle import Bundle
+from ortkv._cli import terminal
+from ortkv._cli.selection import Selection
+from ortkv._errors import Error, GuardError
+from ortkv._io import outputs
+from ortkv._io.arrays import release
+from ortkv._io.feeds import Files
+from ortkv._io.journal import Journal, digest, open_journal
+from ortkv._io.parts import by_part
+from ortkv._manifest import Part
+from ortkv._runtime import Cache, Session
+from ortkv._runtime.boundary import partition
+from ortkv._runtime.feeds import Inputs
+from ortkv._runtime.results import along
+
+_MOST_ROWS = 1 << 16
+
+
+class Job:
+    """Making one checks its inputs and its destination, before any long work."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        files: Files,
+        output: Path,
+        only: Sequence[str],
+        cache_file: Path | None,
+        anchors: int | None,
+    ) -> None:
+        manifest = bundle.manifest
+        self._bundle, self._files, self._output = bundle, files, output
+        self._cache_file, self._anchor_rows = cache_file, anchors
+        needed = [e.name for e in manifest.inputs if e.role == "anchor" and not e.optional]
+        left_out = anchors == 0 or (needed and not files.feeds.keys() & needed)
+        self._anchors: dict[str, Any] | None
+        if cache_file is not None and cache_file.exists() and left_out:
+            self._anchors, self._queries = None, dict(files.feeds)
+        else:
+            self._anchors, self._queries = partition(manifest, files.feeds, anchors)
+            Inputs(manifest, "prime").accept(self._anchors)
+        self._selection = Selection(manifest, files, only, output, self._anchors is not None)
+        self._queries |= self._selection.empty_queries()
+        takes = Inputs(manifest, "query")
+        takes.bind(takes.accept(self._queries)[0], {})
+        others = [*files.paths.values(), *filter(None, [cache_file])]
+        outputs.check_destination(output, list(self._selection.outputs), others)
+        for path in filter(None, (output, cache_file)):
+            if path.resolve().is_relative_to(bundle.folder):
+                raise Error(f"{path} is inside the bundle, which owns its folder. Name another.")
+
+    def run(self, chunk: int | None, restart: bool, **options: Any) -> list[outputs.Result]:
+        manifest = self._bundle.manifest
+        if chunk is not None and manifest.mode == "grow":
+            raise Error("A growing sequence runs as one step. Leave out --chunk.")
+        session = Session(by_part(self._bundle), **options)
+        if chunk is not None:
+            session._check_chunk(chunk)
+        try:
+            return self._run_cached(session, chunk, restart)
+        except GuardError as error:
+            if self._anchors is None or self._selection.empty_queries():
+                raise
+            terminal.warn(f"{error}\nRunning the uncached graph on all the rows at once instead.")
+        from ortkv._verify.memory import bounded_memory
+
+        with bounded_memory():
+            whole = Session(self._bundle, **options)
+            values = whole.run(None, self._files.feeds, anchors=self._anchor_rows)
+        named = dict(zip((output.name for output in manifest.outputs), values, strict=True))
+        return self._write(self._selection.whole_results(named))
+
+    def _get_cache(self, session: Session) -> Cache:
+        if self._cache_file is not None and self._cache_file.exists():
+            return session.load_cache(self._cache_file, self._anchors)
+        with terminal.working("Priming"):
+            cache = session.prime(self._anchors)
+        if self._cache_file is not None:
+            cache.save(self._cache_file)
+        return cache
+
+    def _run_cached(
+        self, session: Session, chunk: int | None, restart: bool
+    ) -> list[outputs.Result]:
+        cache = self._get_cache(session)
+        identity = {
+            "the bundle": self._bundle.fingerprint,
+            "the cache, or an anchor input,": f"{cache.anchors_digest} {cache.compression}",
+            **{f"the input {name!r}": digest(array) for name, array in self._queries.items()},
+            "the choice of outputs": str(list(self._selection.queried)),
+        }
+        with open_journal(self._output, identity, restart) as journal:
+            self._query_all(session, cache, journal, chunk)
+            queried = {key: journal.read(i) for i, key in enumerate(self._selection.queried)}
+            return self._write(self._selection.results(cache.parts, queried))
+
+    def _query_all(
+        self, session: Session, cache: Cache, journal: Journal, chunk: int | None
+    ) -> None:
+        entries = {e.name: e for e in self._bundle.manifest.inputs if e.name in self._queries}
+        grouped = {n: e for n, e in entries.items() if e.group is not None and e.axis is not None}
+        total = {e.group or 0: self._queries[n].shape[e.axis or 0] for n, e in grouped.items()}
+        longest, first = max([1, *total.values()]), journal.rows
+        if first:
+            terminal.note(f"Resuming after {first:,} of {longest:,} rows.")
+        if first >= longest:
+            return
+        if session.default_chunk is None or not any(total.values()) or self._selection.has_strings:
+            values = session.query(cache, self._queries, chunk)
+            parts = enumerate(self._selection.queried)
+            pieces = {i: (outputs.storable(key, values[key]), None) for i, key in parts}
+            with terminal.progress(longest) as show:
+                journal.record(longest, pieces)
+                show(longest)
+            return
+        size = chunk or min(session.default_chunk, _MOST_ROWS)
+        with terminal.progress(longest, first) as show:
+            for start in range(first, longest, size):
+                real = {group: min(size, max(0, rows - start)) for group, rows in total.items()}
+                feeds = dict(self._queries)
+                for name, entry in grouped.items():
+                    # A group that has run out gives its first row again; the result is dropped.
+                    rows = (start, start + size) if real[entry.group or 0] else (0, 1)
+                    feeds[name] = feeds[name][along(entry.axis or 0, *rows)]
+                values = session.query(cache, feeds, size)
+                new = {
+                    index: _piece(outputs.storable(key, values[key]), part, real)
+                    for index, (key, part) in enumerate(self._selection.queried.items())
+                    if part.group is not None or not journal.has(index)
+                }
+                journal.record(min(start + size, longest), new)
+                show(journal.rows)
+                for array in self._queries.values():
+                    release(array)
+
+    def _write(self, results: list[outputs.Result]) -> list[outputs.Result]:
+        outputs.write(self._output, results)
+        return results
+
+
+def _piece(value: np.ndarray, part: Part, real: dict[int, int]) -> tuple[np.ndarray, int | None]:
+    if part.group is None or part.axis is None:
+        return value, None
+    return value if real[part.group] else value[along(part.axis, 0, 0)], part.axis

@@ -1,0 +1,88 @@
+"""`ortkv run`"""
+
+from pathlib import Path
+
+import click
+
+import ortkv
+from ortkv._cli import options, terminal
+
+
+@click.command()
+@click.argument("bundle")
+@click.argument("inputs", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+    metavar="OUTPUTS",
+    help="A folder, or a file: .npz, .npy, .safetensors, .csv, .vtu, .vtp or .vtk.",
+)
+@click.option(
+    "--chunk", type=click.IntRange(1), metavar="N", help="Query rows at a time. Default: chosen."
+)
+@options.device
+@click.option(
+    "--cache",
+    "cache_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Load the cache from this file, or save it there if there is none.",
+)
+@options.anchors
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="OUTPUT",
+    help="Write only this output. Queries that it does not need may be left out.",
+)
+@click.option(
+    "--draw",
+    multiple=True,
+    callback=options.parse_counts,
+    metavar="NAME=COUNT",
+    help="Use this many random rows of an input, such as anchors from a mesh.",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For --draw.")
+@click.option("--restart", is_flag=True, help="Discard an interrupted run; do not resume it.")
+@options.decimal
+@options.threads
+@options.custom_ops
+def run(
+    bundle: str,
+    inputs: tuple[str, ...],
+    output: Path,
+    chunk: int | None,
+    device: str,
+    cache_file: Path | None,
+    anchors: int | None,
+    only: tuple[str, ...],
+    draw: dict[str, int],
+    seed: int,
+    restart: bool,
+    decimal: str | None,
+    threads: int | None,
+    custom_ops: tuple[str, ...],
+) -> None:
+    """Prime once, and run all the queries in chunks.
+
+    INPUTS are an .npz or .safetensors file, a folder of .npy, or NAME=FILE[:COLUMN,...] for one
+    .npy, CSV or mesh file. The same command resumes a run that was interrupted.
+    """
+    from ortkv._cli.job import Job
+    from ortkv._io.feeds import read_feeds
+    from ortkv._io.ranges import range_warnings
+
+    loaded = ortkv.Bundle.load(bundle)
+    primed = cache_file is not None and cache_file.exists()
+    entries = loaded.to_json()["inputs"]
+    files = read_feeds(inputs, entries, decimal=decimal, draws=draw, seed=seed, primed=primed)
+    job = Job(loaded, files, output, only, cache_file, anchors)
+    for warning in range_warnings(files.feeds, loaded.manifest.report.get("ranges", {})):
+        terminal.warn(warning)
+    results = job.run(chunk, restart, providers=device, threads=threads, custom_ops=custom_ops)
+    terminal.say(f"Wrote {output}.")
+    terminal.say_table(
+        ["output", "type", "shape"], [(r.name, r.dtype, terminal.shape(r.shape)) for r in results]
+    )

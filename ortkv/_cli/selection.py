@@ -1,0 +1,140 @@
+"""Which outputs a run writes, and which of their parts."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortkv._errors import Error, listing, suggestion
+from ortkv._io import meshes
+from ortkv._io.feeds import Files
+from ortkv._io.outputs import Result, check_one_table, storable
+from ortkv._io.parts import keyed_parts
+from ortkv._manifest import Input, Manifest, Output, Part
+from ortkv._runtime.arrays import numpy_dtype
+
+
+class Selection:
+    def __init__(
+        self, manifest: Manifest, files: Files, only: Sequence[str], path: Path, has_anchors: bool
+    ) -> None:
+        self._manifest, self._files, self._has_anchors = manifest, files, has_anchors
+        self._on_mesh = path.suffix.lower() in meshes.SUFFIXES
+        self._queries = [entry for entry in manifest.inputs if entry.role != "anchor"]
+        self._declared = {output.name: output for output in manifest.outputs}
+        for name in only:
+            if name not in self._declared:
+                raise Error(
+                    f"There is no output {name!r}.{suggestion(name, self._declared)} "
+                    f"The outputs are {listing(self._declared)}."
+                )
+        self._absent = self._absent_groups(allowed=bool(only) or self._on_mesh)
+        chosen = {name: self._kept_parts(self._declared[name]) for name in only or self._declared}
+        if empty := [name for name in only if not chosen[name]]:
+            raise Error(f"{listing(empty)} has no rows for the queries that were given. Add them.")
+        self.outputs = {name: parts for name, parts in chosen.items() if parts}
+        every = {key: part for parts in self.outputs.values() for key, part in parts.items()}
+        self.queried = {key: part for key, part in every.items() if part.graph == "query"}
+        self.has_strings = any(self._declared[name].dtype == "object" for name in self.outputs)
+        if self._on_mesh:
+            self._check_mesh(path)
+        elif path.suffix.lower() == ".csv":
+            rows = {e.group: files.feeds[e.name].shape[e.axis or 0] for e in self._given_rows()}
+            whole = {k: p for k, p in self.queried.items() if k in self.outputs}
+            check_one_table({k: rows[p.group] for k, p in whole.items() if p.group is not None})
+
+    def empty_queries(self) -> dict[str, np.ndarray]:
+        """Feeds with no rows, for the groups that were left out."""
+        known: dict[Any, int] = {}
+        for entry in self._manifest.inputs:
+            if entry.name in self._files.feeds:
+                shape = entry.query_shape or entry.prime_shape or ()
+                known |= zip(shape, self._files.feeds[entry.name].shape, strict=False)
+        feeds = {}
+        for entry in self._queries:
+            if entry.group in self._absent:
+                sizes = [n if type(n) is int else known.get(n, 1) for n in entry.query_shape or ()]
+                sizes[entry.axis or 0] = 0
+                feeds[entry.name] = np.empty(sizes, numpy_dtype(entry.dtype))
+        return feeds
+
+    def results(self, primed: Mapping[str, Any], queried: Mapping[str, Any]) -> list[Result]:
+        results = []
+        for name, parts in self.outputs.items():
+            values = [queried[k] if k in queried else primed[p.name] for k, p in parts.items()]
+            results.append(self._result(name, [storable(name, value) for value in values]))
+        return self._placed(results)
+
+    def whole_results(self, values: Mapping[str, Any]) -> list[Result]:
+        """The same from the uncached graph, whose outputs do not come in parts."""
+        if joined := [
+            n for n, kept in self.outputs.items() if self._declared[n].parts[len(kept) :]
+        ]:
+            raise Error(f"The uncached graph does not mark the queries' rows in {listing(joined)}.")
+        return self._placed([self._result(n, [storable(n, values[n])]) for n in self.outputs])
+
+    def _given_rows(self) -> list[Input]:
+        return [e for e in self._queries if e.group is not None and e.name in self._files.feeds]
+
+    def _absent_groups(self, allowed: bool) -> set[int]:
+        groups = {entry.group for entry in self._queries if entry.group is not None}
+        absent = groups - {entry.group for entry in self._given_rows()}
+        if absent == groups or not self._manifest.chunking.exact:
+            return set()
+        if absent and not allowed:
+            missing = [entry.name for entry in self._queries if entry.group in absent]
+            raise Error(
+                f"Missing input {listing(missing)}. Give it as NAME=FILE, or choose outputs that "
+                f"do not need it with --only. The outputs are {listing(self._declared)}."
+            )
+        return absent
+
+    def _kept_parts(self, output: Output) -> dict[str, Part]:
+        kept = {
+            key: part
+            for key, part in keyed_parts(output).items()
+            if part.group not in self._absent
+            and (self._has_anchors or not part.anchor_rows or len(output.parts) == 1)
+            and (not self._on_mesh or self._location(part) is not None)
+        }
+        lost_its_queries = any(part.group in self._absent for part in output.parts)
+        return {} if lost_its_queries and all(p.group is None for p in kept.values()) else kept
+
+    def _location(self, part: Part) -> meshes.Location | None:
+        """Where on a mesh the part's rows lie."""
+        if part.graph == "prime" or (part.group is None and self._manifest.chunking.exact):
+            return None
+        entries = [e for e in self._queries if e.role == "query" and part.group in (None, e.group)]
+        found = {self._files.locations.get(entry.name) for entry in entries} - {None}
+        return found.pop() if len(found) == 1 else None
+
+    def _check_mesh(self, path: Path) -> None:
+        found = {self._location(part) for part in self.queried.values()}
+        locations = [location for location in found if location is not None]
+        if not locations:
+            raise Error(
+                f"{path} can only hold the outputs of queries that were read from a mesh. "
+                "Give a query input as NAME=FILE.vtu, with no --draw, or write .npz."
+            )
+        several_parts = any(len(parts) > 1 for parts in self.outputs.values())
+        if several_parts or len({location.path for location in locations}) > 1:
+            raise Error(f"{path} holds one mesh, and the queries lie on two. Run once for each.")
+        meshes.check_writable(locations[0], path.suffix.lower())
+
+    def _result(self, name: str, values: list[np.ndarray]) -> Result:
+        output, part = self._declared[name], next(iter(self.outputs[name].values()))
+        axis = output.axis if len(values) > 1 else None
+        row_axis = next((p.axis for p in self.outputs[name].values() if p.axis is not None), None)
+        location = self._location(part) if self._on_mesh else None
+        if location is not None and row_axis is None:
+            sizes = values[0].shape
+            row_axis = sizes.index(location.rows) if location.rows in sizes else None
+        return Result(name, values, axis, row_axis, None if row_axis is None else location)
+
+    def _placed(self, results: list[Result]) -> list[Result]:
+        if not self._on_mesh:
+            return results
+        if placed := [result for result in results if result.location is not None]:
+            return placed
+        raise Error("No output has a row for each point or cell of the mesh. Write .npz.")

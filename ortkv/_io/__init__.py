@@ -1,0 +1,1 @@
+"""Input and output files as people save them: arrays, tables and meshes."""

@@ -1,0 +1,160 @@
+"""Chooses the trials, and how many of them a model's size allows."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import onnxruntime
+
+from ortkv._bundle import Bundle
+from ortkv._errors import Error, GuardError, listing
+from ortkv._io.parts import by_part
+from ortkv._runtime import Session
+from ortkv._verify.inputs import Pair, Style, divided_sample, invented_styles, with_padding
+from ortkv._verify.memory import bounded_memory, is_out_of_memory
+from ortkv._verify.original import Model, Original, RejectedError, brief
+from ortkv._verify.report import Report
+from ortkv._verify.trial import Trial
+from ortkv_passes.samples import invent_feeds
+
+FIRST_SEED = 100  # The compiler probes with 0 to 9.
+_HEAVY_FLOPS = 50e9
+_HEAVY_BYTES = 1e9
+
+
+def verify(
+    bundle: Bundle | Session | str | os.PathLike[str],
+    model: Model,
+    *,
+    sample: Mapping[str, Any] | None = None,
+    anchors: int | None = None,
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    session_options: onnxruntime.SessionOptions | None = None,
+) -> Report:
+    """Raises `Error` if the original accepts neither `sample` nor any invented inputs."""
+    given = bundle if isinstance(bundle, Session) else None
+    if isinstance(bundle, Session):
+        bundle = bundle.bundle
+    elif not isinstance(bundle, Bundle):
+        bundle = Bundle.load(bundle)
+    report = Report()
+    try:
+        with bounded_memory():
+            original = Original(model, custom_ops, session_options)
+            original.require_names_of(bundle.manifest)
+            view = by_part(bundle)
+            if given is None or view is not bundle:
+                providers = given.get_providers() if given else "cpu"
+                given = Session(
+                    view, providers, sess_options=session_options, custom_ops=custom_ops
+                )
+            _Check(bundle, given, original, report).run(sample, anchors)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        report.note(
+            "The check stopped because it would run this machine out of memory. Check a smaller "
+            "--sample, or use `ortkv verify` on a larger machine."
+        )
+    if random := [output.name for output in bundle.manifest.outputs if output.random]:
+        report.note(f"The values of {listing(random)} are random, so they were not compared.")
+    return report
+
+
+class _Check:
+    def __init__(self, bundle: Bundle, session: Session, original: Original, report: Report):
+        self._manifest, self._data = bundle.manifest, bundle.to_json()
+        self._inputs = self._data["inputs"]
+        self._session, self._original, self._report = session, original, report
+        # By size and not by the clock, so that compiling twice gives the same report.
+        flops = (self._manifest.report.get("flops") or {}).get("original") or 0
+        self._heavy = flops > _HEAVY_FLOPS or bundle.nbytes > _HEAVY_BYTES
+        self._rejection = self._broken_guard = ""
+
+    def run(self, sample: Mapping[str, Any] | None, anchors: int | None) -> None:
+        if opaque := [e["name"] for e in self._inputs if not e["dtype"] and not e.get("optional")]:
+            self._report.note(f"The check feeds tensors only, which {listing(opaque)} is not.")
+            return
+        if sample is not None:
+            self._check_sample(divided_sample(self._data, sample, anchors))
+        is_fixed = all(type(n) is int for entry in self._inputs for n in entry["shape"] or [None])
+        if not (self._heavy and is_fixed and self._report.checked):
+            self._check_invented(few=(self._heavy and is_fixed) or sample is not None)
+        if self._original.ran_in_row_blocks:
+            self._report.note("The original's attention ran in row blocks, to bound its memory.")
+        if self._report.cases or self._report.failures:
+            return
+        if self._broken_guard:
+            self._report.note(
+                f"Every input tried breaks a guard. {self._broken_guard} "
+                "Pass --sample INPUTS.npz with inputs that keep it."
+            )
+        elif sample is None:
+            raise Error(
+                f"Could not invent valid inputs to check with: {self._rejection}\n"
+                "Pass --sample INPUTS.npz (or sample=) with real values for all of the inputs."
+            )
+        else:
+            self._report.note(f"On the sample, {self._rejection}")
+
+    def _check_sample(self, pair: Pair) -> None:
+        varied = invent_feeds(self._inputs, FIRST_SEED, like=pair)
+        used = self._try("a variation of the sample", varied, FIRST_SEED)
+        if used and self._heavy:
+            return
+        try:
+            trial = self._trial(pair)
+        except RejectedError as error:
+            raise Error(f"The original graph fails on the sample: {error}") from error
+        self._broken_guard = ""
+        if trial.nan_share == 1:
+            self._rejection = "the original gives NaN."
+        elif not self._run(trial, "the sample", FIRST_SEED + 2):
+            self._report.note(f"The sample breaks a guard. {self._broken_guard}")
+
+    def _check_invented(self, few: bool) -> None:
+        seed = FIRST_SEED + 10
+        styles = list(invented_styles(self._inputs))
+        # NaN hides differences, so it is accepted only where no inputs avoid it.
+        attempts = ((style, nan) for nan in (0.0, 0.99) for style in styles)
+        attempt = partial(self._try_style, seed=seed)
+        style = next((style for style, nan in attempts if attempt(style, most_nan=nan)), None)
+        if style is None:
+            return
+        if not few:
+            self._try_style(style, seed + 2, 0.99)
+        for leading in (True,) if self._heavy else (True, False):
+            seed += 4
+            if padded := with_padding(self._inputs, style(seed), leading):
+                self._try(f"invented inputs with padding (seed {seed})", padded, seed, 0.99)
+
+    def _try_style(self, style: Style, seed: int, most_nan: float) -> bool:
+        return self._try(f"invented inputs (seed {seed})", style(seed), seed, most_nan)
+
+    def _try(self, label: str, pair: Pair, seed: int, most_nan: float = 0.0) -> bool:
+        """Whether these feeds gave a verdict."""
+        try:
+            trial = self._trial(pair)
+        except RejectedError as error:
+            self._rejection = self._rejection or f"the original fails with: {error}"
+            return False
+        if trial.nan_share > most_nan:
+            self._rejection = self._rejection or "the original gives NaN."
+            return False
+        return self._run(trial, label, seed)
+
+    def _trial(self, pair: Pair) -> Trial:
+        return Trial(self._original, self._manifest, self._inputs, pair, self._heavy)
+
+    def _run(self, trial: Trial, label: str, seed: int) -> bool:
+        try:
+            trial.run(self._session, self._report, label, seed)
+        except GuardError as error:
+            self._broken_guard = brief(error)
+            return False
+        except (Error, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            self._report.failures.append(f"On {label}, only the bundle fails: {brief(error)}")
+        return True

@@ -1,0 +1,163 @@
+"""Inputs to check with: the user's sample, variations of it, and invented ones."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ortkv._errors import Error, listing, suggestion
+from ortkv._io.feeds import add_batch_axis, require_inputs
+from ortkv._runtime.arrays import convert, numpy_dtype
+from ortkv_passes.samples import Feeds, Input, divide_sample, invent_feeds, is_joined, join_feeds
+
+Pair = tuple[Feeds, Feeds]
+Style = Callable[[int], Pair]
+"""Makes feeds from a seed."""
+
+
+def divided_sample(
+    manifest: dict[str, Any], sample: Mapping[str, Any], anchors: int | None
+) -> Pair:
+    entries = {entry["name"]: entry for entry in manifest["inputs"]}
+    feeds = {}
+    for name, value in sample.items():
+        if name not in entries:
+            raise Error(
+                f"The sample has {name!r}, which is not an input.{suggestion(name, entries)} "
+                f"The inputs are {listing(entries)}."
+            )
+        feeds[name] = _conformed(np.asarray(value), entries[name], manifest["inputs"])
+    require_inputs(feeds, manifest["inputs"], "The sample")
+    boundary = manifest.get("boundary") or {}
+    if "input" in boundary:
+        anchors = feeds[boundary["input"]].shape[boundary["axis"]]
+    elif boundary.get("rows") is not None or anchors is None:
+        anchors = boundary.get("rows", manifest.get("anchors"))
+    prime, query = divide_sample(manifest["inputs"], feeds, anchors)
+    for name, rows in query.items():
+        query[name] = _at_original_length(rows, entries[name], prime.get(name))
+    return prime, query
+
+
+def invented_styles(inputs: list[Input], **sizes: Any) -> Iterator[Style]:
+    """Ways to invent feeds, to be tried in turn until the original accepts one."""
+    changes: list[Callable[[np.ndarray, Input, int], np.ndarray]] = [_unchanged, _positive]
+    if any(_column_axis(entry) is not None for entry in inputs):
+        changes = [_causal_mask, _inverted_causal_mask, *changes]
+    changes.append(_zeros_for_ones)
+    larger = {**sizes, "smallest": max(sizes.get("smallest", 0), 64)}
+    for options in (sizes, larger)[: 1 + (larger != sizes)]:
+        for change in changes:
+            yield _style(inputs, change, options)
+
+
+def with_padding(inputs: list[Input], pair: Pair, leading: bool) -> Pair | None:
+    """`pair` with zeros at one end of its last sequence, in each input that looks like a mask."""
+    feeds, changed = join_feeds(inputs, *pair), False
+    for entry in inputs:
+        array = feeds.get(entry["name"])
+        if array is not None and _is_flags(entry, array) and array.shape[-1] > 2 and array.all():
+            padded = feeds[entry["name"]] = array.copy()
+            last = padded.reshape(-1, array.shape[-1])[-1]
+            last[slice(None, 1) if leading else slice(-1, None)] = 0
+            changed = True
+    return divide_sample(inputs, feeds, anchor_rows(inputs, pair)) if changed else None
+
+
+def real_rows(inputs: list[Input], feeds: Feeds) -> np.ndarray | None:
+    """`[batch, rows]`, false for padding: a zero in a split or grow input of zeros and ones."""
+    real = None
+    for entry in filter(is_joined, inputs):
+        array = feeds.get(entry["name"])
+        if array is None or not _is_flags(entry, array, floats=True) or array.all():
+            continue
+        if np.isin(array, (0, 1)).all() and array.any():
+            rows = np.moveaxis(array != 0, entry["axis"], -1)
+            rows = rows.reshape(-1, rows.shape[-1])
+            real = rows if real is None else real & rows
+    return real
+
+
+def anchor_rows(inputs: list[Input], pair: Pair) -> int:
+    joined = (e for e in inputs if is_joined(e) and e["name"] in pair[0])
+    return next((pair[0][e["name"]].shape[e["axis"]] for e in joined), 0)
+
+
+def _conformed(array: np.ndarray, entry: Input, inputs: list[Input]) -> np.ndarray:
+    if entry["dtype"] is None:
+        raise Error(f"The input {entry['name']!r} is not a tensor, which a sample cannot hold.")
+    array = add_batch_axis(array, entry, inputs)
+    if entry["shape"] is not None and array.ndim != len(entry["shape"]):
+        raise Error(
+            f"The sample's {entry['name']!r} has the shape {list(array.shape)}. "
+            f"Expected {entry['shape']}."
+        )
+    return convert(entry["name"], array, numpy_dtype(entry["dtype"]))
+
+
+def _at_original_length(rows: np.ndarray, entry: Input, before: np.ndarray | None) -> np.ndarray:
+    """The bundle takes any number of rows where the original may take only one number."""
+    axis = entry.get("axis") or 0
+    if (
+        entry.get("group") is None
+        or not entry["shape"]
+        or not isinstance(entry["shape"][axis], int)
+    ):
+        return rows
+    length = entry["shape"][axis] - (0 if before is None else before.shape[axis])
+    return np.take(rows, range(length), axis, mode="wrap") if rows.size and length > 0 else rows
+
+
+def _is_flags(entry: Input, array: np.ndarray, floats: bool = False) -> bool:
+    kinds = "biuf" if floats else "biu"
+    return array.dtype.kind in kinds and array.ndim in (1, 2) and entry.get("index_limit") is None
+
+
+def _style(inputs: list[Input], change: Callable[..., np.ndarray], sizes: dict[str, Any]) -> Style:
+    def make(seed: int) -> Pair:
+        pair = invent_feeds(inputs, seed, **sizes)
+        feeds, anchors = join_feeds(inputs, *pair), anchor_rows(inputs, pair)
+        given = [entry for entry in inputs if entry["name"] in feeds]
+        changed = {e["name"]: np.asarray(change(feeds[e["name"]], e, anchors)) for e in given}
+        return divide_sample(inputs, changed, anchors)
+
+    return make
+
+
+def _unchanged(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+    return array
+
+
+def _positive(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+    """Valid under a logarithm or a root, and as a class label."""
+    return np.abs(array) % 0.9 + 0.05 if array.dtype.kind == "f" else array
+
+
+def _zeros_for_ones(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+    is_ones = array.dtype.kind in "biu" and entry.get("index_limit") is None
+    return np.zeros_like(array) if is_ones else array
+
+
+def _column_axis(entry: Input) -> int | None:
+    """A mask that is passed in ends in an unchecked axis, which spans old and new rows."""
+    shape = entry.get("query_shape") or []
+    return (
+        -1 if len(shape) > 1 and shape[-1] is None and entry.get("axis") != len(shape) - 1 else None
+    )
+
+
+def _causal_mask(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+    if _column_axis(entry) is None or array.shape[-1] != array.shape[-2]:
+        return array
+    rows, columns = np.indices(array.shape[-2:])
+    visible = (
+        columns <= rows if entry["role"] == "grow" else (columns < anchors) | (columns == rows)
+    )
+    mask = np.where(visible, 0, -np.inf) if array.dtype.kind == "f" else visible
+    return np.broadcast_to(mask, array.shape).astype(array.dtype)
+
+
+def _inverted_causal_mask(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+    """The other conventions: true for hidden, or a float 1 for visible."""
+    mask = _causal_mask(array, entry, anchors)
+    return array if mask is array else (mask == 0).astype(array.dtype)

@@ -1,0 +1,199 @@
+"""The oracle: the original graph in ONNX Runtime."""
+
+import mmap
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnxruntime
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from ortkv._errors import Error, listing
+from ortkv._manifest import Manifest
+from ortkv._verify.memory import is_out_of_memory
+from ortkv._verify.noise import add_noise
+from ortkv._verify.row_blocks import in_row_blocks
+
+Model = str | os.PathLike[str] | bytes | onnx.ModelProto
+Rewrite = Callable[[onnx.ModelProto, dict[str, onnx.TypeProto.Tensor]], int]
+
+LONG_AXIS = 4096
+_HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+class RejectedError(Error):
+    """The original graph fails on these inputs."""
+
+
+class Original:
+    def __init__(
+        self,
+        model: Model,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        options: onnxruntime.SessionOptions | None = None,
+        providers: Sequence[str] = ("CPUExecutionProvider",),
+        threads: int | None = None,
+    ) -> None:
+        self._model = model
+        self._path = None if isinstance(model, bytes | onnx.ModelProto) else Path(model)
+        self._custom_ops, self._options, self._providers = custom_ops, options, providers
+        self._threads = threads or 0
+        self._mapped: list[mmap.mmap] = []
+        self.ran_in_row_blocks = False
+        if self._path is not None and not self._path.is_file():
+            raise Error(f"{self._path} is not a file. Name the original model's .onnx file.")
+        graph = self._load().graph
+        defaults = {tensor.name for tensor in graph.initializer}
+        self.inputs = [value.name for value in graph.input if value.name not in defaults]
+        self.outputs = [value.name for value in graph.output]
+        casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute)
+        ends = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+        self.computes_in_half = any(kind in _HALF for kind in (*casts, *ends))
+
+    def require_names_of(self, manifest: Manifest) -> None:
+        for kind, ours, theirs in (
+            ("inputs", [e.name for e in manifest.inputs if not e.optional], self.inputs),
+            ("outputs", [output.name for output in manifest.outputs], self.outputs),
+        ):
+            if set(ours) != set(theirs):
+                raise Error(
+                    f"The bundle's {kind} are {listing(ours)}, and the model's are "
+                    f"{listing(theirs)}. Name the model that the bundle was compiled from."
+                )
+
+    @cached_property
+    def session(self) -> onnxruntime.InferenceSession:
+        """The graph as it is."""
+        if self._path is None:
+            return self._open(self._load().SerializeToString())
+        with suppress(Error):
+            return self._open(str(self._path))
+        # ONNX Runtime refuses some symlinked weights that it accepts from memory.
+        return self._open_with_weights(self._load())
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        blocked = self._in_row_blocks if _is_long(feeds) else None
+        self.ran_in_row_blocks |= blocked is not None
+        return self._run(blocked or self.session, feeds)
+
+    def run_as_it_is(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return self._run(self.session, feeds)
+
+    def run_with_noise(
+        self, feeds: Mapping[str, np.ndarray], runs: int
+    ) -> Iterator[dict[str, Any]]:
+        """Results under last-bit noise; none if the graph neither rounds nor chooses."""
+        session = self._rewritten(add_noise, *[in_row_blocks] * _is_long(feeds))
+        for _ in range(runs if session else 0):
+            with suppress(RejectedError):
+                yield self._run(session, feeds)
+
+    @cached_property
+    def _in_row_blocks(self) -> onnxruntime.InferenceSession | None:
+        return self._rewritten(in_row_blocks)
+
+    def _run(self, session: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        quiet = onnxruntime.RunOptions()
+        quiet.log_severity_level = 4
+        try:
+            return dict(zip(self.outputs, session.run(self.outputs, feeds, quiet), strict=True))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise MemoryError from error
+            raise RejectedError(brief(error)) from error
+
+    def _load(self) -> onnx.ModelProto:
+        """A copy that may be changed, without its external weights."""
+        model = onnx.ModelProto()
+        if isinstance(self._model, onnx.ModelProto):
+            model.CopyFrom(self._model)
+            return model
+        content = self._model if isinstance(self._model, bytes) else Path(self._model).read_bytes()
+        with suppress(DecodeError):
+            model.ParseFromString(content)
+            if model.graph.output:
+                return model
+        raise Error(f"{self._path or 'The model'} is not an ONNX model, or is cut short.")
+
+    def _rewritten(self, needed: Rewrite, *more: Rewrite) -> onnxruntime.InferenceSession | None:
+        model = self._load()
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        types = _tensor_types(model)
+        if not needed(model, types):
+            return None
+        for rewrite in more:
+            rewrite(model, types)
+        try:
+            return self._open_with_weights(model)
+        except Error:
+            return None
+
+    def _open_with_weights(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+        entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+        files = sorted({entry.value for entry in entries if entry.key == "location"})
+        return self._open(model.SerializeToString(), files if self._path else [])
+
+    def _open(self, model: str | bytes, files: Sequence[str] = ()) -> onnxruntime.InferenceSession:
+        # The caller's options cannot be copied, and weights added to them would stay there.
+        options = self._options if self._options and not files else self._new_options()
+        try:
+            if files:
+                weights = [self._map(file) for file in files]
+                sizes = [len(buffer) for buffer in weights]
+                options.add_external_initializers_from_files_in_memory(files, weights, sizes)
+            return onnxruntime.InferenceSession(model, options, self._providers)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise MemoryError from error
+            raise Error(
+                f"ONNX Runtime cannot load {self._path or 'the original model'}: {brief(error)}"
+            ) from error
+
+    def _new_options(self) -> onnxruntime.SessionOptions:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = self._threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for library in self._custom_ops:
+            options.register_custom_ops_library(os.fspath(library))
+        return options
+
+    def _map(self, location: str) -> mmap.mmap:
+        assert self._path is not None
+        path = self._path.parent / location
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        if not any(path.resolve().is_relative_to(folder) for folder in folders):
+            raise ValueError(f"its weights {location!r} lie outside the model's folder")
+        with path.open("rb") as file:
+            self._mapped.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return self._mapped[-1]
+
+
+def brief(error: BaseException) -> str:
+    """The informative end of one of ONNX Runtime's messages, on one line."""
+    text = " ".join(str(error).split())
+    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ ", "", text)[:400]
+
+
+def _is_long(feeds: Mapping[str, np.ndarray]) -> bool:
+    return any(length >= LONG_AXIS for array in feeds.values() for length in np.shape(array))
+
+
+def _tensor_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    with suppress(Exception):  # What inference cannot do is left unknown.
+        model = onnx.shape_inference.infer_shapes(model)
+    graph = model.graph
+    types = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
+    for tensor in graph.initializer:
+        proto = onnx.helper.make_tensor_type_proto(tensor.data_type, list(tensor.dims))
+        types[tensor.name] = proto.tensor_type
+    return {name: known for name, known in types.items() if known.elem_type}
