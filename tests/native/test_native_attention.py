@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 SCALE = 0.3
 LOWEST = np.finfo(np.float32).min
 WIDTHS = [1, 3, 8, 16, 17, 24, 32, 48, 64, 100, 128]
-ROWS = [1, 1, 2, 3, 5, 8, 9, 17, 33, 64, 70]
+ROWS = [1, 1, 2, 3, 5, 8, 11, 13, 17, 33, 64, 70]
 
 
 @functools.cache
@@ -157,9 +157,10 @@ class TestSpecialValues:
         assert np.isnan(run(isa, "PackedAttention", packed_feeds(q, k, v, bias))).all()
         assert not run(isa, "AppendAttention", append_feeds(q, k, v, 5, bias[None])).any()
 
-    def test_scores_far_apart(self, isa, rows, keys):
+    @pytest.mark.parametrize("rise", [-64, -0.1, 0.01, 0.05, 0.2, 64])
+    def test_scores_that_rise_or_fall(self, isa, rows, keys, rise):
         q, k, v = tensors(rows, keys)
-        key_bias = np.arange(keys, dtype=np.float32)[None, None] * 64 - 20000
+        key_bias = np.arange(keys, dtype=np.float32)[None, None] * rise
         assert_close(
             run(isa, "PackedAttention", packed_feeds(q, k, v, key_bias)),
             attention(q, k, v, spread(key_bias, q)),

@@ -9,7 +9,7 @@ namespace {
 
 class FewRows {
  public:
-  static constexpr int kMostRows = kLanes / 2;
+  static constexpr int kMostRows = kLanes * 3 / 4;
 
   explicit FewRows(const AttentionTile& tile)
       : tile_(tile),
@@ -31,22 +31,24 @@ class FewRows {
         score_panel(block);
       }
       for (int r = 0; r < tile_.rows; ++r) weigh(block, r, bias != BiasKind::kZero);
-      add_values(block);
+      add_values(block, upcoming(tile_, index));
     }
     for (int r = 0; r < tile_.rows; ++r) {
-      finish_row(tile_, r, {peaks_[r], sum_of_lanes(totals_[r])}, sums_ + r * dv_, 1);
+      const Softmax state{peaks_[r], sum_of_lanes(totals_[r])};
+      for (int64_t f = 0; f < dv_; f += kLanes)
+        finish(tile_, r, state, f, load(sums_ + r * dv_ + f));
     }
   }
 
  private:
-  static constexpr int kRowsAtOnce = kMostRows < 4 ? kMostRows : 4;
+  static constexpr int kRowsAtOnce = kLanes == 16 ? 4 : 3;
 
   static int64_t round_up(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 
   void start() {
     for (int r = 0; r < tile_.rows; ++r) {
       for (int64_t f = 0; f < d_; f += kLanes) {
-        const int count = static_cast<int>(smaller<int64_t>(kLanes, tile_.d - f));
+        const int count = lanes_until(f, tile_.d);
         store(queries_ + r * d_ + f, load_first(tile_.queries[r] + f, count) * tile_.scale);
       }
       peaks_[r] = kNoPeak;
@@ -72,34 +74,42 @@ class FewRows {
 
   // Keys that are rows: a vector of products for each, then all their sums at once.
   __attribute__((noinline)) void score_rows(const KeyBlock& block) {
-    const int64_t whole = tile_.d / kLanes * kLanes;
-    const int rest = static_cast<int>(tile_.d - whole);
-    for (int j = 0; j < block.count; j += kLanes) {
-      for (int r = 0; r < tile_.rows; ++r) {
-        const float* query = queries_ + r * d_;
-        Floats products[kLanes];
-        ORTKV_UNROLL
-        for (int group = 0; group < kLanes; group += 4) {
-          const float* keys[4];
-          Floats sums[4] = {};
+    in_pieces<kRowsAtOnce>(0, tile_.rows, [&](auto size, int64_t first) ORTKV_LAMBDA {
+      constexpr int kRows = decltype(size)::value;
+      for (int j = 0; j < block.count; j += kLanes) {
+        Floats fours[kRows][kLanes / 4];
+        for (int four = 0; four < kLanes / 4; ++four) {
+          Floats products[kRows][4] = {};
+          multiply_four_keys(block, j + 4 * four, queries_ + first * d_, products);
           ORTKV_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            keys[i] =
-                block.keys.data + smaller(j + group + i, block.count - 1) * block.keys.row_stride;
-          }
-          for (int64_t f = 0; f < whole; f += kLanes) {
-            ORTKV_UNROLL
-            for (int i = 0; i < 4; ++i) sums[i] += load(query + f) * load(keys[i] + f);
-          }
-          ORTKV_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            if (rest) sums[i] += load(query + whole) * load_first(keys[i] + whole, rest);
-            products[group + i] = sums[i];
-          }
+          for (int r = 0; r < kRows; ++r) fours[r][four] = sum_each<4>(products[r]);
         }
-        store(scores_ + r * kKeyBlock + j, sum_each(products));
+        ORTKV_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          store(scores_ + (first + r) * kKeyBlock + j, sum_each<kLanes / 4>(fours[r]));
+        }
       }
-    }
+    });
+  }
+
+  // Also fetches those keys' values.
+  template <int Rows>
+  ORTKV_INLINE void multiply_four_keys(const KeyBlock& block, int first, const float* queries,
+                                       Floats (&products)[Rows][4]) const {
+    const auto add = [&](int64_t f, auto read) ORTKV_LAMBDA {
+      ORTKV_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int j = smaller(first + i, block.count - 1);
+        const Floats key = read(block.keys.data + j * block.keys.row_stride + f);
+        prefetch(block.values + j * block.value_stride + f);
+        ORTKV_UNROLL
+        for (int r = 0; r < Rows; ++r) products[r][i] += load(queries + r * d_ + f) * key;
+      }
+    };
+    const int rest = static_cast<int>(tile_.d % kLanes);
+    const int64_t whole = tile_.d - rest;
+    for (int64_t f = 0; f < whole; f += kLanes) add(f, [](const float* at) { return load(at); });
+    if (rest) add(whole, [&](const float* at) { return load_first(at, rest); });
   }
 
   // Turns row r's scores into weights against its new peak.
@@ -107,7 +117,7 @@ class FewRows {
     float* const scores = scores_ + r * kKeyBlock;
     Floats peaks = splat(peaks_[r]), total = Floats{};
     for (int j = 0; j < block.count; j += kLanes) {
-      const int count = smaller(kLanes, block.count - j);
+      const int count = lanes_until(j, block.count);
       Floats score = load(scores + j);
       if (block.key_bias) score += load(block.key_bias + j);
       if (biased) {
@@ -120,16 +130,16 @@ class FewRows {
     }
     const float peak = largest_lane(peaks);
     for (int j = 0; j < block.count; j += kLanes) {
-      const Floats weights = exp_nonpositive(load(scores + j) - peak);
+      const Floats weights = exponential(load(scores + j) - peak);
       store(scores + j, weights);
       total += weights;
     }
-    decay_[r] = exp_nonpositive(splat(peaks_[r] - peak));
+    decay_[r] = exponential(splat(peaks_[r] - peak));
     totals_[r] = totals_[r] * decay_[r] + total;
     peaks_[r] = peak;
   }
 
-  __attribute__((noinline)) void add_values(const KeyBlock& block) {
+  __attribute__((noinline)) void add_values(const KeyBlock& block, const Upcoming& next) {
     const Scalars weights{scores_, kKeyBlock, 1};
     const int64_t whole = tile_.dv / kLanes;
     const auto add = [&](int64_t r, int64_t vector, Floats sum) ORTKV_LAMBDA {
@@ -138,8 +148,15 @@ class FewRows {
     };
     in_pieces<kRowsAtOnce>(0, tile_.rows, [&](auto rows, int64_t row) ORTKV_LAMBDA {
       in_pieces<kVectors>(0, whole, [&](auto vectors, int64_t vector) ORTKV_LAMBDA {
-        Tile<decltype(rows)::value, decltype(vectors)::value> tile(
-            weights, row, block.values + vector * kLanes, block.value_stride, block.count);
+        constexpr int kCount = decltype(vectors)::value;
+        const float* ahead = next.keys + vector * kLanes;
+        Tile<decltype(rows)::value, kCount> tile(
+            weights, row, block.values + vector * kLanes, block.value_stride, block.count,
+            [&](int64_t j) ORTKV_LAMBDA {
+              ORTKV_UNROLL
+              for (int f = 0; f < kCount * kLanes; f += kLineFloats)
+                prefetch(ahead + j * next.key_stride + f);
+            });
         tile.each([&](int r, int v) ORTKV_LAMBDA { add(row + r, vector + v, tile.sums[r][v]); });
       });
       const int rest = static_cast<int>(tile_.dv % kLanes);

@@ -36,6 +36,19 @@ ORTKV_INLINE KeyBlock key_block(const AttentionTile& tile, int64_t index) {
           static_cast<int>(smaller<int64_t>(kKeyBlock, run.count - first))};
 }
 
+// Where the block after this one lies, as kKeyBlock rows of keys and of values.
+struct Upcoming {
+  const float* keys;
+  const float* values;
+  int64_t key_stride, value_stride;
+};
+
+ORTKV_INLINE Upcoming upcoming(const AttentionTile& tile, int64_t index) {
+  const KeyBlock next = key_block(tile, smaller(index + 1, tile.end_block - 1));
+  const int64_t key_stride = next.keys.depth_stride == 1 ? next.keys.row_stride : tile.d;
+  return {next.keys.data, next.values, key_stride, next.value_stride};
+}
+
 enum class BiasKind {
   kZero,      // Nothing to add.
   kInfinite,  // All -inf.
@@ -75,18 +88,15 @@ ORTKV_INLINE bool can_skip(BiasKind kind, const float* peaks, int rows) {
   return true;
 }
 
-// Writes row r from its weighted sums, which are `stride` apart.
-ORTKV_INLINE void finish_row(const AttentionTile& tile, int r, Softmax state, const float* sums,
-                             int64_t stride) {
-  float* __restrict output = tile.outputs[r];
-  const int64_t dv = tile.dv;
-  if (tile.partial) tile.partial[r] = state;
-  if (!tile.partial && state.total == 0) {
-    for (int64_t f = 0; f < dv; ++f) output[f] = tile.if_all_hidden;
-    return;
+// Writes the features of row r from `first` on, given their weighted sums.
+ORTKV_INLINE void finish(const AttentionTile& tile, int r, Softmax state, int64_t first,
+                         Floats sums) {
+  if (tile.partial) {
+    tile.partial[r] = state;
+  } else {
+    sums = state.total == 0 ? splat(tile.if_all_hidden) : sums * (1 / state.total);
   }
-  const float share = tile.partial ? 1 : 1 / state.total;
-  for (int64_t f = 0; f < dv; ++f) output[f] = sums[f * stride] * share;
+  store_first(tile.outputs[r] + first, sums, lanes_until(first, tile.dv));
 }
 
 }  // namespace

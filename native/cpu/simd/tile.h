@@ -12,15 +12,23 @@ struct Scalars {
   int64_t row_stride, depth_stride;
 };
 
+struct Nothing {
+  void operator()(int64_t) const {}
+};
+
 template <int Rows, int Vectors>
 struct Tile {
   Floats sums[Rows][Vectors];
 
   // sums[r] = the sum over k of a[first_row + r, k] * b[k], where b's rows are `b_stride` apart.
-  ORTKV_INLINE Tile(Scalars a, int64_t first_row, const float* b, int64_t b_stride, int64_t depth) {
+  // meanwhile(k) runs at each step, which is the place to prefetch.
+  template <class Meanwhile = Nothing>
+  ORTKV_INLINE Tile(Scalars a, int64_t first_row, const float* b, int64_t b_stride, int64_t depth,
+                    Meanwhile meanwhile = {}) {
     each([&](int r, int v) ORTKV_LAMBDA { sums[r][v] = Floats{}; });
     const float* rows = a.data + first_row * a.row_stride;
     for (int64_t k = 0; k < depth; ++k) {
+      meanwhile(k);
       Floats vectors[Vectors];
       ORTKV_UNROLL
       for (int v = 0; v < Vectors; ++v) vectors[v] = load(b + k * b_stride + v * kLanes);

@@ -76,6 +76,20 @@ ORTKV_INLINE Floats load_first(const float* at, int count) {
 #endif
 }
 
+ORTKV_INLINE void store_first(float* at, Floats v, int count) {
+#if defined(__AVX512DQ__)
+  _mm512_mask_storeu_ps(at, static_cast<__mmask16>((1u << count) - 1), v);
+#else
+  if (count == kLanes) return store(at, v);
+  for (int lane = 0; lane < count; ++lane) at[lane] = v[lane];
+#endif
+}
+
+// How much of a vector lies between `first` and `end`.
+ORTKV_INLINE int lanes_until(int64_t first, int64_t end) {
+  return static_cast<int>(smaller<int64_t>(kLanes, end - first));
+}
+
 // Lane i of the result is lane Pick::lane(i) of a followed by b.
 template <class Pick, int... Lane>
 ORTKV_INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
@@ -130,10 +144,25 @@ ORTKV_INLINE Floats sum_each(const Floats* v) {
   }
 }
 
-// e**x for x <= 0, by a minimax polynomial for 2**f whose own relative error is under 1e-7.
-// NaN stays NaN. Results under 2**-100 become 0, since subnormal numbers slow a multiply-add.
-ORTKV_INLINE Floats exp_nonpositive(Floats x) {
-  const Floats y = x * 1.44269504f;
+ORTKV_INLINE void transpose(Floats (&v)[kLanes]) {
+  ORTKV_UNROLL
+  for (int stage = 1; stage < kLanes; stage *= 2) {
+    Floats next[kLanes];
+    ORTKV_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = shuffle<EverySecond<0>>(v[2 * i], v[2 * i + 1], kEachLane);
+      next[i + kLanes / 2] = shuffle<EverySecond<1>>(v[2 * i], v[2 * i + 1], kEachLane);
+    }
+    ORTKV_UNROLL
+    for (int i = 0; i < kLanes; ++i) v[i] = next[i];
+  }
+}
+
+// e**x, by a minimax polynomial for 2**f whose own relative error is under 1e-7. NaN stays NaN.
+// Results under 2**-100 become 0, since subnormal numbers slow a multiply-add. Results over 2**100
+// are only known to be that large.
+ORTKV_INLINE Floats exponential(Floats x) {
+  Floats y = x * 1.44269504f;
 #if defined(__AVX512DQ__)
   const Floats f = _mm512_reduce_ps(y, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   Floats power = f * 0.00186713057f + 0.00901702925f;
@@ -142,12 +171,18 @@ ORTKV_INLINE Floats exp_nonpositive(Floats x) {
 #else
   using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
   constexpr float kRounder = 0x1.8p23f + 127;  // Leaves round(y) + 127 in a sum's lowest bits.
+  y = smaller(splat(100.0f), y);
   const Floats rounded = y + kRounder, f = y - (rounded - kRounder);
   Floats power = f * 0.00132647272f + 0.00967151281f;
   power = (((power * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
   return y < -100.0f ? Floats{} : power * (Floats)((Bits)rounded << 23);
 #endif
 }
+
+constexpr int kLineFloats = 16;
+
+// Starts to bring a cache line in. Any address will do.
+ORTKV_INLINE void prefetch(const float* at) { __builtin_prefetch(at); }
 
 }  // namespace
 }  // namespace ortkv::cpu
