@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from ortkv._cli import terminal
-from ortkv._errors import Error
+from ortkv._errors import CheckError, Error
 from ortkv._io.feeds import read_feeds, require_inputs
 from ortkv._optimize import read_graph
 from ortkv._runtime.arrays import convert, numpy_dtype
-from ortkv_models import Exported, ExportError, export_source, is_source
+from ortkv_models import Exported, ExportError, MismatchError, export_source, is_source
 
 
 def export(source: str, path: Path, **options: Any) -> Exported:
@@ -22,7 +22,7 @@ def export(source: str, path: Path, **options: Any) -> Exported:
         with terminal.working(f"Exporting {source} and comparing it with PyTorch"):
             exported = export_source(source, path, **options)
     except ExportError as error:
-        raise Error(str(error)) from error
+        raise (CheckError if isinstance(error, MismatchError) else Error)(str(error)) from error
     for text in exported.notes:
         terminal.note(f"Note: {text}")
     return exported

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import warnings
 from collections import Counter
@@ -59,13 +60,10 @@ def read_table(
 
 
 def _decode(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-    text = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=1.0).best()
-    if text is None:
-        raise Error(f"{path} is not text. Save the table as CSV in UTF-8.")
-    return re.sub(r"\r\n?", "\n", str(text)).strip("\ufeff\x1a")
+    """UTF-8, 16 or 32. A legacy code page loses only its accents, and numbers have none."""
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    return re.sub(r"\r\n?", "\n", text).strip("\ufeff\x1a")
 
 
 def _choose_delimiter(text: str, width: int | None, decimal: str | None) -> str:

@@ -14,10 +14,7 @@ _ROUNDS_OR_CHOOSES = {
     *("ArgMax", "ArgMin", "TopK", "Hardmax", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
 }
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_NOISE: dict[int, tuple[float, type]] = {
-    TensorProto.FLOAT: (2.0**-20, np.float32),
-    TensorProto.FLOAT16: (2.0**-10, np.float16),
-}
+_NOISE: dict[int, float] = {TensorProto.FLOAT: 2.0**-20, TensorProto.FLOAT16: 2.0**-10}
 
 
 def add_noise(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor]) -> int:
@@ -46,10 +43,9 @@ def _is_step(node: onnx.NodeProto) -> bool:
 
 
 def _jitter(value: str, element_type: int, seed: int) -> list[onnx.NodeProto]:
-    size, dtype = _NOISE[element_type]
-    steps = ("wide", "draw", "factor", "noisy", "grid", "scaled", "floor", "inexact", "result")
-    wide, draw, factor, noisy, grid, scaled, floor, inexact, result = (
-        f"noise.{seed}.{step}" for step in steps
+    size = _NOISE[element_type]
+    wide, draw, factor, noisy, two, doubled, floor, fraction, largest, zero, inexact, result = (
+        f"noise.{seed}.{step}" for step in range(12)
     )
     node = helper.make_node
     return [
@@ -57,10 +53,13 @@ def _jitter(value: str, element_type: int, seed: int) -> list[onnx.NodeProto]:
         node("RandomUniformLike", [wide], [draw], low=1 - size, high=1 + size, seed=float(seed)),
         node("Cast", [draw], [factor], to=element_type),
         node("Mul", [value, factor], [noisy]),
-        # Whole numbers and halves are lengths, positions or labels, which carry no rounding error.
-        node("Constant", [], [grid], value=numpy_helper.from_array(np.array(2, dtype))),
-        node("Mul", [value, grid], [scaled]),
-        node("Floor", [scaled], [floor]),
-        node("Greater", [scaled, floor], [inexact]),
+        # A tensor of whole numbers and halves holds lengths or labels, with no rounding error.
+        node("Constant", [], [two], value=numpy_helper.from_array(np.float32([2]))),
+        node("Constant", [], [zero], value=numpy_helper.from_array(np.array(0, np.float32))),
+        node("Mul", [wide, two], [doubled]),
+        node("Floor", [doubled], [floor]),
+        node("Sub", [doubled, floor], [fraction]),
+        node("ReduceMax", [fraction], [largest], keepdims=0),
+        node("Greater", [largest, zero], [inexact]),
         node("Where", [inexact, noisy, value], [result]),
     ]
