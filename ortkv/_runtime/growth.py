@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ortkv._manifest import Manifest
-from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Symbols, evaluate, symbols_in
 from ortkv._runtime.store import State, build_state
 
@@ -46,19 +45,19 @@ class Growth:
         return build_state(manifest, store.graph, store.device, tensors, kept)
 
 
-def append(cache: Cache, state: State, staged: list[Any], rows: int) -> None:
-    """Write `staged` into spare rows, and only then count them as part of the cache."""
-    before = cache._state
+def extended(state: State, staged: list[Any], rows: int) -> State:
+    """Write `staged` into spare rows. Only the returned state counts them as in use."""
     state = state.with_room(rows)
-    store, device = state.store, state.store.device
-    try:
-        for slab, block in zip(store.slabs, staged, strict=True):
-            device.write_rows(slab.block, slab.axis, state.rows(slab), block, rows)
-        cache._state = State(store, state.length + rows, state.held + rows)
-    except BaseException:
-        cache._state = before
-        for slab in store.slabs:  # The abandoned rows may not be finite, as spare ones must be.
-            device.write_rows(
-                slab.block, slab.axis, state.rows(slab), slab.zeros(device, rows), rows
-            )
-        raise
+    store = state.store
+    for slab, block in zip(store.slabs, staged, strict=True):
+        store.device.write_rows(slab.block, slab.axis, state.rows(slab), block, rows)
+    return State(store, state.length + rows, state.held + rows)
+
+
+def clear_spare_rows(state: State) -> None:
+    """After an interrupted step. Its rows may not be finite, as spare ones must be."""
+    device = state.store.device
+    for slab in state.store.slabs:
+        used = state.rows(slab)
+        spare = slab.capacity - used
+        device.write_rows(slab.block, slab.axis, used, slab.zeros(device, spare), spare)

@@ -14,7 +14,7 @@ from ortkv._runtime.chunks import chunks, default_rows
 from ortkv._runtime.dlpack import Library, Resident
 from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds, Inputs, Symbols
-from ortkv._runtime.growth import Growth, append
+from ortkv._runtime.growth import Growth, extended
 from ortkv._runtime.results import Gatherer, Layout, Rows, View, along, each
 from ortkv._runtime.store import State, Store
 from ortkv._runtime.worker import Key, Worker
@@ -107,7 +107,7 @@ class Plan:
         for name in extra:
             outputs[name] = values[name]
         if extend:
-            append(cache, state, worker.staged, call.rows)
+            cache._state = extended(state, worker.staged, call.rows)
         state.store.idle.append(worker)
         return outputs
 

@@ -18,6 +18,7 @@ from ortkv._runtime.cache import Cache
 from ortkv._runtime.dlpack import Library
 from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds, Inputs
+from ortkv._runtime.growth import clear_spare_rows
 from ortkv._runtime.options import Opener, Providers
 from ortkv._runtime.plan import Plan, Progress
 from ortkv._runtime.prime import Primer
@@ -114,7 +115,13 @@ class Session:
         if self.manifest.mode != "grow":
             raise Error("This bundle's cache does not grow. Use query(), or compile with grow=.")
         with cache._stepping:
-            return self._plan.step(cache, feeds, "query", last=last)
+            before = cache._state
+            try:
+                return self._plan.step(cache, feeds, "query", last=last)
+            except BaseException:
+                cache._state = before
+                clear_spare_rows(before)
+                raise
 
     def run(
         self,
