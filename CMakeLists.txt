@@ -55,8 +55,8 @@ endif()
 
 add_library(ortkv_ort OBJECT native/ort/operator.cpp)
 add_library(ortkv_cpu SHARED
-  native/cpu/attention.cpp native/cpu/dispatch.cpp native/cpu/library.cpp native/cpu/rotary.cpp
-  native/cpu/twinkv.cpp)
+  native/cpu/attention.cpp native/cpu/dispatch.cpp native/cpu/library.cpp native/cpu/linear.cpp
+  native/cpu/rotary.cpp native/cpu/twinkv.cpp)
 target_link_libraries(ortkv_cpu PRIVATE ortkv_ort)
 install(TARGETS ortkv_cpu LIBRARY DESTINATION ortkv RUNTIME DESTINATION ortkv)
 

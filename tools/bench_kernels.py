@@ -1,7 +1,8 @@
 """Time the CPU kernels beside their limits, and print the tables of docs/kernels.md and twinkv.md.
 
-python tools/bench_kernels.py [--threads N] [--repeats N] [twinkv|packed|prefill|decode|rotary]...
+python tools/bench_kernels.py [--threads N] [--repeats N] [TABLE]...
 
+The tables are twinkv, packed, prefill, decode, rotary and linear.
 The jobs of a row take turns, and each reports its best time.
 """
 
@@ -207,8 +208,37 @@ def rotary() -> Iterator[Row]:
         }
 
 
+def linear() -> Iterator[Row]:
+    for rows, k, n, gelu in (
+        (4096, 192, 768, 1),
+        (4096, 768, 192, 0),
+        (4096, 192, 192, 0),
+        (512, 4096, 1024, 0),
+        (1, 576, 1536, 0),
+        (1, 576, 49152, 0),
+    ):
+        x, weights, bias = {"X": normal(rows, k)}, normal(k, n) * k**-0.5, normal(n)
+        panels = weights.reshape(k, n // 64, 64).swapaxes(0, 1)
+        jobs = [node_job("Linear", x, weights={"Wp": panels, "B": bias}, gelu=gelu)]
+        if gelu:
+            product = {"X": normal(rows, n)}
+            jobs.append(node_job("MatMul", x, domain="", weights={"W": weights}))
+            jobs.append(node_job("BiasGelu", product, domain="com.microsoft", weights={"B": bias}))
+        else:
+            jobs.append(node_job("Gemm", x, domain="", weights={"W": weights, "B": bias}))
+        ours, *theirs = best_seconds(*jobs, repeats=3)
+        yield {
+            "rows, K, N": f"{rows}, {k}, {n}",
+            "against": "MatMul, BiasGelu" if gelu else "Gemm",
+            "ms": f"{ours * 1e3:.3f}",
+            "their ms": f"{sum(theirs) * 1e3:.3f}",
+            "speed-up": f"{sum(theirs) / ours:.2f}",
+        }
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (twinkv, packed, prefill, decode, rotary)}
+    every = (twinkv, packed, prefill, decode, rotary, linear)
+    tables = {table.__name__: table for table in every}
     if unknown := set(ARGS.tables) - set(tables):
         PARSER.error(f"no table {unknown.pop()}: choose from {', '.join(tables)}")
     print(f"{ARGS.threads} thread(s); CPU kernels: {_native.describe()['CPU kernels']}")

@@ -66,12 +66,25 @@ struct RotaryRows {
   bool interleaved;
 };
 
+constexpr int kWeightPanel = 64;  // Columns in one panel of Wp.
+
+// Some rows of X against whole panels of the weights.
+struct LinearBlock {
+  const float* x;        // [rows, k]
+  const float* weights;  // [ceil(n / kWeightPanel), k, kWeightPanel]
+  const float* bias;     // [n]
+  float* y;              // [rows, n]
+  int64_t rows, k, n, first_column, end_column;
+  bool gelu;
+};
+
 struct Kernels {
   const char* name;
   int panel;  // Rows that a register tile holds across its vector lanes.
   void (*find_twins)(const TwinSearch&);
   void (*attend)(const AttentionTile&);
   void (*rotate)(const RotaryRows&);
+  void (*linear)(const LinearBlock&);
   double (*fma_burst)(int64_t rounds);
 };
 

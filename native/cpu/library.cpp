@@ -9,7 +9,7 @@ extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                                      const ort::ApiBase* base) {
   return ort::register_operators(options, base, [] {
     return std::vector{cpu::twinkv_repair(), cpu::packed_attention(), cpu::append_attention(),
-                       cpu::rotary()};
+                       cpu::rotary(), cpu::linear()};
   });
 }
 

@@ -10,5 +10,6 @@ ort::Operator twinkv_repair();
 ort::Operator packed_attention();
 ort::Operator append_attention();
 ort::Operator rotary();
+ort::Operator linear();
 
 }  // namespace ortkv::cpu

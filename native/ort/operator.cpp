@@ -72,15 +72,15 @@ Tensor Call::input(size_t index) const {
   return tensor;
 }
 
-Tensor Call::output(size_t index, std::initializer_list<int64_t> shape) const {
+Tensor Call::output(size_t index, const int64_t* shape, size_t rank) const {
   OrtValue* value = nullptr;
-  check(api.KernelContext_GetOutput(context_, index, shape.begin(), shape.size(), &value));
+  check(api.KernelContext_GetOutput(context_, index, shape, rank, &value));
   if (!value) throw std::invalid_argument("output " + std::to_string(index) + " has no name");
   Tensor tensor;
   tensor.value = value;
   tensor.element = op_.outputs[index];
-  tensor.rank = shape.size();
-  std::copy(shape.begin(), shape.end(), tensor.shape.begin());
+  tensor.rank = rank;
+  std::copy_n(shape, rank, tensor.shape.begin());
   check(api.GetTensorMutableData(value, &tensor.bytes));
   return tensor;
 }

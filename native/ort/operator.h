@@ -62,7 +62,10 @@ class Call {
  public:
   Call(const Operator& op, OrtKernelContext* context) : op_(op), context_(context) {}
   Tensor input(size_t index) const;
-  Tensor output(size_t index, std::initializer_list<int64_t> shape) const;
+  Tensor output(size_t index, const int64_t* shape, size_t rank) const;
+  Tensor output(size_t index, std::initializer_list<int64_t> shape) const {
+    return output(index, shape.begin(), shape.size());
+  }
   OrtKernelContext* context() const { return context_; }
 
  private:

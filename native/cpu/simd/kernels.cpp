@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/few_rows.h"
+#include "cpu/simd/linear.h"
 #include "cpu/simd/many_rows.h"
 #include "cpu/simd/twins.h"
 
@@ -70,6 +71,6 @@ double fma_burst(int64_t rounds) {
 }  // namespace
 
 extern const Kernels ORTKV_TABLE;
-const Kernels ORTKV_TABLE{ORTKV_NAME, kPanel, find_twins, attend, rotate, fma_burst};
+const Kernels ORTKV_TABLE{ORTKV_NAME, kPanel, find_twins, attend, rotate, linear, fma_burst};
 
 }  // namespace ortkv::cpu

@@ -69,8 +69,10 @@ ORTKV_INLINE Floats load_first(const float* at, int count) {
 #if defined(__AVX512DQ__)
   return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1u << count) - 1), at);
 #elif defined(__AVX2__)
+  if (count == kLanes) return load(at);
   return _mm256_maskload_ps(at, (__m256i)(lane_numbers(kEachLane) < count));
 #else
+  if (count == kLanes) return load(at);
   return Floats{count > 0 ? at[0] : 0, count > 1 ? at[1] : 0, count > 2 ? at[2] : 0,
                 count > 3 ? at[3] : 0};
 #endif

@@ -1,6 +1,7 @@
-"""PackedAttention, AppendAttention and Rotary against float64, at each instruction set."""
+"""The attention, rotary and linear kernels against float64, at each instruction set."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -207,23 +208,57 @@ def test_rotary(isa, interleaved):
         assert_close(run(isa, "Rotary", feeds, threads=2, interleaved=interleaved), expected)
 
 
+def linear_feeds(x, weights, bias):
+    k, n = weights.shape
+    panels = -(-n // 64)
+    packed = np.pad(weights, [(0, 0), (0, panels * 64 - n)]).reshape(k, panels, 64).swapaxes(0, 1)
+    return {"X": x, "Wp": np.ascontiguousarray(packed), "bias": bias}
+
+
+def exact_gelu(x):
+    return x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+
+
+@pytest.mark.parametrize("gelu", [0, 1])
+def test_linear(isa, gelu):
+    leading = [(), (0,), (1, 1), (2,), (5,), (3, 3), (2, 53)]
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        k, n = rng.choice([0, 1, 7, 64, 65, 200, 1100]), rng.choice([0, 1, 9, 64, 70, 200])
+        x, bias = normal(rng, *leading[seed % 7], k), normal(rng, n)
+        weights = normal(rng, k, n) / np.float32(max(k, 1) ** 0.5)
+        expected = x.astype(np.float64) @ weights + bias
+        feeds = linear_feeds(x, weights, bias)
+        y = run(isa, "Linear", feeds, gelu=gelu)
+        assert_close(y, exact_gelu(expected) if gelu else expected)
+        assert run(isa, "Linear", feeds, threads=3, gelu=gelu).tobytes() == y.tobytes()
+
+
+def test_gelu_over_its_whole_range(isa):
+    x = np.float32([*np.linspace(-12, 12, 4001), 1e-20, 1e30, -1e30, np.inf, np.nan])[:, None]
+    y = run(isa, "Linear", linear_feeds(x, np.ones((1, 1), "f4"), np.zeros(1, "f4")), gelu=1)
+    np.testing.assert_allclose(y, exact_gelu(x.astype(np.float64)), rtol=2e-7, atol=4e-7)
+
+
 def test_wrong_shapes_are_errors(isa):
     q, k, v = tensors(3, 70, batch=2, kv_batch=2, kv_heads=2, group=2)
     nodes = {
         "PackedAttention": packed_feeds(q, k, v),
         "AppendAttention": append_feeds(q, k, v, 67, np.zeros((2, 4, 3, 70))),
         "Rotary": {"X": q, "Cos": q, "Sin": q},
+        "Linear": linear_feeds(q[0, 0, 0], k[0, 0].T, k[0, 0, :, 0]),
     }
     free_axes = {
         "PackedAttention": {("Q", 1), ("V", 3)},
         "AppendAttention": {("K_past", 2), ("V_past", 2)},
         "Rotary": {("X", 3)},
+        "Linear": set(),
     }
     for op_type, feeds in nodes.items():
         attributes = {"interleaved": 0} if op_type == "Rotary" else {}
         run(isa, op_type, feeds, **attributes)
         for name, good in feeds.items():
-            shapes = [(2, *good.shape), good.shape[1:] or (0,)]
+            shapes = [(*good.shape, 2), good.shape[1:] or (0,)]
             for axis in range(good.ndim):
                 if (name, axis) not in free_axes[op_type]:
                     shapes.append(np.add(good.shape, 65 * (np.arange(good.ndim) == axis)))
