@@ -30,9 +30,12 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             kind = "a folder" if target.is_dir() else "not a regular file"
             raise Error(f"Cannot write '{path}': it is {kind}. Give the name of a file.")
+        # Some writers make private files, so note the permissions that the umask gives.
+        staged.touch()
+        mode = (target if target.exists() else staged).stat().st_mode
+        staged.unlink()
         yield staged
-        if target.exists():
-            shutil.copymode(target, staged)
+        staged.chmod(mode)
         _flush(staged)
         os.replace(staged, target)
 

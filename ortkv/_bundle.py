@@ -6,8 +6,12 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
+import threading
+import weakref
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ortkv._atomic import atomic_folder, recover_folder
 from ortkv._errors import Error, listing
@@ -17,6 +21,7 @@ MANIFEST = "manifest.json"
 _USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "compressed.onnx", "weights.bin"}
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
+_rescuing = threading.Lock()
 
 
 class Bundle:
@@ -28,6 +33,7 @@ class Bundle:
         self._data = data
         self._source: Path | None = None
         self._checked: dict[str, tuple[int, ...]] = {}
+        self._handles: dict[str, BinaryIO] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Bundle:
@@ -41,6 +47,7 @@ class Bundle:
             raise _damaged(folder, f"in {MANIFEST}, {error}") from None
         if _fingerprint(data) != bundle.fingerprint:
             raise _damaged(folder, f"{MANIFEST} does not match its fingerprint")
+        bundle._hold_files()
         bundle.check_files()
         return bundle
 
@@ -68,7 +75,7 @@ class Bundle:
         """Write the bundle to a folder that is new, empty or an earlier bundle."""
         check_destination(path, source=self._source)
         with atomic_folder(path) as staged:
-            self.check_files()
+            self.secure_files()
             for name in self.manifest.files:
                 shutil.copyfile(self.folder / name, staged / name)
             _write_manifest(staged, self._data)
@@ -99,8 +106,54 @@ class Bundle:
                 raise _damaged(self.folder, f"{name!r} {problem}")
             self._checked[name] = stamp
 
+    def secure_files(self) -> None:
+        """Make `folder` hold this bundle, in a private copy if its own was replaced or deleted."""
+        with _rescuing:
+            try:
+                self.check_files()
+            except Error:
+                if not self._handles:
+                    raise
+                self._rescue()
+
+    def _hold_files(self) -> None:
+        """Graphs load lazily, and an open file outlives its name. On Windows it would pin it."""
+        files = ExitStack()
+        weakref.finalize(self, files.close)
+        with suppress(OSError):  # `check_files` explains.
+            names = self.manifest.files if os.name == "posix" else ()
+            self._handles = {n: files.enter_context((self.folder / n).open("rb")) for n in names}
+
+    def _rescue(self) -> None:
+        copy = Bundle(temporary_folder(), self._data)
+        discard_with(self, copy.folder)
+        try:
+            for name, handle in self._handles.items():
+                handle.seek(0)
+                with (copy.folder / name).open("wb") as file:
+                    shutil.copyfileobj(handle, file)
+            copy.check_files()
+        except (OSError, Error):
+            self.check_files()  # Raises, naming the user's folder and not the copy.
+        else:
+            self.folder, self._checked = copy.folder, copy._checked
+
     def __repr__(self) -> str:
         return f"<ortkv.Bundle {self.manifest.mode} {self.fingerprint[:12]} at {self.folder}>"
+
+
+def temporary_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix="ortkv-bundle-"))
+
+
+def discard_with(bundle: Bundle, folder: Path) -> None:
+    """Delete `folder` when `bundle` goes, unless it is a forked child's copy that goes."""
+
+    def discard(owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    weakref.finalize(bundle, discard, os.getpid())
 
 
 def seal(folder: Path, compiled: dict[str, Any], source: Path | None = None) -> Bundle:
@@ -144,8 +197,11 @@ def check_destination(path: str | os.PathLike[str], source: Path | None = None) 
             f"Cannot save to '{path}': it holds other files than a bundle's: "
             f"{listing(foreign, 4)}. {advice}"
         )
-    if folder == Path.cwd():
-        raise Error(f"Cannot save to '{path}': it is the working directory. {advice}")
+    if folder == Path.cwd() or os.path.ismount(folder):
+        raise Error(
+            f"Cannot save to '{path}': a bundle's folder is swapped in whole, which the working "
+            "directory or a mount point cannot be. Name a folder inside it."
+        )
 
 
 def file_digest(path: Path) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ortkv._bundle import Bundle, add_to_report, seal
+from ortkv._bundle import Bundle, add_to_report, discard_with, seal, temporary_folder
 from ortkv._errors import CheckError, Error, SampleError
 from ortkv._runtime.dlpack import adopt, on_host
 from ortkv._runtime.options import library_paths
@@ -115,7 +114,7 @@ def _export(model: Model, path: Path, trust_remote_code: bool) -> Exported | Non
 def _compile(model: Any, roles: Roles, target: str, shared: dict[str, Any]) -> Bundle:
     from ortkv_passes import CompileError, compile_model
 
-    folder = Path(tempfile.mkdtemp(prefix="ortkv-bundle-"))
+    folder = temporary_folder()
     try:
         compiled = compile_model(
             model, folder, query=roles.query, split=roles.split, grow=roles.grow, target=target,
@@ -134,13 +133,8 @@ def _compile(model: Any, roles: Roles, target: str, shared: dict[str, Any]) -> B
                 "if that is full, set TMPDIR to another folder."
             ) from error
         raise
-    weakref.finalize(bundle, _discard, folder, os.getpid())
+    discard_with(bundle, folder)
     return bundle
-
-
-def _discard(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must not delete its parent's bundle.
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check(bundle: Bundle, model: Any, shared: dict[str, Any]) -> None:

@@ -69,9 +69,8 @@ class Engine:
         if name != "query":
             attributes["profile_file_prefix"] = f"{self.opener.options.profile_file_prefix}_{name}"
             attributes["optimized_model_filepath"] = ""
-        path = self.bundle.graph_path(name)
-        self.bundle.check_files()
-        session = self.opener.open(path, **attributes)
+        self.bundle.secure_files()
+        session = self.opener.open(self.bundle.graph_path(name), **attributes)
         self.bundle.check_files()  # Another bundle may have been swapped in meanwhile.
         return Graph(name, session)
 
