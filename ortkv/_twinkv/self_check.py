@@ -55,8 +55,8 @@ def _trials() -> Iterator[tuple[dict[str, np.ndarray], list[str]]]:
     retained = np.stack([random.permutation(150)[:70] for _ in range(2)])[None].astype(np.int64)
 
     # Signs have exact scores, so even the ties must fall the same way.
-    signs = {"keys": np.sign(keys).astype(np.float32), "retained": retained}
+    signs: dict[str, np.ndarray] = {"keys": np.sign(keys).astype(np.float32), "retained": retained}
     yield signs | settings(threshold=0.625, window=2, recent=4, keep_twins=True), list(OUTPUTS)
     # Other keys show the precision. Rounding decides which of two mutual twins is named.
-    rounded = {"keys": keys.astype(np.float32), "retained": retained}
+    rounded = signs | {"keys": keys.astype(np.float32)}
     yield rounded | settings(threshold=0.6, window=2, recent=4), list(OUTPUTS)[2:]

@@ -22,6 +22,7 @@ class ManyRows {
       const KeyBlock block = key_block(tile_, index);
       const BiasKind bias = classify_bias(tile_, block);
       if (can_skip(bias, peaks_, tile_.rows)) continue;
+      if (index + 1 == tile_.end_block) fetch_outputs();
       const bool plain = bias == BiasKind::kZero;
       if (!(plain && has_peaks_ && weigh_against_old_peaks(block))) {
         score(block);
@@ -63,6 +64,12 @@ class ManyRows {
     });
     for (int r = 0; r < kWidth; ++r) peaks_[r] = kNoPeak, totals_[r] = 0;
     __builtin_memset(sums_, 0, sizeof(float) * tile_.dv * kWidth);
+  }
+
+  void fetch_outputs() const {
+    for (int r = 0; r < tile_.rows; ++r) {
+      for (int64_t f = 0; f < tile_.dv; f += kLineFloats) prefetch(tile_.outputs[r] + f);
+    }
   }
 
   void write_outputs() const {

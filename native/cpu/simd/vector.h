@@ -50,8 +50,9 @@ ORTKV_INLINE T larger(T a, T b) {
 ORTKV_INLINE Floats splat(float value) { return value - Floats{}; }
 ORTKV_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
-using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
-using UnalignedInts = int32_t __attribute__((vector_size(4 * kLanes), aligned(4)));
+// Typedefs, because Clang does not lower the alignment of an alias declaration.
+typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef int32_t UnalignedInts __attribute__((vector_size(4 * kLanes), aligned(4)));
 
 ORTKV_INLINE Floats load(const float* at) { return *reinterpret_cast<const UnalignedFloats*>(at); }
 ORTKV_INLINE Ints load(const int32_t* at) { return *reinterpret_cast<const UnalignedInts*>(at); }
