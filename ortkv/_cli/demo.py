@@ -32,10 +32,11 @@ def demo(folder: Path, columns: int, device: str) -> None:
     import numpy as np
 
     from ortkv._atomic import atomic_file
-    from ortkv._bundle import check_destination
+    from ortkv._bundle import add_to_report, check_destination
     from ortkv._cli.timing import time_calls
     from ortkv._demo import flow, picture
     from ortkv._io import outputs
+    from ortkv._io.ranges import measure_ranges
     from ortkv._verify.compare import FLOAT_TOLERANCE, compare
     from ortkv._verify.original import Original
 
@@ -48,6 +49,7 @@ def demo(folder: Path, columns: int, device: str) -> None:
     with terminal.working("Compiling and checking a small AB-UPT that was exported with no cache"):
         bundle = ortkv.optimize(flow.MODEL, query=flow.QUERIES, sample=sample)
     session = ortkv.Session(bundle, device)
+    add_to_report(bundle, ranges=measure_ranges(sample))
     bundle.save(bundle_folder)
     explain.summarise(bundle.to_json())
 

@@ -21,6 +21,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".xyz", ".dat")
 _DELIMITERS = "\t;|, "
 _LOOKED_AT = 200
 _PARAVIEW_AXES = {f"points{mark}{i}": axis for i, axis in enumerate("xyz") for mark in ":_"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 
 
@@ -54,7 +55,7 @@ def read_table(
     """
     text = _decode(path)
     delimiter = _choose_delimiter(text, width, decimal)
-    table = _find_table(path, delimiter, _split(path, text, delimiter))
+    table = _find_table(path, delimiter, _split(path, text, delimiter), columns or "xyz")
     chosen = [_find_column(table, name) for name in columns] or _default_columns(table, width)
     return _parse(table, chosen, decimal or _decimal_mark(table, chosen))
 
@@ -107,7 +108,7 @@ def _filled(cells: list[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
 
 
-def _find_table(path: Path, delimiter: str, rows: list[_Row]) -> _Table:
+def _find_table(path: Path, delimiter: str, rows: list[_Row], wanted: Sequence[str]) -> _Table:
     """Skip titles, notes and comments, and tell the header from the rows."""
     counted = [row for row in rows[:_LOOKED_AT] if _is_data(row)]
     if not counted:
@@ -119,9 +120,9 @@ def _find_table(path: Path, delimiter: str, rows: list[_Row]) -> _Table:
     heads = [index for index in heads if index < first]
     header = None
     if heads:
-        # A line of units may follow the names.
-        named = [i for i in heads if not all(map(_UNIT.fullmatch, filter(None, rows[i].cells)))]
-        header = [_without_comment(cell) for cell in rows[(named or heads)[-1]].cells]
+        # Beside the names there may be a title or a line of units.
+        names = max((rows[i].cells for i in heads[::-1]), key=lambda cells: _merit(cells, wanted))
+        header = [_without_comment(cell) for cell in names]
         if delimiter == " " and not header[0]:
             header = header[1:]
         width = max(width, _filled(header))
@@ -131,7 +132,7 @@ def _find_table(path: Path, delimiter: str, rows: list[_Row]) -> _Table:
         first = next(index for index, row in enumerate(rows) if _is_data(row))
     body = [row for row in rows[first:] if not _is_comment(row)]
     if heads:
-        body = [row for row in body if row.cells != rows[heads[-1]].cells]
+        body = [row for row in body if all(row.cells != rows[i].cells for i in heads)]
     elif len(body) > 1 and _is_numbering(body[0].cells[:width], body[1:], path):
         header, body = body[0].cells[:width], body[1:]
     for row in body:
@@ -140,7 +141,16 @@ def _find_table(path: Path, delimiter: str, rows: list[_Row]) -> _Table:
                 f"{path}, line {row.line}, has {_filled(row.cells)} cells where the table has "
                 f"{width}. Correct or delete that line."
             )
+    if not body:
+        raise Error(f"{path} holds no rows of numbers. Save one row for each point.")
+    if _SUMMARIES & {cell.casefold().rstrip(":") for cell in body[-1].cells}:
+        raise Error(f"{path}, line {body[-1].line}, looks like a total and not a row. Delete it.")
     return _Table(path, delimiter, header, body, width)
+
+
+def _merit(cells: list[str], wanted: Sequence[str]) -> tuple[int, int]:
+    names = {_plain(_without_comment(cell)) for cell in cells} - {""}
+    return len(names & set(map(_plain, wanted))), len(names)
 
 
 def _without_comment(cell: str) -> str:
