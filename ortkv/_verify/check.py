@@ -11,7 +11,14 @@ from ortkv._bundle import Bundle
 from ortkv._errors import Error, GuardError, listing
 from ortkv._io.parts import by_part
 from ortkv._runtime import Session
-from ortkv._verify.inputs import Pair, Style, divided_sample, invented_styles, with_padding
+from ortkv._verify.inputs import (
+    Pair,
+    Style,
+    divided_sample,
+    invented_styles,
+    with_fewer_queries,
+    with_padding,
+)
 from ortkv._verify.memory import bounded_memory, is_out_of_memory
 from ortkv._verify.original import Model, Original, RejectedError, brief
 from ortkv._verify.report import Report
@@ -21,6 +28,8 @@ from ortkv_passes.samples import invent_feeds
 FIRST_SEED = 100  # The compiler probes with 0 to 9.
 _HEAVY_FLOPS = 50e9
 _HEAVY_BYTES = 1e9
+_TOO_MANY_FLOPS = 1e12
+_MOST_QUERY_ROWS = 4096
 
 
 def verify(
@@ -68,19 +77,24 @@ class _Check:
         self._inputs = self._data["inputs"]
         self._session, self._original, self._report = session, original, report
         # By size and not by the clock, so that compiling twice gives the same report.
-        flops = (self._manifest.report.get("flops") or {}).get("original") or 0
-        self._heavy = flops > _HEAVY_FLOPS or bundle.nbytes > _HEAVY_BYTES
+        self._flops = (self._manifest.report.get("flops") or {}).get("original") or 0
+        self._heavy = self._flops > _HEAVY_FLOPS or bundle.nbytes > _HEAVY_BYTES
         self._rejection = self._broken_guard = ""
 
     def run(self, sample: Mapping[str, Any] | None, anchors: int | None) -> None:
         if opaque := [e["name"] for e in self._inputs if not e["dtype"] and not e.get("optional")]:
             self._report.note(f"The check feeds tensors only, which {listing(opaque)} is not.")
             return
-        if sample is not None:
-            self._check_sample(divided_sample(self._data, sample, anchors))
+        pair = None if sample is None else divided_sample(self._data, sample, anchors)
         is_fixed = all(type(n) is int for entry in self._inputs for n in entry["shape"] or [None])
-        if not (self._heavy and is_fixed and self._report.checked):
-            self._check_invented(few=(self._heavy and is_fixed) or sample is not None)
+        if pair is None or not is_fixed:
+            self._check_invented(few=pair is not None or (self._heavy and is_fixed))
+        if pair is not None and self._flops > _TOO_MANY_FLOPS and self._report.checked:
+            self._report.note("The sample is very large, so smaller inputs were checked instead.")
+        elif pair is not None:
+            self._check_sample(with_fewer_queries(self._data, pair, _MOST_QUERY_ROWS))
+            if is_fixed and not (self._heavy and self._report.checked):
+                self._check_invented(few=True)
         if self._original.ran_in_row_blocks:
             self._report.note("The original's attention ran in row blocks, to bound its memory.")
         if self._report.cases or self._report.failures:

@@ -8,6 +8,7 @@ import numpy as np
 from ortkv._errors import Error, listing, suggestion
 from ortkv._io.feeds import add_batch_axis, require_inputs
 from ortkv._runtime.arrays import convert, numpy_dtype
+from ortkv._runtime.results import along
 from ortkv_passes.samples import Feeds, Input, divide_sample, invent_feeds, is_joined, join_feeds
 
 Pair = tuple[Feeds, Feeds]
@@ -37,6 +38,17 @@ def divided_sample(
     for name, rows in query.items():
         query[name] = _at_original_length(rows, entries[name], prime.get(name))
     return prime, query
+
+
+def with_fewer_queries(manifest: dict[str, Any], pair: Pair, most: int) -> Pair:
+    """A sample may hold a whole mesh. Where rows are independent, some of them will do."""
+    queries = dict(pair[1])
+    for entry in manifest["inputs"] if manifest["chunking"]["exact"] else ():
+        name, axis, shape = entry["name"], entry.get("axis"), entry["shape"]
+        is_free = entry.get("group") is not None and not (shape and type(shape[axis]) is int)
+        if is_free and name in queries:
+            queries[name] = queries[name][along(axis, 0, most)]
+    return pair[0], queries
 
 
 def invented_styles(inputs: list[Input], **sizes: Any) -> Iterator[Style]:
@@ -118,10 +130,18 @@ def _style(inputs: list[Input], change: Callable[..., np.ndarray], sizes: dict[s
         pair = invent_feeds(inputs, seed, **sizes)
         feeds, anchors = join_feeds(inputs, *pair), anchor_rows(inputs, pair)
         given = [entry for entry in inputs if entry["name"] in feeds]
+        feeds = {entry["name"]: _counting_up(feeds[entry["name"]], entry) for entry in given}
         changed = {e["name"]: np.asarray(change(feeds[e["name"]], e, anchors)) for e in given}
         return divide_sample(inputs, changed, anchors)
 
     return make
+
+
+def _counting_up(array: np.ndarray, entry: Input) -> np.ndarray:
+    """Positions that are all 1 would hide a mix-up of rows. Only a name tells them from a mask."""
+    if "pos" not in entry["name"].lower() or array.dtype.kind != "i" or not _is_flags(entry, array):
+        return array
+    return array * np.arange(array.shape[-1], dtype=array.dtype)
 
 
 def _unchanged(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:

@@ -85,10 +85,12 @@ class Trial:
     def _check_freed_length(self, calls: Calls, report: Report, label: str, seed: int) -> None:
         """The original takes one length only, so it runs on each block of that length."""
         anchors, first = self._pair
-        varied = invent_feeds(self._inputs, seed + 1, like=self._pair)[1]
-        grouped = {entry["name"] for entry in self._inputs if entry.get("group") is not None}
-        second = {name: varied[name] if name in grouped else first[name] for name in first}
-        other = Trial(self._original, self._manifest, self._inputs, (anchors, second), self._heavy)
+        second, other = first, self
+        if not self._heavy:
+            varied = invent_feeds(self._inputs, seed + 1, like=self._pair)[1]
+            grouped = {entry["name"] for entry in self._inputs if entry.get("group") is not None}
+            second = {name: varied[name] if name in grouped else first[name] for name in first}
+            other = Trial(self._original, self._manifest, self._inputs, (anchors, second), False)
         for index, outputs in enumerate(calls.query_blocks(first, second)):
             differences = (self, other)[index].differences(outputs)
             report.add(f"{label}, as block {index + 1} of a longer call", differences)
