@@ -1,1 +1,10 @@
-"""The compiler: a graph in, `prime` and `query` graphs out."""
+"""The compiler: a graph in, `prime` and `query` graphs out. `pipeline.py` lists its passes.
+
+It is private to ortkv. Programs should call `ortkv.optimize`.
+"""
+
+from .choices import survey
+from .errors import CompileError
+from .pipeline import compile_model
+
+__all__ = ["CompileError", "compile_model", "survey"]

@@ -1,0 +1,1 @@
+"""From graphs to ONNX files and a manifest."""

@@ -1,0 +1,1 @@
+"""A graph of immutable values with symbolic shapes, simplified as it is built."""

@@ -1,0 +1,42 @@
+"""Attributes as hashable Python values, and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import AttributeProto, helper
+
+_SCALARS = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING)
+_LISTS = (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS)
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """A serialised attribute that no rule reads: a graph, a tensor or an empty list."""
+
+    data: bytes
+
+
+def from_proto(attribute: AttributeProto) -> Any:
+    if attribute.type in _SCALARS:
+        return helper.get_attribute_value(attribute)
+    if attribute.type in _LISTS and (values := helper.get_attribute_value(attribute)):
+        return tuple(values)
+    return Verbatim(attribute.SerializeToString(deterministic=True))
+
+
+def to_protos(attrs: dict[str, Any]) -> list[AttributeProto]:
+    return [
+        AttributeProto.FromString(value.data)
+        if isinstance(value, Verbatim)
+        else helper.make_attribute(name, value)
+        for name, value in sorted(attrs.items())
+        if not name.startswith("_")
+    ]
+
+
+def split_op(op: str) -> tuple[str, str]:
+    """The domain and the operator's own name."""
+    domain, _, name = op.rpartition("::")
+    return domain, name

@@ -1,0 +1,148 @@
+"""What is known, found equal, or assumed about a graph's symbolic lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ..errors import ShapeError
+from . import dims
+from .dims import Atom, Dim
+
+if TYPE_CHECKING:
+    from .graph import Tensor
+
+# Bits of `Tensor.varies`. Each query input has two more: for its values and for its lengths.
+ANCHORS = 1
+OLD_ROWS = 2  # the rows of earlier steps, in a growing cache
+STEP_LENGTHS = 4  # lengths that no step changes, but that prime is not told: a batch size
+RANDOM = 8
+QUERIES = ~(ANCHORS | OLD_ROWS | STEP_LENGTHS)
+
+
+def query_bits(index: int) -> tuple[int, int]:
+    """The bits for the values, and for the lengths, of one query input."""
+    return 16 << 2 * index, 32 << 2 * index
+
+
+class Lengths:
+    """Every length of every input is its own atom, whatever the exporter called it.
+
+    Two become one only where an operator needs them equal. Such ties are `found` while a graph
+    is read, and the next reading starts with them as `facts`.
+    """
+
+    def __init__(self, facts: dict[Atom, Dim] | None = None) -> None:
+        self.facts = dict(facts or {})
+        self.found: dict[Atom, Dim] = {}
+        self.may_tie: Callable[[Dim, Dim], bool] = lambda a, b: False
+        # Where to read an atom at run time: a tensor's axis, or with None its one value.
+        self.sources: dict[Atom, tuple[Tensor, int | None]] = {}
+        self._varies: dict[Atom, int] = {}
+        self.of_inputs: list[Atom] = []
+        # Proofs may assume that each of these sums is at least 1. Those used become guards.
+        self.presumed_nonempty: list[tuple[Atom, ...]] = []
+        self.used_nonempty: dict[tuple[Atom, ...], None] = {}
+
+    def declare(self, atom: Atom, tensor: Tensor, axis: int | None, varies: int) -> None:
+        self.sources[atom] = tensor, axis
+        self._varies[atom] = varies
+
+    @contextmanager
+    def read_from(self, sources: Mapping[Atom, tuple[Tensor, int | None]]) -> Iterator[None]:
+        """Read some atoms elsewhere for a while: the query graph has no anchors to measure."""
+        before = {atom: self.sources[atom] for atom in sources}
+        self.sources.update(sources)
+        try:
+            yield
+        finally:
+            self.sources.update(before)
+
+    def varies(self, dim: Dim) -> int:
+        bits = 0
+        for atom in dims.leaves(dim):
+            bits |= self._varies[atom]
+        return bits
+
+    def resolve(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, self.facts)
+
+    def nonnegative(self, dim: Dim) -> bool:
+        if dims.nonnegative(dim) or isinstance(dim, int):
+            return dims.nonnegative(dim)
+        present = set(dims.leaves(dim))
+        sums = [atoms for atoms in self.presumed_nonempty if present.intersection(atoms)]
+        for assumed in [[atoms] for atoms in sums] + [sums]:
+            cases: list[Dim] = [dim]
+            for atoms in assumed:
+                cases = [dims.substitute(c, {a: dims.of(a) + 1}) for c in cases for a in atoms]
+            if all(map(dims.nonnegative, cases)):
+                self.used_nonempty.update(dict.fromkeys(assumed))
+                return True
+        return False
+
+    def ordered(self, a: Dim, b: Dim) -> bool:
+        return self.nonnegative(b - a)
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        if self.ordered(a, b):
+            return a
+        return b if self.ordered(b, a) else self.resolve(dims.minimum(a, b))
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        if self.ordered(b, a):
+            return a
+        return b if self.ordered(a, b) else self.resolve(dims.maximum(a, b))
+
+    def equate(self, a: Dim, b: Dim) -> Dim:
+        """Lengths that the original graph fails without being equal. Returns the steadier."""
+        if a == b:
+            return a
+        if isinstance(a - b, int):
+            raise ShapeError(f"lengths {a} and {b} must be equal")
+        self._tie(a, b)
+        return self._steadier(a, b)
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim:
+        if a == b or 1 in (a, b):
+            return dims.broadcast(a, b)
+        if isinstance(a, int) and isinstance(b, int):
+            raise ShapeError(f"lengths {a} and {b} do not broadcast")
+        if self.may_tie(a, b) and self._tie(a, b):
+            return self._steadier(a, b)
+        return dims.broadcast(a, b)
+
+    def _steadier(self, a: Dim, b: Dim) -> Dim:
+        return min(a, b, key=lambda dim: (self.varies(dim), len(repr(dim))))
+
+    def _tie(self, a: Dim, b: Dim) -> bool:
+        if any(atom not in self.of_inputs for dim in (a, b) for atom in dims.leaves(dim)):
+            return False
+        difference = dims.substitute(a - b, self.found)
+        if isinstance(difference, int):
+            return difference == 0
+        difference = dims.without_common_factor(difference)
+        solutions = []
+        for monomial, coefficient in dims.terms(difference):
+            if len(monomial) != 1:
+                continue
+            atom = monomial[0]
+            value = dims.divide(coefficient * dims.of(atom) - difference, coefficient)
+            if value is None or atom.text in repr(value):
+                continue
+            # An anchor's length is never explained by a query's: prime could not compute it.
+            if self.varies(value) & QUERIES and not self.varies(dims.of(atom)) & QUERIES:
+                continue
+            position = len(self.of_inputs) if atom.args else self.of_inputs.index(atom)
+            solutions.append(((position, atom.text), atom, value))
+        if not solutions:
+            return False
+        _, atom, value = max(solutions, key=lambda solution: solution[0])
+        self.found = {a: dims.substitute(v, {atom: value}) for a, v in self.found.items()}
+        self.found[atom] = value
+        return True
+
+    def all_facts(self) -> dict[Atom, Dim]:
+        earlier = {atom: dims.substitute(value, self.found) for atom, value in self.facts.items()}
+        return earlier | self.found

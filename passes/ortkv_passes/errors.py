@@ -1,0 +1,9 @@
+"""The compiler's errors."""
+
+
+class CompileError(Exception):
+    """The model or the request cannot be compiled. The message says why and what to do."""
+
+
+class ShapeError(CompileError):
+    """Operands whose shapes cannot agree."""

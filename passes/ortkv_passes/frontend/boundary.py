@@ -1,0 +1,70 @@
+"""Where the anchors of a split input may end, going by what the graph does with that axis."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..core import dims
+from ..core.dims import Dim
+from ..core.graph import Node
+from ..core.topology import Topology
+from ..errors import CompileError
+from ..program import Boundary, Feeds, Input
+from .read import read
+from .source import Source
+
+_MAX_CANDIDATES = 6
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+
+
+def boundaries(
+    source: Source, inputs: list[Input], sample: Feeds | None, anchors: int | None
+) -> list[Boundary]:
+    """Candidates, the least binding first. The caller keeps the one that saves most."""
+    split = next(spec for spec in inputs if spec.role == "split")
+    whole = [
+        replace(spec, role="query", axis=None) if spec.role == "split" else spec for spec in inputs
+    ]
+    program = read(source, whole, sample)
+    joined = next(
+        spec.queries for spec in program.inputs if spec.name == split.name and spec.queries
+    )
+    total = joined.shape[split.axis or 0]
+    fixed = isinstance((split.declared or ())[split.axis or 0], int)
+    found: list[Boundary] = [] if fixed else [None]
+    numbers = [anchors] if anchors is not None else []
+    numbers += [n for node in Topology(program.original).nodes for n in _offsets(node, total)]
+    for spec in program.inputs:
+        for axis, dim in enumerate(spec.anchors.known_shape or () if spec.anchors else ()):
+            if isinstance(dim, int):
+                numbers += [dim] * (fixed and dim > 1)
+            elif dim not in joined.shape and dims.as_atom(dim) == dims.Atom(f"{spec.name}[{axis}]"):
+                found.append((spec.name, axis))
+    found += [n for n in numbers if 0 < n and (not isinstance(total, int) or n < total)]
+    if not found:
+        raise CompileError(
+            f"Axis {split.axis} of {split.name!r} is fixed at {total}, and the graph does not say "
+            "where its anchors end. Give their number with --anchors."
+        )
+    return [anchors] if fixed and anchors else list(dict.fromkeys(found))[:_MAX_CANDIDATES]
+
+
+def _offsets(node: Node, total: Dim) -> list[int]:
+    """The fixed positions at which a node treats the rows of an axis of that length differently."""
+    x = node.outputs[0]
+    if node.op == "slice" and x.source.shape[node.attrs["window"].axis] == total:
+        ends = node.attrs["window"].offsets
+        atoms = [atom for end in ends for monomial, _ in dims.terms(end) for atom in monomial]
+        return [
+            n for n in (*ends, *(arg for atom in atoms for arg in atom.args)) if isinstance(n, int)
+        ]
+    if node.op in _COMPARISONS and total in (x.known_shape or ()):
+        limits = [t.fill for t in node.operands if t.fill is not None and t.bounds]
+        return [int(limit) + shift for limit in limits for shift in (0, 1)]
+    if x.value is not None and x.rank and x.shape[-1] == total and x.value.size:
+        row = x.value[(0,) * (x.rank - 1)]
+        changes = np.flatnonzero(row[1:] != row[:-1]) + 1
+        return changes.tolist() if len(changes) == 1 else []
+    return []

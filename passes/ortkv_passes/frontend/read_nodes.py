@@ -1,0 +1,102 @@
+"""Normalise: ONNX nodes in; a sorted, folded and respelled graph with symbolic shapes out."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from itertools import count
+from typing import Any
+
+from onnx import NodeProto, TensorProto
+
+from ..core import views
+from ..core.attributes import from_proto
+from ..core.build import build
+from ..core.graph import Graph, Node, Origin, Tensor, Type
+from ..errors import CompileError, ShapeError
+from . import respell_indexing, respell_products  # noqa: F401  (they register spellings)
+from .model_file import WeightReader
+from .protos import all_nodes, captures, live_nodes, op_name
+from .respell import respell
+from .source import Source
+
+_RANDOM = {"Bernoulli", "Multinomial", "com.microsoft::Sampling"}
+_DROPOUTS = {"Dropout": 2, "com.microsoft::BiasDropout": 4}  # and their training_mode input
+Scope = MutableMapping[str, Tensor]
+
+
+class NodeReader:
+    def __init__(self, source: Source, graph: Graph) -> None:
+        self._source, self._graph = source, graph
+        self._positions = count()
+
+    def read(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The graph's outputs."""
+        scope = dict(inputs)
+        self._read_all(self._source.nodes, scope)
+        return {o.name: self._find(o.name, scope) for o in self._source.proto.graph.output}
+
+    def _find(self, name: str, scope: Scope) -> Tensor:
+        if name not in scope:
+            if name not in self._source.weights:
+                raise CompileError(f"The graph is damaged: nothing defines the value {name!r}.")
+            scope[name] = views.constant(self._graph, self._source.weights[name])
+        return scope[name]
+
+    def _read_all(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+        for proto in nodes:
+            label = proto.name or next(filter(None, proto.output))
+            origin = self._graph.origin = Origin(next(self._positions), label, proto.op_type)
+            try:
+                outputs = self._taken_branch(proto, scope) or self._read(proto, scope)
+            except ShapeError as error:
+                raise ShapeError(f"The shapes at {origin} cannot agree: {error}.") from error
+            except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+                raise CompileError(
+                    f"Cannot read {origin}; check that it is valid: {error}"
+                ) from error
+            scope.update(zip(proto.output, outputs, strict=False))
+
+    def _taken_branch(self, proto: NodeProto, scope: Scope) -> list[Tensor] | None:
+        if op_name(proto) != "If" or (condition := self._find(proto.input[0], scope).fill) is None:
+            return None
+        wanted = "then_branch" if condition else "else_branch"
+        branch = next(attribute.g for attribute in proto.attribute if attribute.name == wanted)
+        strings = any(tensor.data_type == TensorProto.STRING for tensor in branch.initializer)
+        if strings or branch.sparse_initializer:
+            return None
+        inner: Scope = ChainMap({}, scope)
+        for tensor in branch.initializer:
+            inner[tensor.name] = views.constant(self._graph, WeightReader(None).read(tensor))
+        self._read_all(live_nodes(branch), inner)
+        return [self._find(output.name, inner) for output in branch.output]
+
+    def _read(self, proto: NodeProto, scope: Scope) -> Sequence[Tensor]:
+        name, captured = op_name(proto), tuple(captures(proto))
+        inputs = [self._find(n, scope) if n else None for n in (*proto.input, *captured)]
+        attrs: dict[str, Any] = {a.name: from_proto(a) for a in proto.attribute}
+        outputs = list(proto.output)
+        while not outputs[-1]:
+            outputs.pop()
+        if captured:
+            attrs["_captures"] = captured
+        if "" in outputs:
+            attrs["_unused"] = tuple(index for index, output in enumerate(outputs) if not output)
+        if _is_random(proto, inputs):
+            attrs["_random"] = self._graph.origin.position
+        if outputs[-1] in (types := self._source.foreign_types):
+            attrs["_types"] = tuple(types.get(output, Type(0, None)) for output in outputs)
+        node = Node(self._graph, name, tuple(inputs), attrs, len(outputs))
+        return respell(node) or build(self._graph, name, inputs, attrs, len(outputs))
+
+
+def _is_random(proto: NodeProto, inputs: Sequence[Tensor | None]) -> bool:
+    for node in all_nodes([proto]):
+        name = op_name(node)
+        if name.startswith("Random") or name in _RANDOM:
+            return True
+        if name in _DROPOUTS and any(node.input[_DROPOUTS[name] :]):
+            training = inputs[_DROPOUTS[name]] if node is proto else None
+            if training is None or training.fill is None or training.fill:
+                return True
+    return False

@@ -1,0 +1,126 @@
+"""Slices and concats in disguise: Slice, and gathers and scatters of contiguous ranges."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core import dims, views
+from ..core.constants import as_list, as_static
+from ..core.dims import Dim
+from ..core.graph import Node, Tensor
+from ..core.lengths import Lengths
+from ..core.marks import Mark, window
+from ..limits import MAX_LENGTH_TEXT
+from .respell import Result, spelling
+
+_END = 2**31 - 1  # exporters write this, or more, for "to the end"
+
+
+def _clamped(lengths: Lengths, index: Dim, length: Dim) -> Dim | None:
+    if isinstance(index, int) and abs(index) >= _END:
+        return length if index > 0 else 0
+    if lengths.nonnegative(index):
+        return lengths.minimum(index, length)
+    return lengths.maximum(length + index, 0) if lengths.nonnegative(-index - 1) else None
+
+
+@spelling("Slice")
+def slice_(node: Node) -> Result:
+    x, lengths = node.operand(0), node.graph.lengths
+    starts, stops = as_list(node.operand(1)), as_list(node.operand(2))
+    if starts is None or stops is None:
+        return None
+    axes = as_static(node.optional(3)) if node.optional(3) else range(len(starts))
+    steps = as_static(node.optional(4)) if node.optional(4) else ()
+    if axes is None or steps is None or any(step != 1 for step in steps):
+        return None
+    for axis, *ends in zip(axes, starts, stops, strict=True):
+        start, stop = (_clamped(lengths, end, x.shape[axis]) for end in ends)
+        if start is None or stop is None or len(repr((start, stop))) > MAX_LENGTH_TEXT:
+            return None
+        x = views.slice_(x, window(axis % x.rank, start, lengths.maximum(start, stop)))
+    return x
+
+
+def _first_of_range(indices: Tensor) -> Dim | None:
+    """The first index, if they count up by one when read in order."""
+    while indices.op in ("reshape", "Cast") and indices.source.bounds and indices.value is None:
+        indices = indices.source
+    if indices.op == "iota":
+        return indices.node.attrs["start"]
+    if indices.value is not None and indices.value.size:
+        flat = indices.value.reshape(-1)
+        return int(flat[0]) if (np.diff(flat) == 1).all() else None
+    entries = as_list(indices)
+    return entries[0] if entries and len(entries) == 1 else None
+
+
+def _range_within(indices: Tensor, axis: int, length: Dim) -> Mark | None:
+    lengths, start = indices.graph.lengths, _first_of_range(indices)
+    count = dims.product(indices.shape)
+    if isinstance(start, int) and start < 0:
+        start = start + length
+    if start is None or not (lengths.nonnegative(start) and lengths.ordered(start + count, length)):
+        return None
+    return window(axis, start, start + count)
+
+
+@spelling("Gather")
+def gather(node: Node) -> Result:
+    x, indices = node.operands
+    axis = node.attrs.get("axis", 0) % x.rank
+    rows = _range_within(indices, axis, x.shape[axis])
+    if rows is None:
+        return None
+    return views.reshape(
+        views.slice_(x, rows), x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    )
+
+
+def _box(x: Tensor, indices: Tensor) -> list[Mark] | None:
+    """A window on each leading axis of x, if the index tuples list that box in order."""
+    *grid, depth = indices.shape
+    if not isinstance(depth, int) or depth > x.rank:
+        return None
+    box, varying = [], []
+    for axis in range(depth):
+        component = views.slice_(indices, window(len(grid), axis, axis + 1))
+        for other in range(len(grid)):
+            component = views.unbroadcast(component, other)
+        if (rows := _range_within(component, axis, x.shape[axis])) is None:
+            return None
+        box.append(rows)
+        varying += [other for other in range(len(grid)) if component.shape[other] != 1]
+    return box if varying == [other for other, dim in enumerate(grid) if dim != 1] else None
+
+
+@spelling("GatherND")
+def gather_nd(node: Node) -> Result:
+    x, indices = node.operands
+    box = None if node.attrs.get("batch_dims") else _box(x, indices)
+    if box is None:
+        return None
+    for rows in box:
+        x = views.slice_(x, rows)
+    return views.reshape(x, indices.shape[:-1] + x.shape[len(box) :])
+
+
+@spelling("ScatterND")
+def scatter_nd(node: Node) -> Result:
+    """Writing a box into a buffer. What it overwrites is no longer read, and is dropped."""
+    x, indices, updates = node.operands
+    box = _box(x, indices) if node.attrs.get("reduction", b"none") == b"none" else None
+    if box is None:
+        return None
+    shape = (*(rows.size for rows in box), *x.shape[len(box) :])
+    expected, found = dims.product(shape), dims.product(updates.shape)
+    if node.graph.lengths.equate(expected, found) and expected != found:
+        return None
+    result, around = views.reshape(updates, shape), [x]
+    for rows in box[:-1]:
+        around.append(views.slice_(around[-1], rows))
+    for rows, old in reversed(list(zip(box, around, strict=True))):
+        before = views.slice_(old, rows.between(0, rows.start))
+        after = views.slice_(old, rows.between(rows.stop, old.shape[rows.axis]))
+        result = views.concat([before, result, after], rows.axis)
+    return result

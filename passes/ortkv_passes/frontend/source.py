@@ -1,0 +1,235 @@
+"""The model, ready to read: weights set aside, functions inlined and the opset raised if old."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import onnx
+import onnx.inliner
+import onnxruntime
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ..core.graph import Type
+from ..core.infer import describe_type
+from ..core.weights import Weight
+from ..errors import CompileError
+from ..limits import MAX_NESTING, MAX_NODES
+from .model_file import WeightReader, read_model
+from .protos import all_nodes, live_nodes, op_name, subgraphs
+
+# From here on Reshape can make an empty tensor, and Softmax has its present meaning.
+LOWEST_OPSET = 14
+
+
+@dataclass
+class Source:
+    proto: ModelProto  # without its initializers, which are in `weights`
+    weights: dict[str, Weight]
+    custom_ops: Sequence[str] = ()
+    options: onnxruntime.SessionOptions | None = None
+    foreign_types: dict[str, Type] = field(default_factory=dict)
+
+    @cached_property
+    def nodes(self) -> list[NodeProto]:
+        return live_nodes(self.proto.graph)
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {opset.domain: opset.version for opset in self.proto.opset_import}
+
+    def open(self, model: bytes | str) -> onnxruntime.InferenceSession:
+        """A session that knows the user's own operators."""
+        options = self.options
+        if options is None:
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level = 4
+            for library in self.custom_ops:
+                options.register_custom_ops_library(os.fspath(library))
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def without_large_weights(self) -> ModelProto:
+        """For tools that need types and shapes but no data: large weights become inputs."""
+        model = ModelProto()
+        model.CopyFrom(self.proto)
+        inputs = {value.name for value in model.graph.input}
+        for name, weight in self.weights.items():
+            if weight.data.size <= 1024:
+                data = weight.data.tobytes()
+                tensor = TensorProto(
+                    name=name, data_type=weight.dtype, dims=weight.shape, raw_data=data
+                )
+                model.graph.initializer.append(tensor)
+            elif name not in inputs:
+                model.graph.input.append(
+                    helper.make_tensor_value_info(name, weight.dtype, weight.shape)
+                )
+        return model
+
+
+def load(
+    model: str | os.PathLike[str] | bytes | ModelProto,
+    custom_ops: Sequence[str] = (),
+    options: onnxruntime.SessionOptions | None = None,
+) -> Source:
+    proto, path = read_model(model)
+    _check_size(proto)
+    _name_default_domain(proto)
+    weights = _take_weights(proto, WeightReader(path))
+    # A copy frees the bytes of what was removed.
+    source = Source(ModelProto.FromString(proto.SerializeToString()), weights, custom_ops, options)
+    if source.proto.functions:
+        _transform(source, "inline the model's functions", _inline)
+    if source.opsets[""] < LOWEST_OPSET:
+        _transform(source, f"raise opset {source.opsets['']} to {LOWEST_OPSET}", _raise_opset)
+    source.foreign_types = _foreign_types(source)
+    return source
+
+
+def _check_size(proto: ModelProto) -> None:
+    """Count the nodes that inlining would give, without inlining."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Sequence[NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise CompileError(f"Functions call themselves, or nest more than {MAX_NESTING} deep.")
+        total = 0
+        for node in all_nodes(nodes):
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in sizes:
+                sizes[key] = count(functions[key].node, depth + 1)
+            total += sizes.get(key, 1)
+        return total
+
+    if (size := count(proto.graph.node, 0)) > MAX_NODES:
+        raise CompileError(
+            f"The model has {size:,} nodes once inlined; the limit is {MAX_NODES:,}."
+        )
+
+
+def _name_default_domain(proto: ModelProto) -> None:
+    versions = {"": LOWEST_OPSET}
+    versions |= {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    del proto.opset_import[:]
+    proto.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
+
+
+def _take_weights(proto: ModelProto, reader: WeightReader) -> dict[str, Weight]:
+    graph, weights, nodes = proto.graph, {}, []
+    if proto.ir_version < 4:  # these had to list their weights as inputs, and they are constant
+        stored = {tensor.name for tensor in graph.initializer}
+        inputs = [value for value in graph.input if value.name not in stored]
+        del graph.input[:]
+        graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 7)
+    for tensor in graph.initializer:
+        if tensor.data_type == TensorProto.STRING:
+            nodes.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
+        else:
+            weights[tensor.name] = reader.read(tensor)
+    for sparse in graph.sparse_initializer:
+        nodes.append(helper.make_node("Constant", [], [sparse.values.name], sparse_value=sparse))
+    for node in graph.node:
+        dense = op_name(node) == "Constant" and [a.name for a in node.attribute] == ["value"]
+        if dense and node.attribute[0].t.data_type != TensorProto.STRING:
+            weights[node.output[0]] = reader.read(node.attribute[0].t)
+        else:
+            nodes.append(node)
+    del graph.initializer[:], graph.sparse_initializer[:], graph.node[:]
+    graph.node.extend(nodes)
+    for node in all_nodes([*graph.node, *(node for f in proto.functions for node in f.node)]):
+        inner = [tensor for subgraph in subgraphs(node) for tensor in subgraph.initializer]
+        for tensor in [*inner, *(a.t for a in node.attribute if a.HasField("t"))]:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.raw_data = reader.read(tensor).data.tobytes()
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
+    return weights
+
+
+def _transform(source: Source, purpose: str, change: Callable[[ModelProto], ModelProto]) -> None:
+    try:
+        model = change(source.without_large_weights())
+    except Exception as error:  # ONNX's C++ raises several unrelated types
+        raise CompileError(f"Cannot {purpose}: {error}. Export the model again.") from error
+    for tensor in model.graph.initializer:
+        source.weights.setdefault(tensor.name, WeightReader(None).read(tensor))
+    del model.graph.initializer[:], model.graph.input[:], model.graph.output[:]
+    model.graph.input.extend(source.proto.graph.input)
+    model.graph.output.extend(source.proto.graph.output)
+    source.proto = model
+
+
+def _inline(model: ModelProto) -> ModelProto:
+    imported = {opset.domain for opset in model.opset_import}
+    for opset in (opset for function in model.functions for opset in function.opset_import):
+        if opset.domain not in imported:
+            imported.add(opset.domain)
+            model.opset_import.append(opset)
+    return onnx.inliner.inline_local_functions(model, convert_version=True)
+
+
+def _raise_opset(model: ModelProto) -> ModelProto:
+    """ONNX's converter needs sorted nodes, and forgets that Hardmax changed with Softmax."""
+    coupled = model.opset_import[0].version < 13
+    nodes = []
+    for node in live_nodes(model.graph):
+        if coupled and op_name(node) in ("Softmax", "LogSoftmax", "Hardmax"):
+            nodes += _on_flattened(node)
+        else:
+            nodes.append(node)
+    del model.graph.node[:], model.graph.value_info[:]
+    model.graph.node.extend(nodes)
+    for output in model.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    return onnx.version_converter.convert_version(model, LOWEST_OPSET)
+
+
+def _on_flattened(node: NodeProto) -> list[NodeProto]:
+    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
+    if axis == -1:
+        return [node]
+    flat, shape, result = (f"{node.output[0]} (ortkv {part})" for part in ("flat", "shape", "rows"))
+    return [
+        helper.make_node("Flatten", node.input, [flat], node.name and f"{node.name} ", axis=axis),
+        helper.make_node("Shape", node.input, [shape]),
+        helper.make_node(node.op_type, [flat], [result], node.name, axis=-1),
+        helper.make_node("Reshape", [result, shape], node.output),
+    ]
+
+
+def _foreign_types(source: Source) -> dict[str, Type]:
+    """Ask ONNX Runtime about the outputs of operators that ONNX has no schema for."""
+
+    def foreign(node: NodeProto) -> bool:
+        return not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
+
+    outer = [node for node in source.nodes if any(map(foreign, all_nodes([node])))]
+    names = [name for node in outer for name in node.output if name]
+    if not names:
+        return {}
+    model = source.without_large_weights()
+    annotated = {
+        v.name: describe_type(v.type) for v in (*model.graph.value_info, *model.graph.output)
+    }
+    del model.graph.value_info[:], model.graph.output[:]
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    try:
+        outputs = source.open(model.SerializeToString()).get_outputs()
+    except Exception as error:
+        raise CompileError(
+            f"ONNX Runtime cannot load the model: {error}\n"
+            "If it uses operators of your own, name their library with --custom-ops."
+        ) from error
+    types = {}
+    for output in outputs:
+        kind = output.type.removeprefix("tensor(").removesuffix(")").upper()
+        dtype = TensorProto.DataType.Value(kind) if kind in TensorProto.DataType.keys() else 0  # noqa: SIM118
+        shape = tuple(dim if isinstance(dim, int) else None for dim in output.shape)
+        stated = annotated.get(output.name, (0, None))[1]  # believed for its rank only
+        types[output.name] = Type(dtype, shape or (stated and (None,) * len(stated)))
+    return types

@@ -1,0 +1,97 @@
+"""The compiler, as a list of passes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from .backend.bundle import BundleWriter
+from .core.topology import Topology
+from .errors import CompileError
+from .frontend.boundary import boundaries
+from .frontend.read import read
+from .frontend.roles import assign_roles, checked_sample
+from .frontend.source import Source, load
+from .program import Boundary, Feeds, Input, Program
+from .steps.attention import recognise_attention
+from .steps.chunking import prove_chunking
+from .steps.cost import Costs
+from .steps.cut import Cut, route_anchor_lengths
+from .steps.grow import close_loop
+from .steps.nonempty import guard_nonempty
+from .steps.prune import prune
+from .steps.separate import separate
+
+Model = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+def compile_model(
+    model: Model,
+    folder: Path,
+    *,
+    query: Mapping[str, int | None] | None = None,
+    split: Mapping[str, int] | None = None,
+    grow: Mapping[str, int] | None = None,
+    sample: Mapping[str, np.ndarray] | None = None,
+    anchors: int | None = None,
+    target: str = "onnxruntime",
+    custom_ops: Sequence[str] = (),
+    session_options: onnxruntime.SessionOptions | None = None,
+) -> dict[str, Any]:
+    """Write a bundle's graphs and weights into an empty folder, and return its manifest."""
+    source = load(model, custom_ops, session_options)
+    inputs = assign_roles(source, {"query": query or {}, "split": split or {}, "grow": grow or {}})
+    if all(spec.role == "anchor" for spec in inputs):
+        names = ", ".join(repr(spec.name) for spec in inputs[:20])
+        raise CompileError(
+            f"Say which inputs change between calls: query, split or grow. The inputs are {names}."
+        )
+    feeds = None if sample is None else checked_sample(source, inputs, sample)
+
+    program = separated(source, inputs, feeds, anchors)  # normalise, recognise attention, sink
+    program.replace_roots(prune(program.roots))
+    prove_chunking(program)
+    cut = Cut()
+    if program.mode == "grow":
+        close_loop(program, cut)
+    guard_nonempty(program)
+    route_anchor_lengths(program, cut)
+    return BundleWriter(program, cut, folder, target).write()  # cut, lower, schedule, route
+
+
+def separated(
+    source: Source, inputs: list[Input], sample: Feeds | None, anchors: int | None
+) -> Program:
+    """The program with anchors and queries apart. A split is tried at each likely boundary."""
+
+    def attempt(boundary: Boundary) -> Program:
+        program = read(source, inputs, sample, boundary, anchors)
+        recognise_attention(program)
+        separate(program)
+        return program
+
+    if all(spec.role != "split" for spec in inputs):
+        return attempt(None)
+    programs, failures = [], []
+    for boundary in boundaries(source, inputs, sample, anchors):
+        try:
+            programs.append(attempt(boundary))
+        except CompileError as error:
+            failures.append(error)
+    if not programs:
+        raise failures[0]
+    return max(programs, key=_merit)
+
+
+def _merit(program: Program) -> tuple[float, int]:
+    """The anchors' share of the work, with as many queries as anchors where the graph allows."""
+    costs = Costs({}, program.boundary if isinstance(program.boundary, int) else 1024)
+    nodes = Topology(part.tensor for output in program.outputs for part in output.parts).nodes
+    cached = costs.flops(node for node in nodes if not node.outputs[0].on_queries)
+    return round(cached / max(costs.flops(nodes), 1), 1), -len(program.stops)

@@ -1,0 +1,100 @@
+"""Gathers, scatters, and the forms of Slice and Pad that are not respelled."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..core.constants import as_list, as_static
+from ..core.graph import Node
+from .registry import Axes, all_but, rule
+
+
+def _index_labels(count: int) -> list[Hashable | None]:
+    return [("index", axis) for axis in range(count)]
+
+
+@rule("Gather")
+def gather(node: Node) -> Axes:
+    data, indices = node.operand(0), node.operand(1)
+    axis = node.attrs.get("axis", 0) % data.rank
+    labels, picked = all_but(data.rank, [axis]), _index_labels(indices.rank)
+    return Axes([labels, picked], [[*labels[:axis], *picked, *labels[axis + 1 :]]])
+
+
+@rule("GatherElements")
+def gather_elements(node: Node) -> Axes:
+    data, indices = node.operand(0), node.operand(1)
+    axis = node.attrs.get("axis", 0) % data.rank
+    # Indices may be shorter than the data, and then read a row by its position.
+    unequal = [a for a in range(data.rank) if a != axis and data.shape[a] != indices.shape[a]]
+    picked = all_but(data.rank, unequal)
+    return Axes([all_but(data.rank, [axis, *unequal]), picked], [picked])
+
+
+@rule("GatherND")
+def gather_nd(node: Node) -> Axes | None:
+    data, indices = node.operand(0), node.operand(1)
+    batch, depth = node.attrs.get("batch_dims", 0), indices.shape[-1]
+    if not isinstance(depth, int):
+        return None
+    labels = all_but(data.rank, range(batch, batch + depth))
+    picked = [*labels[:batch], *_index_labels(indices.rank - 1 - batch)]
+    return Axes([labels, [*picked, None]], [[*picked, *labels[batch + depth :]]])
+
+
+@rule("ScatterElements")
+def scatter_elements(node: Node) -> Axes:
+    data, indices = node.operand(0), node.operand(1)
+    unequal = [axis for axis in range(data.rank) if data.shape[axis] != indices.shape[axis]]
+    labels = all_but(data.rank, [node.attrs.get("axis", 0), *unequal])
+    return Axes([labels] * 3, [labels])
+
+
+@rule("ScatterND")
+def scatter_nd(node: Node) -> Axes | None:
+    data, indices = node.operand(0), node.operand(1)
+    if not isinstance(depth := indices.shape[-1], int):
+        return None
+    labels = all_but(data.rank, range(depth))
+    return Axes([labels, [], [*[None] * (indices.rank - 1), *labels[depth:]]], [labels])
+
+
+@rule("OneHot")
+def one_hot(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [])
+    axis = node.attrs.get("axis", -1) % (len(labels) + 1)
+    return Axes([labels], [[*labels[:axis], None, *labels[axis:]]])
+
+
+@rule("Slice")
+def strided_slice(node: Node) -> Axes | None:
+    count = node.operand(1).shape[0]
+    default = range(count) if isinstance(count, int) else None
+    axes = as_static(node.optional(3)) if node.optional(3) else default
+    if axes is None:
+        return None
+    labels = all_but(node.operand(0).rank, axes)
+    return Axes([labels], [labels])
+
+
+@rule("Split")
+def split(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [node.attrs.get("axis", 0)])
+    return Axes([labels], [labels] * node.output_count)
+
+
+@rule("Pad")
+def pad(node: Node) -> Axes | None:
+    rank, pads = node.operand(0).rank, as_list(node.operand(1))
+    axes = as_static(node.optional(3)) if node.optional(3) else range(rank)
+    if axes is None:
+        return None
+    changed = [a for i, a in enumerate(axes) if pads is None or pads[i :: len(axes)] != [0, 0]]
+    labels = all_but(rank, changed)
+    return Axes([labels], [labels])
+
+
+@rule("Trilu")
+def triangle(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [-1, -2])
+    return Axes([labels], [labels])

@@ -1,0 +1,133 @@
+"""Matrix products, and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..core import dims
+from ..core.graph import Node, Tensor
+from .registry import Axes, Labels, aligned, all_but, rule
+
+
+def _product(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
+    batch = list(range(max(a.rank, b.rank, 2) - 2))
+    left = [*batch[len(batch) + 2 - a.rank :], "m", "k"] if a.rank > 1 else ["k"]
+    right = [*batch[len(batch) + 2 - b.rank :], "k", "n"] if b.rank > 1 else ["k"]
+    return left, right, [*batch, *["m"] * (a.rank > 1), *["n"] * (b.rank > 1)]
+
+
+@rule("MatMul")
+def matmul(node: Node) -> Axes:
+    left, right, result = _product(node.operand(0), node.operand(1))
+    return Axes([left, right], [result], broadcasts=True, mutual=True)
+
+
+@rule("MatMulInteger QLinearMatMul com.microsoft::MatMulIntegerToFloat")
+def quantized_matmul(node: Node) -> Axes | None:
+    """Row-wise in the left operand, where that has one scale and zero point."""
+    right_index, own = {"MatMulInteger": (1, [2]), "QLinearMatMul": (3, [1, 2, 6, 7])}.get(
+        node.op, (1, [2, 4])
+    )
+    a, b = node.operand(0), node.operand(right_index)
+    if b.rank != 2 or any((t := node.optional(i)) and dims.product(t.shape) != 1 for i in own):
+        return None
+    labels = all_but(a.rank, [-1])
+    return Axes([labels], [labels])
+
+
+@rule("com.microsoft::MatMulNBits")
+def packed_matmul(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [-1])
+    return Axes([labels], [labels])
+
+
+@rule("com.microsoft::FusedMatMul")
+def fused_matmul(node: Node) -> Axes | None:
+    a, b = node.operand(0), node.operand(1)
+    if node.attrs.get("transBatchA") or node.attrs.get("transBatchB") or min(a.rank, b.rank) < 2:
+        return None
+    left, right, result = _product(a, b)
+    return Axes([_flipped(node, "transA", left), _flipped(node, "transB", right)], [result], True)
+
+
+def _flipped(node: Node, attribute: str, labels: Labels) -> Labels:
+    return [*labels[:-2], labels[-1], labels[-2]] if node.attrs.get(attribute) else labels
+
+
+@rule("Gemm")
+def gemm(node: Node) -> Axes:
+    operands = [_flipped(node, "transA", "mk"), _flipped(node, "transB", "kn")]
+    return Axes([*operands, *aligned(node, "mn", 2)], ["mn"], broadcasts=True)
+
+
+@rule("Einsum")
+def einsum(node: Node) -> Axes | None:
+    left, arrow, right = node.attrs["equation"].decode().replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(node.inputs):
+        return None
+    spans = [
+        t.rank - len(term.replace("...", "")) for term, t in zip(terms, node.operands, strict=True)
+    ]
+    width = max(spans)
+
+    def labels(term: str, span: int) -> list[Hashable]:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(width - span, width) if dots else ()), *after]
+
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    inputs = [labels(term, span) for term, span in zip(terms, spans, strict=True)]
+    diagonal = {label for term in inputs for label in term if term.count(label) > 1}
+    *inputs_kept, result = [
+        [None if label in diagonal else label for label in term]
+        for term in [*inputs, labels(right, width)]
+    ]
+    return Axes(inputs_kept, [result], broadcasts=True)
+
+
+@rule("Det")
+def determinant(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [-1, -2])
+    return Axes([labels], [labels[:-2]])
+
+
+@rule("attention")
+def attention(node: Node) -> Axes:
+    """Ours: queries, keys, values and a bias, each `[batch, heads, rows, columns]`."""
+    queries, keys = node.operand(0), node.operand(1)
+    head = "head" if keys.shape[1] in (1, queries.shape[1]) else None
+    inputs = [["batch", head, "row", "width"], ["batch", head, "key", "width"]]
+    inputs += [["batch", head, "key", None], ["batch", head, "row", "key"]]
+    return Axes(inputs, [["batch", head, "row", None]], broadcasts=True)
+
+
+@rule("Attention")
+def standard_attention(node: Node) -> Axes | None:
+    """What could not be respelled as our attention: soft caps, for one."""
+    queries, mask = node.operand(0), node.optional(3)
+    if node.output_count > 1 or any(node.inputs[4:]):
+        return None
+    row = None if node.attrs.get("is_causal") or mask else "row"
+    labels = ["batch", None, row, None] if queries.rank == 4 else ["batch", row, None]
+    others = ["batch", *[None] * (queries.rank - 1)]
+    masks = aligned(node, ["batch", None, None, None], 3)
+    return Axes([labels, others, others, *masks], [labels], broadcasts=True)
+
+
+@rule("com.microsoft::MultiHeadAttention")
+def multi_head_attention(node: Node) -> Axes | None:
+    plain = all((tensor := node.optional(index)) and tensor.rank == 3 for index in range(3))
+    if not plain or node.output_count > 1 or any(node.inputs[4:]):
+        return None
+    labels = ["batch", None if node.attrs.get("unidirectional") else "row", None]
+    return Axes([labels, ["batch", None, None], ["batch", None, None]], [labels])
+
+
+@rule("RotaryEmbedding")
+def rotary_embedding(node: Node) -> Axes:
+    four = node.operand(0).rank == 4
+    labels = ["batch", "head", "row", None] if four else ["batch", "row", None]
+    if node.optional(3):
+        return Axes([labels, [], [], ["batch", "row"]], [labels])
+    return Axes([labels, ["batch", "row", None], ["batch", "row", None]], [labels])

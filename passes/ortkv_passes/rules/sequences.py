@@ -1,0 +1,38 @@
+"""Recurrent and signal operators, which are row-wise in their batch."""
+
+from __future__ import annotations
+
+from ..core.constants import as_static
+from ..core.graph import Node
+from .registry import Axes, all_but, rule
+
+
+@rule("GRU LSTM RNN")
+def recurrent(node: Node) -> Axes | None:
+    if node.attrs.get("layout"):
+        return None
+    state = [None, "batch", None]
+    outputs = [[None, *state], state, state][: node.output_count]
+    return Axes([state, [], [], [], ["batch"], state, state], outputs)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [node.attrs.get("time_axis", 0)])
+    return Axes([labels, [node.attrs.get("batch_axis", 1)]], [labels])
+
+
+@rule("DFT")
+def fourier(node: Node) -> Axes | None:
+    default = (node.attrs.get("axis", 1 if node.graph.opset < 20 else -2),)
+    axes = as_static(node.optional(2)) if node.optional(2) else default
+    if axes is None:
+        return None
+    labels = all_but(node.operand(0).rank, [*axes, -1])
+    return Axes([labels], [labels])
+
+
+@rule("STFT")
+def short_time_fourier(node: Node) -> Axes:
+    signal = ["batch", *[None] * (node.operand(0).rank - 1)]
+    return Axes([signal], [["batch", None, None, None]])

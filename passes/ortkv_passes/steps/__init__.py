@@ -1,0 +1,1 @@
+"""The passes. `pipeline.py` lists them in order."""

@@ -1,0 +1,167 @@
+"""Assume, cache and check: guesses that keep the anchors' rows independent of the queries.
+
+Each guess comes with a guard, so a wrong one costs an error and never a wrong answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+
+from ..core import dims, views
+from ..core.build import cast, op, remake
+from ..core.constants import integers
+from ..core.graph import BOOL, INT32, INT64, Node, Tensor
+from ..core.lengths import QUERIES, RANDOM
+from ..core.rewrite import Rewrite
+from ..core.topology import Topology
+from ..errors import ShapeError
+from ..program import Guard, Program
+from ..rules.reductions import reduced_axes
+from .masks import hides
+
+_EXTREMES = {"ReduceMin": "GreaterOrEqual", "ReduceMax": "LessOrEqual"}
+_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+
+
+class Assumptions:
+    def __init__(self, program: Program, refuted: Callable[[Hashable], bool]) -> None:
+        self._program, self._refuted = program, refuted
+        self._lengths = program.graph.lengths
+        self._no_queries = {
+            atom: 0 for atom in self._lengths.of_inputs if self._varies_with_queries(dims.of(atom))
+        }
+        self._without_queries: dict[Tensor, Tensor | None] = {}
+        self._can_settle: dict[Tensor, bool] = {}
+        self._frozen: dict[Tensor, Tensor] = {}
+        self.settled: dict[Tensor, Tensor] = {}
+        self.guards: list[Guard] = []
+
+    def _varies_with_queries(self, dim: dims.Dim) -> bool:
+        return bool(self._lengths.varies(dim) & QUERIES)
+
+    def hidden(self, block: Tensor, guess: Hashable | None) -> bool:
+        """Whether a block of a mask hides its keys: by proof, or else as the guess named."""
+        holds, certain = hides(block)
+        if holds.value is not None and not holds.value.all():
+            return False
+        if holds.fill is None and (guess is None or self._refuted(guess)):
+            return False
+        if holds.fill is not None and not holds.fill:
+            return False
+        text = "the mask hides the queries" + " from earlier rows" * (self._program.mode == "grow")
+        self.guards.append(Guard(holds, block.graph.origin, text, guess, certain))
+        return True
+
+    def settle(self, tensors: Sequence[Tensor], for_old_rows: bool) -> list[Tensor] | None:
+        """The same tensors from anchors alone, if discrete values are all that ties them to queries.
+
+        Those are taken to be what they would be with no queries. `for_old_rows` says that the
+        result matters only once there are old rows.
+        """
+        undecided = Topology(tensors, lambda t: not t.on_queries or t in self._can_settle)
+        for node in undecided.nodes:
+            follows = self._follows_operands(node)
+            for output in node.outputs:
+                if not follows and (frozen := self._freeze(output)):
+                    self._frozen[output] = frozen
+                self._can_settle[output] = follows or output in self._frozen
+        if not all(not tensor.on_queries or self._can_settle[tensor] for tensor in tensors):
+            return None
+        origin = tensors[0].graph.origin
+        cone = Topology(
+            tensors, lambda t: not t.on_queries or t in self._frozen or t in self.settled
+        )
+        rewrite = Rewrite()
+        for tensor in cone.given:
+            rewrite.tensors[tensor] = self.settled.get(tensor) or self._frozen.get(tensor, tensor)
+            if tensor in self._frozen and tensor not in self.settled:
+                self._guard_frozen(tensor, for_old_rows)
+        results = rewrite.run(tensors)
+        if self._program.mode != "grow":  # there, a first step must see the true values
+            self.settled |= {old: new for old, new in rewrite.tensors.items() if old is not new}
+        tensors[0].graph.origin = origin
+        return results
+
+    def _follows_operands(self, node: Node) -> bool:
+        own = any(self._varies_with_queries(dims.of(atom)) for atom in node.atoms)
+        if own or node.op == "input" or "_random" in node.attrs:
+            return False
+        return all(not tensor.on_queries or self._can_settle[tensor] for tensor in node.operands)
+
+    def _freeze(self, x: Tensor) -> Tensor | None:
+        integral = x.dtype in (INT32, INT64) and (x.op in _EXTREMES or x.op in _LOOKUPS)
+        if not (x.dtype == BOOL or integral) or x.known_shape is None or x.varies & RANDOM:
+            return None
+        if any(map(self._varies_with_queries, x.shape)) or self._refuted(_guess(x)):
+            return None
+        # A test of the number of queries alone would fail sooner or later: it changes every call.
+        counts_only = all(
+            x.varies & spec.queries.varies != spec.queries.varies
+            for spec in self._program.inputs
+            if spec.queries
+        )
+        if counts_only and self._program.mode == "query":
+            return None
+        frozen = self._drop_queries(x)
+        return frozen if frozen is not None and frozen.known_shape == x.shape else None
+
+    def _drop_queries(self, x: Tensor) -> Tensor | None:
+        """x as it would be if the Concats that join queries to anchors had no queries to join."""
+        known = self._without_queries
+        for node in Topology([x], lambda t: not t.on_queries or t in known).nodes:
+            outputs: Sequence[Tensor | None] = [None] * node.output_count
+            with suppress(ShapeError, ArithmeticError):
+                outputs = self._remake_without_queries(node) or outputs
+            known.update(zip(node.outputs, outputs, strict=True))
+        return known[x]
+
+    def _remake_without_queries(self, node: Node) -> Sequence[Tensor] | None:
+        given = [self._without_queries[t] if t and t.on_queries else t for t in node.inputs]
+        if node.op == "concat" and any(
+            not part.on_queries and part.varies for part in node.operands
+        ):
+            return remake(node, given, self._no_queries)
+        if node.op == "input" or any(
+            old and not new for old, new in zip(node.inputs, given, strict=True)
+        ):
+            return None
+        if node.op in ("reshape", "slice") and (source := given[0]) and source.known_shape:
+            # A fixed-length export has the joined length written into these.
+            expected = [dims.substitute(dim, self._no_queries) for dim in node.operand(0).shape]
+            axes = [node.attrs["window"].axis] if node.op == "slice" else range(source.rank)
+            if any(source.shape[axis] != expected[axis] for axis in axes):
+                return None
+        outputs = remake(node, given, self._no_queries)
+        return None if outputs[0].on_queries else outputs
+
+    def _guard_frozen(self, x: Tensor, for_old_rows: bool) -> None:
+        graph, frozen = x.graph, self._frozen[x]
+        graph.origin = x.node.origin
+        for holds in _unmoved_extreme(x, frozen) or [op("Equal", x, frozen)]:
+            if for_old_rows:
+                first_step = op("Equal", integers(graph, self._program.rows[0]), integers(graph, 0))
+                holds = op("Or", holds, first_step)
+            text = "the queries leave its result as it is for the anchors alone"
+            self.guards.append(Guard(holds, x.node.origin, text, _guess(x)))
+
+
+def _guess(x: Tensor) -> Hashable:
+    return "frozen", x.node.origin
+
+
+def _unmoved_extreme(x: Tensor, frozen: Tensor) -> list[Tensor] | None:
+    """For a minimum or maximum over all rows, a check of each query row that reads no anchor."""
+    if x.op not in _EXTREMES or x.source.op != "concat":
+        return None
+    joined, axes = x.source, reduced_axes(x.node)
+    if (
+        axes is None
+        or joined.node.attrs["axis"] not in axes
+        or any(p.joined for p in joined.node.operands)
+    ):
+        return None
+    kept = [1 if axis in axes else dim for axis, dim in enumerate(joined.shape)]
+    limit = cast(views.reshape(frozen, kept), INT64)
+    parts = [part for part in joined.node.operands if part.on_queries]
+    return [op(_EXTREMES[x.op], cast(part, INT64), limit) for part in parts]

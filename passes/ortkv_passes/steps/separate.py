@@ -1,0 +1,126 @@
+"""Separate anchors from queries: sink, probe the guesses made, and sink again without bad ones."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..backend.probe import probe
+from ..core import dims
+from ..core.graph import Tensor
+from ..core.lengths import OLD_ROWS, QUERIES
+from ..core.marks import Mark, window
+from ..core.topology import Topology
+from ..errors import CompileError
+from ..limits import MAX_ROUNDS
+from ..program import Guard, Output, Part, Program
+from .cost import is_product
+from .sink import Sinker, cuts
+
+
+def separate(program: Program) -> None:
+    refuted: set[Hashable] = set()
+    for remaining in reversed(range(MAX_ROUNDS)):
+        sinker = Sinker(program, refuted.__contains__ if remaining else lambda guess: True)
+        wholes = sinker.run([output.named for output in program.outputs])
+        outputs = [
+            _divided(program, sinker, output.name, whole)
+            for output, whole in zip(program.outputs, wholes, strict=True)
+        ]
+        failed, doubted = probe(program, sinker.assumptions.guards)
+        if not failed:
+            break
+        refuted.update(guard.guess for guard in failed)
+    program.outputs, program.grown = outputs, sinker.grown
+    program.guards += _distinct(sinker.assumptions.guards)
+    if doubted:
+        program.notes.append(
+            f"The mask at {doubted[0].origin} hides with a finite value, not -inf or the type's "
+            "minimum. It is assumed that no score is large enough to outweigh it."
+        )
+    live = Topology(part.tensor for output in outputs for part in output.parts)
+    stops = {
+        sinker.stops[node].origin: sinker.stops[node]
+        for node in reversed(live.nodes)
+        if node in sinker.stops
+    }
+    program.stops = sorted(stops.values())
+    if program.mode == "grow":
+        _require_causal(program, live)
+        for output in outputs:
+            output.parts = [part for part in output.parts if not part.anchor_rows]
+
+
+def _distinct(guards: list[Guard]) -> list[Guard]:
+    unproven = [guard for guard in guards if not _always(guard.holds)]
+    return list({guard.holds: guard for guard in reversed(unproven)}.values())[::-1]
+
+
+def _always(holds: Tensor) -> bool:
+    known = holds.fill if holds.fill is not None else holds.value
+    return known is not None and bool(known.all())
+
+
+def _divided(program: Program, sinker: Sinker, name: str, whole: Tensor) -> Output:
+    """An output along a split or growing axis, as its old rows and its new ones."""
+    new = _new_rows(program, whole)
+    if new is None:
+        return Output.whole(name, whole)
+    old = sinker.take(whole, new.between(0, new.start))
+    if old.on_queries and program.mode == "grow":
+        old = (sinker.assumptions.settle([old], for_old_rows=True) or [old])[0]
+    parts = [Part(old, anchor_rows=True), Part(sinker.take(whole, new))]
+    return Output(name, parts[1].tensor, parts, new.axis if new.outer == 1 else None)
+
+
+def _new_rows(program: Program, x: Tensor) -> Mark | None:
+    if program.mode == "query" or x.known_shape is None or not x.on_queries:
+        return None
+    old, new = program.rows
+    for cut in cuts(x):
+        last = cut.windows()[-1]
+        if last.size == new and (cut.outer == 1 or program.mode == "grow"):
+            return last
+    own = next(spec.axis for spec in program.inputs if spec.role == program.mode)
+    for axis in sorted(range(x.rank), key=lambda axis: axis != own):
+        before = x.shape[axis] - old - new
+        symbolic = not isinstance(old + new, int)
+        if before == 0 or (
+            symbolic
+            and not x.graph.lengths.varies(before) & (QUERIES | OLD_ROWS)
+            and dims.nonnegative(before)
+        ):
+            return window(axis, before + old, x.shape[axis])
+    return None
+
+
+def _require_causal(program: Program, live: Topology) -> None:
+    old = set(dims.leaves(program.rows[0]))
+    offenders = [
+        part.tensor
+        for output in program.outputs
+        for part in output.parts
+        if part.anchor_rows
+        and part.tensor.on_queries
+        and not _has_new_columns(program, part.tensor)
+    ]
+    for node in live.nodes:
+        if is_product(node) and (node.op == "attention" or not node.operand(1).varies):
+            result = node.outputs[0]
+            if result.on_queries and old & set(dims.leaves(dims.product(result.known_shape or ()))):
+                offenders.append(result)
+    if not offenders:
+        return
+    origins = {node.origin for node in Topology(offenders).nodes}
+    stops = [stop for stop in program.stops if stop.origin in origins]
+    where = f"{stops[0].origin}: {stops[0].reason}" if stops else f"{offenders[0].node.origin}"
+    growing = ", ".join(repr(spec.name) for spec in program.inputs if spec.role == "grow")
+    raise CompileError(
+        f"The model is not causal along {growing}, so its cache cannot grow: earlier rows depend "
+        f"on later ones at {where}.\nIf another input has that axis (a mask, positions), "
+        "name it with --grow too. Otherwise try --split or --query."
+    )
+
+
+def _has_new_columns(program: Program, x: Tensor) -> bool:
+    """An attention map's old rows have a column for each new row, causal or not."""
+    return bool(set(dims.leaves(program.rows[1])) & set(dims.leaves(dims.product(x.shape))))
