@@ -118,6 +118,8 @@ class Speller:
     def _repeat(self, name: str, result: Tensor) -> str:
         axis, outer, count = (result.node.attrs[key] for key in ("axis", "outer", "count"))
         source = spread = result.source.shape
+        if count == 0:  # ONNX Runtime removes an Expand whose constant shape has nothing above 1
+            return self.node("Slice", name, *map(self.constant, ([0], [0], [axis])))
         if source[axis] != 1:
             inner = dims.exact(source[axis], outer)
             spread, axis = (*source[:axis], outer, 1, inner, *source[axis + 1 :]), axis + 1

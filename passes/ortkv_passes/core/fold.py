@@ -140,6 +140,10 @@ def _evaluate(node: Node, arrays: list[np.ndarray], dtype: int) -> np.ndarray | 
         axis, indices = node.attrs.get("axis", 0), arrays[1].astype(np.int64)
         inside = (-first.shape[axis] <= indices) & (indices < first.shape[axis])
         return np.array(np.take(first, indices, axis), object) if inside.all() else None
+    if node.op == "Slice" and len(arrays) == 5 and dims.static(np.concatenate(arrays[1:])):
+        for start, stop, axis, step in zip(*arrays[1:], strict=True):
+            first = first[(slice(None),) * (axis % first.ndim) + (slice(start, stop, step),)]
+        return first
     if node.op in ("ReduceProd", "ReduceSum") and first.ndim == 1 and node.axes:
         combine = operator.mul if node.op == "ReduceProd" else operator.add
         return np.array(reduce(combine, first), object) if node.axes.inputs[0][0] is None else None

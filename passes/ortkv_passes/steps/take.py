@@ -1,4 +1,4 @@
-"""Taking a window of a tensor that has no tiles, by computing only that window.
+"""Taking a window of a tensor by computing only that window.
 
 Positions and masks are programs over the total length. The anchors' window of such a program
 often does not depend on the queries at all, but only once the slice is moved to its start.
@@ -43,7 +43,7 @@ class Taker:
 
 
 def _worth_recomputing(x: Tensor) -> bool:
-    if x.joined or x.value is not None or x.varies == ANCHORS or x.node.output_count > 1:
+    if x.value is not None or x.varies == ANCHORS or x.node.output_count > 1:
         return False
     # A product with few columns is cheap: rotary angles are one.
     return not is_product(x.node) or (x.op == "MatMul" and x.source.shape[-1:] == (1,))
