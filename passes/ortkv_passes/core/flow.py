@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from .build import carriers, remake, row_labels
-from .dims import Atom, Dim, substitute
+from .dims import Atom, Dim, divide, exact, substitute
 from .graph import Node, Tensor
 from .marks import Mark, refold, with_length
-from .views import reshape
+from .views import repeat, repeat_mark, reshape
 
 _ALONG_ONE_AXIS = ("slice", "concat", "repeat")
 
@@ -25,6 +25,9 @@ def forward(node: Node, index: int, mark: Mark) -> list[Mark] | None:
         return [moved] if moved else None
     if node.op == "transpose":
         return [mark.on(node.attrs["perm"].index(mark.axis))]
+    if node.op == "repeat" and mark.axis == own_axis(node):
+        moved = _through_copies(node, mark, 1, node.attrs["count"])
+        return [moved] if moved else None
     if node.op in _ALONG_ONE_AXIS:
         return None if mark.axis == own_axis(node) else [mark]
     labels = node.axes.of_input(index) if node.axes else ()
@@ -47,6 +50,9 @@ def backward(tensor: Tensor, mark: Mark) -> list[Mark | None] | None:
         return [moved] if moved else None
     if node.op == "transpose":
         return [mark.on(node.attrs["perm"][mark.axis])]
+    if node.op == "repeat" and mark.axis == own_axis(node):
+        moved = _through_copies(node, mark, node.attrs["count"], 1)
+        return [moved] if moved else None
     if node.op in _ALONG_ONE_AXIS:
         aligned = all(part.shape[mark.axis] == length for part in node.operands)
         return [mark] * len(node.inputs) if aligned and mark.axis != own_axis(node) else None
@@ -64,6 +70,15 @@ def backward(tensor: Tensor, mark: Mark) -> list[Mark | None] | None:
     return marks
 
 
+def _through_copies(node: Node, mark: Mark, before: Dim, after: Dim) -> Mark | None:
+    """A repeat is row-wise along its own axis if it repeats each row in place."""
+    period = repeat_mark(node.outputs[0]).start
+    periods = [divide(offset, period * before) for offset in mark.offsets]
+    if divide(node.attrs["outer"], mark.outer) is None or None in periods:
+        return None
+    return mark._replace(offsets=tuple(n * period * after for n in periods if n is not None))
+
+
 def restricted(
     node: Node,
     inputs: Sequence[Tensor | None],
@@ -74,4 +89,7 @@ def restricted(
     if node.op == "reshape" and inputs[0] is not None:
         shape = with_length(node.outputs[0].shape, window.axis, window.outer * window.size)
         return (reshape(inputs[0], [substitute(dim, values or {}) for dim in shape]),)
+    if node.op == "repeat" and window.axis == own_axis(node) and inputs[0] is not None:
+        period, count = (substitute(d, values or {}) for d in (repeat_mark(node.outputs[0]).start, node.attrs["count"]))
+        return (repeat(inputs[0], window.axis, exact(inputs[0].shape[window.axis], period), count),)
     return remake(node, inputs, values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import TYPE_CHECKING
 
 from ..errors import ShapeError
@@ -41,6 +42,7 @@ class Lengths:
         self.sources: dict[Atom, tuple[Tensor, int | None]] = {}
         self._varies: dict[Atom, int] = {}
         self.of_inputs: list[Atom] = []
+        self.labels: dict[Atom, str] = {}  # the exporter's symbols: a hint, never a proof
         # Proofs may assume that each of these sums is at least 1. Those used become guards.
         self.presumed_nonempty: list[tuple[Atom, ...]] = []
         self.used_nonempty: dict[tuple[Atom, ...], None] = {}
@@ -112,6 +114,17 @@ class Lengths:
         if self.may_tie(a, b) and self._tie(a, b):
             return self._steadier(a, b)
         return dims.broadcast(a, b)
+
+    def quotient(self, a: Dim, b: Dim) -> Dim:
+        """Of a reshape's -1. It may be exact only because two inputs have one batch size."""
+        if dims.divide(a, b) is None:
+            for above, below in product(dims.leaves(a), dims.leaves(b)):
+                same = {below: dims.of(above)}
+                exact = dims.divide(dims.substitute(a, same), dims.substitute(b, same))
+                if exact is not None and self.labels.get(above, 0) == self.labels.get(below, 1):
+                    if self.may_tie(*(pair := (dims.of(above), dims.of(below)))) and self._tie(*pair):
+                        return exact
+        return self.resolve(dims.floor_divide(a, b))
 
     def _steadier(self, a: Dim, b: Dim) -> Dim:
         return min(a, b, key=lambda dim: (self.varies(dim), len(repr(dim))))

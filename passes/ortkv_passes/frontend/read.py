@@ -55,7 +55,6 @@ class _Inputs:
 
     def __init__(self, program: Program) -> None:
         self._program, self._lengths = program, program.graph.lengths
-        self._symbols: dict[Atom, str | None] = {}
         self._types = {v.name: describe_type(v.type)[2] for v in program.source.proto.graph.input}
 
     def declare(self) -> dict[str, Tensor]:
@@ -74,7 +73,8 @@ class _Inputs:
     def _atom(self, spec: Input, axis: int, suffix: str = "") -> Atom:
         atom = Atom(f"{spec.name}[{axis}]{suffix}")
         symbol = spec.declared[axis] if spec.declared else None
-        self._symbols[atom] = symbol if isinstance(symbol, str) and not suffix else None
+        if isinstance(symbol, str) and not suffix:
+            self._lengths.labels[atom] = symbol
         self._lengths.of_inputs.append(atom)
         if self._program.sample and spec.name in self._program.sample and not suffix:
             self._program.sample_lengths[atom] = self._program.sample[spec.name].shape[axis]
@@ -134,7 +134,7 @@ class _Inputs:
                 self._lengths.declare(new, spec.queries, axis, lengths)
             tensors[spec.name] = views.concat([spec.anchors, spec.queries], axis)
             for other, atom in atoms.items():  # rows that are cut together are batched together
-                label = (other, self._symbols[atom])
+                label = (other, self._lengths.labels.get(atom))
                 if label[1] and batches.setdefault(label, shape[other]) != shape[other]:
                     self._lengths.equate(batches[label], shape[other])
         # A growing cache is proven by letting a step have no rows, so only the sum is nonempty.
@@ -169,4 +169,4 @@ class _Inputs:
         if first is None or second is None or first.args or second.args:
             return True
         one_side = len({bool(self._lengths.varies(dim) & QUERIES) for dim in (a, b)}) == 1
-        return one_side or self._symbols.get(first) == self._symbols.get(second)
+        return one_side or self._lengths.labels.get(first) == self._lengths.labels.get(second)

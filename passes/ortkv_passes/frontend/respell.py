@@ -92,7 +92,7 @@ def reshape(node: Node) -> Result:
         rest = dims.product(dim for dim in target if dim != -1)
         if rest == 0:
             return None
-        quotient = node.graph.lengths.resolve(dims.floor_divide(dims.product(x.shape), rest))
+        quotient = node.graph.lengths.quotient(dims.product(x.shape), rest)
         target[target.index(-1)] = quotient
     elif x.known_shape is not None:
         node.graph.lengths.equate(dims.product(x.shape), dims.product(target))

@@ -89,7 +89,7 @@ def _follow(proof: Proof, node: Node) -> None:
             one = dims.exact(mark.stop, proof.counts[counted[0]])
             proof.marks[node.outputs[0]] = Rows(counted[0], mark.between(one, mark.stop))
             return
-    if counted and not (node.op == "reshape" and carried):
+    if counted and not (node.op in ("reshape", "repeat") and carried):
         raise Mixed(f"{node.origin} reads the number of queries, or their positions", counted)
     if not carried:
         return
