@@ -1,0 +1,52 @@
+# Sourced by ./demo, ./test and .ci/. Makes .venv in the clone, and activates it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+find_python() {
+  for python in ${PYTHON:+"$PYTHON"} python3 python python3.{11,12,13,14}; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  echo "ortkv needs Python 3.11 or newer. Put one on PATH, or name it in PYTHON." >&2
+  return 2
+}
+
+# Changes when an install would. Python sources are not covered: they run from the clone.
+build_digest() {
+  python - "$root" <<'PYTHON'
+import hashlib, pathlib, sys
+
+root = pathlib.Path(sys.argv[1])
+files = [root / "pyproject.toml", root / "CMakeLists.txt", *sorted(root.glob("native/**/*.*"))]
+print(hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)).hexdigest())
+PYTHON
+}
+
+# use_environment [EXTRA]...: installs the clone with these extras, unless that is done already.
+use_environment() {
+  local python record extra extras missing=
+  if ! grep -qsF "$venv" "$venv/bin/activate" || ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+    python=$(find_python) || return
+    echo "Making $venv" >&2
+    "$python" -m venv --clear "$venv"
+  fi
+  . "$venv/bin/activate"
+  record=$venv/ortkv-$(build_digest)
+  for extra in ortkv "$@"; do
+    grep -qsx "$extra" "$record" || missing=1
+  done
+  [[ $missing ]] || return 0
+
+  extras=$(IFS=,; echo "$*")
+  echo "Installing ortkv${extras:+ with the extras $extras}. This takes a minute or two, once." >&2
+  if [[ ,$extras, == *,export,* ]] && ! python -m pip show -q torch 2>/dev/null; then
+    python -m pip install -q torch==2.13.0
+  fi
+  CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-4} \
+    python -m pip install -q -e "$root${extras:+[$extras]}" -C build-dir="$venv/build"
+  find "$venv" -maxdepth 1 -name 'ortkv-*' ! -path "$record" -delete
+  printf '%s\n' ortkv "$@" >>"$record"
+}
