@@ -71,17 +71,15 @@ def summarise(manifest: Manifest, brief: bool = True) -> None:
         )
     if count:
         say(f"Cache: {count} tensor{'s' * (count != 1)}, {size(_cache_bytes(report))}.")
-    else:
-        why = "no work depends on the anchors alone"
-        why = "these nodes mix anchors with queries" if stops and brief else why
-        why = "the nodes listed below mix anchors with queries" if stops and not brief else why
-        say(f"Nothing is cached: {why}. The bundle still runs.")
+    if not count or (stops and share is not None and share <= 0):
+        why = "the graph mixes anchors with queries" if stops else "no work needs the anchors alone"
+        say(f"Nothing is cached{' that saves work' * bool(count)}: {why}. The bundle still runs.")
     if brief:
         for stop in stops[:_STOPS_IN_SUMMARY]:
             say(printable(f"  The split stops at {stop['op']} {stop['node']!r}: {stop['reason']}"))
         if len(stops) > _STOPS_IN_SUMMARY:
             say(f"  `ortkv explain` lists {len(stops) - _STOPS_IN_SUMMARY} more.")
-    if lengths := report.get("lengths"):
+    if not brief and (lengths := report.get("lengths")):
         say(printable(f"Counted at {', '.join(f'{k} = {n}' for k, n in lengths.items())}."))
     chunking = manifest["chunking"]
     if chunking["exact"]:
@@ -89,7 +87,7 @@ def summarise(manifest: Manifest, brief: bool = True) -> None:
     elif manifest["mode"] == "grow":
         say("Steps: any number of new rows at a time, in order.")
     else:
-        say(printable(f"Chunking: not exact, so queries run whole. {chunking.get('reason') or ''}"))
+        say(printable(f"Chunking: not exact, so queries run whole: {chunking.get('reason') or ''}"))
     if guards := manifest.get("guards"):
         say(f"Guards: {len(guards)}, checked on every call.")
     say(_check_line(report))

@@ -40,6 +40,8 @@ def export(
     command += [word for name in roles.query for word in ("--query", name)]
     for option, axes in (("--split", roles.split), ("--grow", roles.grow)):
         command += [word for name, axis in axes.items() for word in (option, f"{name}:{axis}")]
+    if not (roles.query or roles.split or roles.grow):
+        command = command[:3]  # It then lists the choices.
     if save_sample:
         results = [outputs.Result(name, [array]) for name, array in exported.sample.items()]
         outputs.write(Path(save_sample), results)

@@ -32,9 +32,9 @@ class Calls:
     def query(self, feeds: Feeds, chunk: int | None = None) -> Outputs:
         return self._joined(self._session.query(self._cache, feeds, chunk))
 
-    def chunk_sizes(self, feeds: Feeds) -> list[int]:
+    def chunk_sizes(self, feeds: Feeds, few: bool) -> list[int]:
         rows = max(self._rows(feeds).values(), default=0)
-        sizes = dict.fromkeys((rows // 3 + 1, 1, rows - 1))
+        sizes = dict.fromkeys((rows // 3 + 1, 1) if few else (rows // 3 + 1, 1, rows - 1))
         return [
             n for n in sizes if self._manifest.chunking.exact and 0 < n < rows <= n * _MOST_CHUNKS
         ]

@@ -1,8 +1,8 @@
 """Chooses the trials, and how many of them a model's size allows."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import onnxruntime
@@ -13,7 +13,6 @@ from ortkv._io.parts import by_part
 from ortkv._runtime import Session
 from ortkv._verify.inputs import (
     Pair,
-    Style,
     divided_sample,
     invented_styles,
     with_fewer_queries,
@@ -30,6 +29,7 @@ _HEAVY_FLOPS = 50e9
 _HEAVY_BYTES = 1e9
 _TOO_MANY_FLOPS = 1e12
 _MOST_QUERY_ROWS = 4096
+_LONGER = 20
 
 
 def verify(
@@ -88,15 +88,13 @@ class _Check:
         pair = None if sample is None else divided_sample(self._data, sample, anchors)
         is_fixed = all(type(n) is int for entry in self._inputs for n in entry["shape"] or [None])
         if pair is None or not is_fixed:
-            self._check_invented(few=pair is not None or (self._heavy and is_fixed))
+            self._check_invented(few=self._flops > _TOO_MANY_FLOPS or (self._heavy and is_fixed))
         if pair is not None and self._flops > _TOO_MANY_FLOPS and self._report.checked:
             self._report.note("The sample is very large, so smaller inputs were checked instead.")
         elif pair is not None:
             self._check_sample(with_fewer_queries(self._data, pair, _MOST_QUERY_ROWS))
             if is_fixed and not (self._heavy and self._report.checked):
                 self._check_invented(few=True)
-        if self._original.ran_in_row_blocks:
-            self._report.note("The original's attention ran in row blocks, to bound its memory.")
         if self._report.cases or self._report.failures:
             return
         if self._broken_guard:
@@ -131,20 +129,20 @@ class _Check:
         seed = FIRST_SEED + 10
         styles = list(invented_styles(self._inputs))
         # NaN hides differences, so it is accepted only where no inputs avoid it.
-        attempts = ((style, nan) for nan in (0.0, 0.99) for style in styles)
-        attempt = partial(self._try_style, seed=seed)
-        style = next((style for style, nan in attempts if attempt(style, most_nan=nan)), None)
-        if style is None:
+        for most_nan, index in itertools.product((0.0, 0.99), range(len(styles))):
+            if self._try(f"invented inputs (seed {seed})", styles[index](seed), seed, most_nan):
+                break
+        else:
             return
+        style = styles[index]
         if not few:
-            self._try_style(style, seed + 2, 0.99)
+            # Longer, to pass the end of a sliding window or of a table of relative positions.
+            longer = list(invented_styles(self._inputs, smallest=_LONGER))[index]
+            self._try(f"longer invented inputs (seed {seed + 2})", longer(seed + 2), seed + 2, 0.99)
         for leading in (True,) if self._heavy else (True, False):
             seed += 4
             if padded := with_padding(self._inputs, style(seed), leading):
                 self._try(f"invented inputs with padding (seed {seed})", padded, seed, 0.99)
-
-    def _try_style(self, style: Style, seed: int, most_nan: float) -> bool:
-        return self._try(f"invented inputs (seed {seed})", style(seed), seed, most_nan)
 
     def _try(self, label: str, pair: Pair, seed: int, most_nan: float = 0.0) -> bool:
         """Whether these feeds gave a verdict."""

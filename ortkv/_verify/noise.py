@@ -54,7 +54,7 @@ def _jitter(value: str, element_type: int, seed: int) -> list[onnx.NodeProto]:
         node("Cast", [draw], [factor], to=element_type),
         node("Mul", [value, factor], [noisy]),
         # A tensor of whole numbers and halves holds lengths or labels, with no rounding error.
-        node("Constant", [], [two], value=numpy_helper.from_array(np.float32([2]))),
+        node("Constant", [], [two], value=numpy_helper.from_array(np.array(2, np.float32))),
         node("Constant", [], [zero], value=numpy_helper.from_array(np.array(0, np.float32))),
         node("Mul", [wide, two], [doubled]),
         node("Floor", [doubled], [floor]),

@@ -40,13 +40,13 @@ class Report:
         if not self.checked:
             lines = ["Could not be checked against the original."]
         else:
-            verdict = "Passed: equal to" if self.passed else "Failed: differs from"
-            lines = [f"{verdict} the original ({len(self.cases)} comparisons)."]
+            passed = f"Passed: equal to the original in {len(self.cases)} comparisons."
+            lines = [passed if self.passed else "Failed: differs from the original."]
         for name, (difference, case) in self.worst.items():
             found = f"error {difference.error:.1e}, tolerance {difference.tolerance:.1e}"
             where = "" if difference.passed else f", on {case}"
             lines.append(f"  {name!r}: {difference.problem or found}{where}")
-        lines += [f"  {failure}" for failure in self.failures]
+        lines += [f"  {failure}" for failure in self.failures[:1]]
         lines += [f"Note: {text}" for text in self.notes]
         return "\n".join(map(printable, lines))
 

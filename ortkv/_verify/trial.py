@@ -60,7 +60,7 @@ class Trial:
             return
         queries = self._pair[1]
         report.add(f"{label}, in one call", self.differences(calls.query(queries)))
-        for size in calls.chunk_sizes(queries)[: 1 if self._heavy else None]:
+        for size in calls.chunk_sizes(queries, few=self._heavy):
             check(f"in chunks of {size}", partial(calls.query, queries, size))
         if calls.frees_a_length():
             with suppress(RejectedError, GuardError):
@@ -78,9 +78,7 @@ class Trial:
         """A prompt, two single rows and the rest; the whole sequence; and a single first row."""
         prompt = max(total // 2 - 1, 1)
         plans = [[prompt, prompt + 1, prompt + 2], [], [1, 3, total - 1]]
-        return [sorted({*(n for n in ends if 0 < n < total), total}) for ends in plans][
-            : 1 if self._heavy else None
-        ]
+        return [sorted({*(n for n in ends if 0 < n < total), total}) for ends in plans]
 
     def _check_freed_length(self, calls: Calls, report: Report, label: str, seed: int) -> None:
         """The original takes one length only, so it runs on each block of that length."""

@@ -1,0 +1,168 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from written_bundles import parse
+
+import ortkv
+from ortkv._verify.original import Original
+
+OPTIMIZE = ("optimize", "model.onnx", "-o", "bundle")
+ATTENTION = """
+    keys = MatMul(anchors, weight)
+    columns = Transpose<perm=[0, 2, 1]>(keys)
+    queries = MatMul(rows, weight)
+    scores = MatMul(queries, columns)
+    shares = Softmax(scores)
+    y = MatMul(shares, keys)
+"""
+JOINED = f"rows = Concat<axis=1>(anchors, points) {ATTENTION}"
+SLICED = f"anchors = Slice(rows, zero, six, one) {ATTENTION}"
+MIXED = (
+    "all = Concat<axis=1>(anchors, points) mixed = Softmax<axis=1>(all) y = MatMul(mixed, weight)"
+)
+
+
+def save_model(body=JOINED, inputs="float[1, A, 3] anchors, float[1, Q, 3] points"):
+    constants = "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] six = {6}>"
+    model = parse(f"g ({inputs}) => (float[1, T, 8] y) {constants} {{ {body} }}")
+    weight = np.random.default_rng(0).standard_normal((3, 8), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "weight"))
+    onnx.save(model, "model.onnx")
+
+
+def save_inputs(**lengths):
+    feeds = {name: np.random.rand(1, n, 3).astype(np.float32) for name, n in lengths.items()}
+    np.savez("in.npz", **feeds)
+    return feeds
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path("bundle").iterdir()}
+
+
+@pytest.mark.parametrize("mode", ["query", "split"])
+def test_from_a_model_to_outputs(cli, mode):
+    if mode == "query":
+        save_model()
+        role, feeds = ("--query", "points"), save_inputs(anchors=9, points=20)
+    else:
+        save_model(SLICED, "float[1, T, 3] rows")
+        role, feeds = ("--split", "rows:1"), save_inputs(rows=20)
+    assert "Check: passed" in cli(*OPTIMIZE, *role, "--sample", "in.npz").out
+    assert json.loads(cli("explain", "bundle", "--json").out)["saved_share"] > 0
+    cli("verify", "bundle", "model.onnx")
+    cli("bench", "bundle", "model.onnx", "--sample", "in.npz", "--seconds", 0)
+    cli("run", "bundle", "in.npz", "-o", "out.npz", "--chunk", 3)
+    (expected,) = onnxruntime.InferenceSession("model.onnx").run(None, feeds)
+    np.testing.assert_allclose(np.load("out.npz")["y"], expected, atol=1e-5)
+
+
+def test_the_samples_range_is_remembered(cli):
+    save_model()
+    feeds = save_inputs(anchors=9, points=20)
+    cli(*OPTIMIZE, "--query", "points", "--sample", "in.npz")
+    np.save("points.npy", 1000 * feeds["points"])
+    assert "units" in cli("run", "bundle", "in.npz", "points=points.npy", "-o", "out").err
+
+
+def test_with_no_role_it_lists_the_choices(cli):
+    save_model()
+    assert "--query anchors" in cli("optimize", "model.onnx").out
+    assert "[1, Q, 3]" in cli(*OPTIMIZE, status=2).out
+    assert not Path("bundle").exists()
+
+
+def test_it_says_why_nothing_is_cached(cli):
+    save_model(MIXED)
+    text = cli(*OPTIMIZE, "--query", "points").out
+    assert "Nothing is cached" in text and "Softmax" in text
+
+
+def test_compiling_twice_gives_the_same_bytes(cli):
+    save_model()
+    cli(*OPTIMIZE, "--query", "points")
+    first = contents()
+    cli(*OPTIMIZE, "--query", "points")
+    assert contents() == first
+
+
+def test_a_bundle_that_differs_is_not_written(cli, monkeypatch):
+    save_model()
+    run = Original.run
+    monkeypatch.setattr(Original, "run", lambda *call: {"y": 1.01 * run(*call)["y"]})
+    assert "'y'" in cli(*OPTIMIZE, "--query", "points", status=1).err
+    assert [path.name for path in Path().iterdir()] == ["model.onnx"]
+    assert "not run" in cli(*OPTIMIZE, "--query", "points", "--no-check").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*OPTIMIZE, "--query", "pionts"], "'points'"),
+        ([*OPTIMIZE, "--split", "points"], "axis"),
+        ([*OPTIMIZE, "--query", "points", "--sample", "absent.npz"], "absent.npz"),
+        (["optimize", "absent.onnx", "-o", "bundle", "--query", "points"], "absent.onnx"),
+        (["optimize", "model.onnx", "-o", ".", "--query", "points"], "source model"),
+    ],
+)
+def test_bad_input_writes_nothing(cli, arguments, message):
+    save_model()
+    assert message in cli(*arguments, status=2).err
+    assert [path.name for path in Path().iterdir()] == ["model.onnx"]
+
+
+KILL_AT = """
+import os, signal, sys
+from ortkv._cli import main
+left = int(sys.argv[1])
+
+def count(event, arguments):
+    global left
+    if event in ("open", "os.rename", "shutil.rmtree") and ".bundle." in str(arguments[0]):
+        left -= 1
+        if left == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(count)
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_kill_while_writing_leaves_a_whole_bundle(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    save_model()
+    for operation in range(1, 100):
+        cli(*OPTIMIZE, "--query", "points", "--target", "portable")
+        command = [sys.executable, "-c", KILL_AT, str(operation), *OPTIMIZE, "--query", "points"]
+        status = subprocess.run(command, capture_output=True).returncode
+        cli("verify", "bundle", "model.onnx")
+        if status != -signal.SIGKILL:
+            break
+    assert status == 0 and operation > 5
+    assert ortkv.Bundle.load("bundle").manifest.target == "onnxruntime"
+
+
+@pytest.mark.slow
+def test_the_demo_draws_a_picture_and_its_advice_works(cli):
+    text = cli("demo", "--columns", 64).out
+    assert "Speed-up" in text and "analytic" in text
+    assert Path("ortkv-demo/flow.png").read_bytes().startswith(b"\x89PNG")
+    for line in text.partition("Try next:")[2].strip().splitlines():
+        cli(*line.split()[1:])
+
+
+@pytest.mark.slow
+def test_export_prints_the_command_that_compiles_it(cli):
+    pytest.importorskip("torch")
+    text = cli("export", "tabular", "-o", "model.onnx", "--save-sample", "in.npz").out
+    assert "Check: passed" in cli(*text.partition("Next: ortkv")[2].split()).out
+    cli("verify", "BUNDLE", "model.onnx")
