@@ -10,7 +10,12 @@ from ortkv._cli import options, terminal
 
 _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxscript")
 _ENGINES = ("onnxruntime", "onnxruntime-gpu")
-_EXTRAS = {"export": ("torch", "transformers"), "mesh": ("pyvista",)}
+_EXTRAS = {
+    "export": ("torch", "transformers"),
+    "mesh": ("pyvista",),
+    "parquet": ("pyarrow",),
+    "ray": ("ray",),
+}
 
 
 @click.command()

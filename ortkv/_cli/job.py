@@ -1,6 +1,7 @@
 """What `ortkv run` does: get a cache, query in chunks into a journal, and write the outputs."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from ortkv._cli.selection import Selection
 from ortkv._errors import Error, GuardError
 from ortkv._io import outputs
 from ortkv._io.arrays import release
+from ortkv._io.chunked import Chunked
 from ortkv._io.feeds import Files
 from ortkv._io.journal import Journal, digest, open_journal
 from ortkv._io.parts import by_part
 from ortkv._manifest import Part
+from ortkv._ray.answers import Cluster
 from ortkv._runtime import Cache, Session
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.feeds import Inputs
@@ -35,10 +38,11 @@ class Job:
         only: Sequence[str],
         cache_file: Path | None,
         anchors: int | None,
+        cluster: Cluster | None = None,
     ) -> None:
         manifest = bundle.manifest
         self._bundle, self._files, self._output = bundle, files, output
-        self._cache_file, self._anchor_rows = cache_file, anchors
+        self._cache_file, self._anchor_rows, self._cluster = cache_file, anchors, cluster
         needed = [e.name for e in manifest.inputs if e.role == "anchor" and not e.optional]
         left_out = anchors == 0 or (needed and not files.feeds.keys() & needed)
         self._anchors: dict[str, Any] | None
@@ -59,11 +63,14 @@ class Job:
 
     def run(self, chunk: int | None, restart: bool, **options: Any) -> list[outputs.Result]:
         manifest = self._bundle.manifest
-        if chunk is not None and manifest.mode == "grow":
-            raise Error("A growing sequence runs as one step. Leave out --chunk.")
+        if (chunk or self._cluster) and manifest.mode == "grow":
+            raise Error("A growing sequence runs as one step. Leave out --chunk and --ray.")
+        if self._cluster and self._selection.has_strings:
+            raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
+        self._options = options
         session = Session(by_part(self._bundle), **options)
-        if chunk is not None:
-            session._check_chunk(chunk)
+        if chunk or self._cluster:
+            session._check_chunk(chunk or 1)
         try:
             return self._run_cached(session, chunk, restart)
         except GuardError as error:
@@ -122,15 +129,15 @@ class Job:
                 show(longest)
             return
         size = chunk or min(session.default_chunk, _MOST_ROWS)
-        with terminal.progress(longest, first) as show:
-            for start in range(first, longest, size):
+        axes = {name: entry.axis or 0 for name, entry in grouped.items()}
+        chunked = Chunked(self._queries, axes, range(first, longest, size))
+        if self._cluster:
+            answers = self._cluster.answers(session, cache, chunked, self._options)
+        else:
+            answers = (session.query(cache, chunked.feeds(row), size) for row in chunked.starts)
+        with closing(answers), terminal.progress(longest, first) as show:
+            for start, values in zip(chunked.starts, answers, strict=True):
                 real = {group: min(size, max(0, rows - start)) for group, rows in total.items()}
-                feeds = dict(self._queries)
-                for name, entry in grouped.items():
-                    # A group that has run out gives its first row again; the result is dropped.
-                    rows = (start, start + size) if real[entry.group or 0] else (0, 1)
-                    feeds[name] = feeds[name][along(entry.axis or 0, *rows)]
-                values = session.query(cache, feeds, size)
                 new = {
                     index: _piece(outputs.storable(key, values[key]), part, real)
                     for index, (key, part) in enumerate(self._selection.queried.items())

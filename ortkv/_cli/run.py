@@ -17,7 +17,7 @@ from ortkv._cli import options, terminal
     required=True,
     type=click.Path(path_type=Path, readable=False),
     metavar="OUTPUTS",
-    help="A folder, or a file: .npz, .npy, .safetensors, .csv, .vtu, .vtp or .vtk.",
+    help="A folder, or a file: .npz, .npy, .safetensors, .csv, .parquet, .vtu, .vtp or .vtk.",
 )
 @click.option(
     "--chunk", type=click.IntRange(1), metavar="N", help="Query rows at a time. Default: chosen."
@@ -46,6 +46,16 @@ from ortkv._cli import options, terminal
 )
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For --draw.")
 @click.option("--restart", is_flag=True, help="Discard an interrupted run; do not resume it.")
+@click.option(
+    "--ray",
+    is_flag=False,
+    flag_value="local",
+    metavar="[ADDRESS]",
+    help="Query on a Ray cluster: auto or HOST:PORT. With no address, start one on this machine.",
+)
+@click.option(
+    "--workers", type=click.IntRange(1), metavar="N", help="For --ray. Default: all that fit."
+)
 @options.decimal
 @options.threads
 @options.custom_ops
@@ -61,6 +71,8 @@ def run(
     draw: dict[str, int],
     seed: int,
     restart: bool,
+    ray: str | None,
+    workers: int | None,
     decimal: str | None,
     threads: int | None,
     custom_ops: tuple[str, ...],
@@ -68,17 +80,21 @@ def run(
     """Prime once, and run all the queries in chunks.
 
     INPUTS are an .npz or .safetensors file, a folder of .npy, or NAME=FILE[:COLUMN,...] for one
-    .npy, CSV or mesh file. The same command resumes a run that was interrupted.
+    .npy, CSV, Parquet or mesh file. The same command resumes a run that was interrupted.
     """
     from ortkv._cli.job import Job
     from ortkv._io.feeds import read_feeds
     from ortkv._io.ranges import range_warnings
+    from ortkv._ray.answers import Cluster
 
+    if workers and not ray:
+        raise click.UsageError("--workers needs --ray. For one process, use --threads.")
+    cluster = Cluster(ray, workers) if ray else None
     loaded = ortkv.Bundle.load(bundle)
     primed = cache_file is not None and cache_file.exists()
     entries = loaded.to_json()["inputs"]
     files = read_feeds(inputs, entries, decimal=decimal, draws=draw, seed=seed, primed=primed)
-    job = Job(loaded, files, output, only, cache_file, anchors)
+    job = Job(loaded, files, output, only, cache_file, anchors, cluster)
     for warning in range_warnings(files.feeds, loaded.manifest.report.get("ranges", {})):
         terminal.warn(warning)
     results = job.run(chunk, restart, providers=device, threads=threads, custom_ops=custom_ops)

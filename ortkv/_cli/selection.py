@@ -39,7 +39,7 @@ class Selection:
         self.has_strings = any(self._declared[name].dtype == "object" for name in self.outputs)
         if self._on_mesh:
             self._check_mesh(path)
-        elif path.suffix.lower() == ".csv":
+        elif path.suffix.lower() in (".csv", ".parquet"):
             rows = {e.group: files.feeds[e.name].shape[e.axis or 0] for e in self._given_rows()}
             whole = {k: p for k, p in self.queried.items() if k in self.outputs}
             check_one_table({k: rows[p.group] for k, p in whole.items() if p.group is not None})

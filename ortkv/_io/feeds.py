@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import Error, listing, suggestion
-from ortkv._io import arrays, meshes, table
+from ortkv._io import arrays, meshes, parquet, table
 
 Input = Mapping[str, Any]
 
 _ARCHIVES = {".npz": arrays.read_npz, ".safetensors": arrays.read_safetensors}
-_SUFFIXES = (".npy", *_ARCHIVES, *table.SUFFIXES, *meshes.SUFFIXES)
+_SUFFIXES = (".npy", *_ARCHIVES, *table.SUFFIXES, parquet.SUFFIX, *meshes.SUFFIXES)
 
 
 @dataclass
@@ -36,7 +36,8 @@ class _Source:
 
     @property
     def has_names(self) -> bool:
-        return self.path.is_dir() or self.path.suffix.lower() in _ARCHIVES
+        suffix = self.path.suffix.lower()
+        return suffix in _ARCHIVES or (self.path.is_dir() and suffix != parquet.SUFFIX)
 
 
 def read_feeds(
@@ -203,13 +204,15 @@ def _read_single(source: _Source, entry: Input, files: Files, decimal: str | Non
         return arrays.read_npy(path)
     if suffix in meshes.SUFFIXES:
         rows, files.locations[entry["name"]] = meshes.read_mesh(path, source.columns)
+    elif suffix == parquet.SUFFIX:
+        rows = parquet.read_parquet(path, source.columns, _width(entry))
     elif suffix in table.SUFFIXES:
         rows = table.read_table(path, source.columns, width=_width(entry), decimal=decimal)
     else:
         raise Error(f"{path} is not a known kind of input. Use one of {', '.join(_SUFFIXES)}.")
     if entry.get("dtype") == "bool" and np.isin(rows, (0, 1)).all():
         rows = rows.astype(bool)
-    return rows[:, 0] if rows.shape[1] == 1 and _width(entry) != 1 else rows
+    return rows[:, 0] if rows.shape[1:] == (1,) and _width(entry) != 1 else rows
 
 
 def _width(entry: Input) -> int | None:

@@ -14,12 +14,12 @@ import numpy as np
 
 from ortkv._atomic import atomic_file, atomic_folder
 from ortkv._errors import Error, listing
-from ortkv._io import meshes
+from ortkv._io import meshes, parquet
 from ortkv._io.arrays import BLOCK_BYTES, SAFETENSORS_TYPES, blocks, release
 from ortkv._io.names import file_stem, spreadsheet_text
 
 _CSV_ROWS_AT_A_TIME = 4096
-_FILES = (".npz", ".npy", ".safetensors", ".csv", *meshes.SUFFIXES)
+_FILES = (".npz", ".npy", ".safetensors", ".csv", parquet.SUFFIX, *meshes.SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ def check_destination(path: Path, names: Sequence[str], inputs: Sequence[Path] =
             f"A .npy file holds one array, and the outputs are {listing(names)}. "
             "Name an .npz file or a folder, or choose one with --only."
         )
+    if suffix == parquet.SUFFIX:
+        parquet.arrow()
     if suffix in _FILES:
         return
     if not path.is_dir() and (
@@ -111,6 +113,10 @@ def write(path: Path, results: Sequence[Result]) -> None:
             meshes.write_mesh(staged, suffix, fields)
         elif suffix == ".csv":
             _write_csv(staged, results)
+        elif suffix == parquet.SUFFIX:
+            tables = {result.name: result.as_table() for result in results}
+            check_one_table({name: len(table) for name, table in tables.items()})
+            parquet.write_parquet(staged, tables)
         else:
             with staged.open("wb") as file:
                 if suffix == ".npy":
