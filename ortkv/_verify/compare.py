@@ -87,6 +87,8 @@ def _compare_containers(actual: Any, expected: Any, tolerance: float) -> Differe
 def _compare_floats(
     actual: np.ndarray, expected: np.ndarray, tolerance: float, noisy: list[np.ndarray]
 ) -> Difference:
+    if expected.dtype.isbuiltin != 1:  # bfloat16 and float8
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     special = _is_special(expected)
     if not np.allclose(actual[special], expected[special], rtol=tolerance, atol=0, equal_nan=True):
         return Difference(math.inf, tolerance, "its non-finite or mask-sized entries differ")

@@ -18,6 +18,7 @@ from onnx import TensorProto
 
 from ortkv._errors import Error, listing
 from ortkv._manifest import Manifest
+from ortkv._runtime.arrays import to_numpy, to_ortvalue
 from ortkv._verify.memory import is_out_of_memory
 from ortkv._verify.noise import add_noise
 from ortkv._verify.row_blocks import in_row_blocks
@@ -55,7 +56,8 @@ class Original:
         self.inputs = [value.name for value in graph.input if value.name not in defaults]
         self.outputs = [value.name for value in graph.output]
         casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute)
-        ends = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+        ends = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
+        self._is_beyond_numpy = any(kind >= TensorProto.BFLOAT16 for kind in ends)
         self.computes_in_half = any(kind in _HALF for kind in (*casts, *ends))
 
     def require_names_of(self, manifest: Manifest) -> None:
@@ -104,7 +106,12 @@ class Original:
         quiet = onnxruntime.RunOptions()
         quiet.log_severity_level = 4
         try:
-            return dict(zip(self.outputs, session.run(self.outputs, feeds, quiet), strict=True))
+            if self._is_beyond_numpy:
+                values = {name: to_ortvalue(np.array(a, order="C")) for name, a in feeds.items()}
+                results = map(to_numpy, session.run_with_ort_values(self.outputs, values, quiet))
+            else:
+                results = session.run(self.outputs, feeds, quiet)
+            return dict(zip(self.outputs, results, strict=True))
         except Exception as error:
             if is_out_of_memory(error):
                 raise MemoryError from error

@@ -40,8 +40,8 @@ def invent_feeds(
     values = _choose_lengths(inputs, rng, dict(lengths or {}), smallest)
     joined = _joined_length(inputs, values)
     pair: tuple[Feeds, Feeds] = ({}, {})
+    unchecked = int(rng.integers(smallest, smallest + 4))
     for entry in inputs:
-        unchecked = int(rng.integers(smallest, smallest + 4))
         for side, feeds in zip(_SIDES, pair, strict=True):
             if entry.get(side) is not None:
                 shape = _shape(entry, side, values, joined, unchecked)

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -178,3 +179,13 @@ def test_an_original_too_large_for_memory_is_reported(tmp_path, monkeypatch):
     assert not report.checked and not report.passed
     assert "out of memory" in report.summary()
     np.empty(1 << 30, np.uint8)  # The limit is gone again.
+
+
+def test_bfloat16_inputs_and_outputs_are_compared():
+    model = parse(
+        "g (bfloat16[Q] x) => (bfloat16[Q] y) { w = Cast<to=1>(x) n = Neg(w) y = Cast<to=16>(n) }"
+    )
+    x = np.array([1, 2], ml_dtypes.bfloat16)
+    y = Original(model).run({"x": x})["y"]
+    assert compare(-x, y, 1e-2).passed
+    assert not compare(x, y, 1e-2).passed
