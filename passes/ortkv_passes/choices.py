@@ -9,6 +9,7 @@ import numpy as np
 
 from .backend.describe import dtype_name
 from .backend.report import typical_lengths
+from .core import dims
 from .core.graph import FLOATS
 from .core.topology import Topology
 from .errors import CompileError
@@ -35,6 +36,8 @@ def survey(model: Model, sample: Mapping[str, np.ndarray] | None = None) -> list
             option = " ".join(
                 f"--{role} {n}" + f":{axis}" * (axis is not None) for n, axis in named.items()
             )
+            if role != "query" and best[1].startswith("--query") and best[0] > _ENOUGH:
+                break  # the simplest role that works
             share = _saved_share(source, role, named, feeds)
             best = (share, option) if share > best[0] + _ENOUGH or not best[1] else best
         shape = None if spec.declared is None else list(spec.declared)
@@ -56,8 +59,8 @@ def _choices(spec: Input, inputs: list[Input]) -> Iterator[tuple[Role, dict[str,
         or (isinstance(shape[axis], str) and (s.declared or ())[axis:][:1] == (shape[axis],))
     ]
     named: dict[str, int | None] = {other.name: axis for other in sharing}
-    yield "split", named
-    yield "grow", named
+    order: list[Role] = ["split", "grow"] if spec.dtype in FLOATS else ["grow", "split"]
+    yield from ((role, named) for role in order)
 
 
 def _saved_share(
@@ -67,7 +70,9 @@ def _saved_share(
         program = separated(source, assign_roles(source, {role: named}), sample, None)
     except CompileError:
         return 0.0
-    costs = Costs(typical_lengths(program))
+    # Every role is counted with as many queries as anchors, or a step would always win.
+    rows = {atom: 1024 for count in program.rows for atom in dims.leaves(count)}
+    costs = Costs(typical_lengths(program) | (rows if role == "grow" else {}))
     roots = prune([output.named for output in program.outputs])
     per_call = costs.flops(n for n in Topology(roots).nodes if n.outputs[0].on_queries)
     original = costs.flops(Topology(program.original).nodes)

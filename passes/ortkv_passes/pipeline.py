@@ -18,7 +18,7 @@ from .frontend.boundary import boundaries
 from .frontend.read import read
 from .frontend.roles import assign_roles, checked_sample
 from .frontend.source import Source, load
-from .program import Boundary, Feeds, Input, Program
+from .program import Feeds, Input, Program
 from .steps.attention import recognise_attention
 from .steps.chunking import prove_chunking
 from .steps.cost import Costs
@@ -55,11 +55,12 @@ def compile_model(
     feeds = None if sample is None else checked_sample(source, inputs, sample)
 
     program = separated(source, inputs, feeds, anchors)  # normalise, recognise attention, sink
-    program.replace_roots(prune(program.roots))
-    prove_chunking(program)
     cut = Cut()
     if program.mode == "grow":
         close_loop(program, cut)
+    else:
+        program.replace_roots(prune(program.roots))
+        prove_chunking(program)
     guard_nonempty(program)
     route_anchor_lengths(program, cut)
     return BundleWriter(program, cut, folder, target).write()  # cut, lower, schedule, route
@@ -68,25 +69,27 @@ def compile_model(
 def separated(
     source: Source, inputs: list[Input], sample: Feeds | None, anchors: int | None
 ) -> Program:
-    """The program with anchors and queries apart. A split is tried at each likely boundary."""
-
-    def attempt(boundary: Boundary) -> Program:
-        program = read(source, inputs, sample, boundary, anchors)
-        recognise_attention(program)
-        separate(program)
-        return program
-
-    if all(spec.role != "split" for spec in inputs):
-        return attempt(None)
+    """The program with anchors and queries apart, under the best reading of its inputs."""
+    splitting = any(spec.role == "split" for spec in inputs)
+    readings = [
+        (boundary, 0)
+        for boundary in (boundaries(source, inputs, sample, anchors) if splitting else [None])
+    ]
     programs, failures = [], []
-    for boundary in boundaries(source, inputs, sample, anchors):
+    while readings:
+        boundary, hiding = readings.pop(0)
         try:
-            programs.append(attempt(boundary))
+            program = read(source, inputs, sample, boundary, anchors, hiding)
+            if not hiding and any(spec.columns is not None for spec in program.inputs):
+                readings += [(None, 1), (None, 2)]
+            recognise_attention(program)
+            separate(program)
+            programs.append(program)
         except CompileError as error:
             failures.append(error)
     if not programs:
         raise failures[0]
-    return max(programs, key=_merit)
+    return max(programs, key=_merit) if len(programs) > 1 else programs[0]
 
 
 def _merit(program: Program) -> tuple[float, int]:

@@ -27,6 +27,7 @@ class Input:
     anchors: Tensor | None = None  # what prime takes; for `grow`, the rows so far
     queries: Tensor | None = None
     group: int | None = None
+    columns: int | None = None  # the axis of a growing square mask that spans all rows so far
     index_limit: Dim | None = None
 
 
@@ -76,6 +77,7 @@ class Program:
     rows: tuple[Dim, Dim] = (0, 0)  # of anchors and of queries, in a split or growing input
     sample: Feeds | None = None
     sample_anchors: int | None = None
+    hiding: int = 0  # which value a growing square mask hides with
     sample_lengths: dict[Atom, Dim] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)

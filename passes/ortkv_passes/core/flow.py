@@ -90,6 +90,9 @@ def restricted(
         shape = with_length(node.outputs[0].shape, window.axis, window.outer * window.size)
         return (reshape(inputs[0], [substitute(dim, values or {}) for dim in shape]),)
     if node.op == "repeat" and window.axis == own_axis(node) and inputs[0] is not None:
-        period, count = (substitute(d, values or {}) for d in (repeat_mark(node.outputs[0]).start, node.attrs["count"]))
+        period, count = (
+            substitute(d, values or {})
+            for d in (repeat_mark(node.outputs[0]).start, node.attrs["count"])
+        )
         return (repeat(inputs[0], window.axis, exact(inputs[0].shape[window.axis], period), count),)
     return remake(node, inputs, values)

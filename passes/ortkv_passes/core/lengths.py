@@ -36,6 +36,13 @@ class Lengths:
 
     def __init__(self, facts: dict[Atom, Dim] | None = None) -> None:
         self.facts = dict(facts or {})
+        # A minimum or maximum that is known to take one value orders its arguments.
+        self._slack = [
+            (arg - value) * (1 if atom.kind == "min" else -1)
+            for atom, value in self.facts.items()
+            if atom.kind in ("min", "max")
+            for arg in atom.args
+        ]
         self.found: dict[Atom, Dim] = {}
         self.may_tie: Callable[[Dim, Dim], bool] = lambda a, b: False
         # Where to read an atom at run time: a tensor's axis, or with None its one value.
@@ -73,6 +80,8 @@ class Lengths:
     def nonnegative(self, dim: Dim) -> bool:
         if dims.nonnegative(dim) or isinstance(dim, int):
             return dims.nonnegative(dim)
+        if any(dims.nonnegative(dim - slack) for slack in self._slack):
+            return True
         present = set(dims.leaves(dim))
         sums = [atoms for atoms in self.presumed_nonempty if present.intersection(atoms)]
         for assumed in [[atoms] for atoms in sums] + [sums]:
@@ -122,7 +131,9 @@ class Lengths:
                 same = {below: dims.of(above)}
                 exact = dims.divide(dims.substitute(a, same), dims.substitute(b, same))
                 if exact is not None and self.labels.get(above, 0) == self.labels.get(below, 1):
-                    if self.may_tie(*(pair := (dims.of(above), dims.of(below)))) and self._tie(*pair):
+                    if self.may_tie(*(pair := (dims.of(above), dims.of(below)))) and self._tie(
+                        *pair
+                    ):
                         return exact
         return self.resolve(dims.floor_divide(a, b))
 
@@ -145,7 +156,7 @@ class Lengths:
             if value is None or atom.text in repr(value):
                 continue
             # An anchor's length is never explained by a query's: prime could not compute it.
-            if self.varies(value) & QUERIES and not self.varies(dims.of(atom)) & QUERIES:
+            if self.varies(value) & ~ANCHORS and self.varies(dims.of(atom)) == ANCHORS:
                 continue
             position = len(self.of_inputs) if atom.args else self.of_inputs.index(atom)
             solutions.append(((position, atom.text), atom, value))

@@ -213,9 +213,14 @@ def concat(parts: Sequence[Tensor], axis: int, outer: Dim = 1) -> Tensor:
         return folded
     result = graph.view("concat", parts, first.dtype, tuple(lengths), axis=axis, outer=outer)
     result.tiles = min(sum(part.tiles for part in parts), MAX_TILES + 1)
-    mixed = len({side(part) for part in parts}) > 1 or any(part.joined for part in parts)
-    result.joined = mixed and result.tiles <= MAX_TILES
+    result.joined = joins_sides(parts) and result.tiles <= MAX_TILES
     return result
+
+
+def joins_sides(parts: Sequence[Tensor]) -> bool:
+    """Padding is on no side: there is nothing to save by keeping it apart."""
+    sides = {side(part) for part in parts if part.fill is None}
+    return len(sides) > 1 or any(part.joined for part in parts)
 
 
 def _pieces(x: Tensor, axis: int, outer: Dim) -> list[Tensor]:
@@ -235,7 +240,7 @@ def _fold_concat(parts: Sequence[Tensor], axis: int, outer: Dim, shape: Shape) -
             return integers(graph, np.concatenate(entries, axis), parts[0].dtype)
     if all(fill is not None and fill == fills[0] for fill in fills):
         return full(graph, fills[0], parts[0].dtype, shape)
-    for other in range(len(shape) if parts[0].op == "repeat" else 0):
+    for other in range(len(shape) if parts[0].op == "repeat" and not joins_sides(parts) else 0):
         found = [f for part in parts if (f := unrepeat(part, other))]
         if other != axis and len(found) == len(parts) and len({f[1:] for f in found}) == 1:
             return repeat(concat([f[0] for f in found], axis, outer), other, *found[0][1:])

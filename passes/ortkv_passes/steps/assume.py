@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 from ..core import dims, views
-from ..core.build import cast, op, remake
-from ..core.constants import integers
-from ..core.graph import BOOL, INT32, INT64, Node, Tensor
+from ..core.build import cast, op, reduce, remake
+from ..core.constants import integers, scalar
+from ..core.graph import BOOL, FLOAT, INT32, INT64, Node, Tensor
 from ..core.lengths import QUERIES, RANDOM
 from ..core.rewrite import Rewrite
 from ..core.topology import Topology
@@ -21,6 +21,7 @@ from ..rules.reductions import reduced_axes
 from .masks import hides
 
 _EXTREMES = {"ReduceMin": "GreaterOrEqual", "ReduceMax": "LessOrEqual"}
+_ULPS = 2.0**-22
 _LOOKUPS = ("Gather", "GatherElements", "GatherND")
 
 
@@ -83,6 +84,42 @@ class Assumptions:
         tensors[0].graph.origin = origin
         return results
 
+    def settle_bias(self, bias: Tensor, for_old_rows: bool, depth: int = 0) -> Tensor | None:
+        """Likewise for the anchors' attention bias, which may also move by a constant in each row.
+
+        Softmax ignores that. ALiBi is often counted back from the last position, and a mask that
+        is passed with the queries is most often open among the anchors.
+        """
+        if not bias.on_queries or (settled := self.settle([bias], for_old_rows)):
+            return settled[0] if bias.on_queries and settled else bias
+        if bias.op == "Add" and depth < 4:
+            terms = [self.settle_bias(x, for_old_rows, depth + 1) for x in bias.node.operands]
+            return op("Add", *terms) if all(terms) else None
+        graph, guess = bias.graph, ("shifted", bias.graph.origin)
+        if self._refuted(guess) or bias.varies & RANDOM:
+            return None
+        frozen = self._drop_queries(bias)
+        if frozen is None or frozen.shape != bias.shape:
+            frozen = views.full(graph, 0, FLOAT, (1, 1, 1, 1))
+        shift, size = op("Sub", bias, frozen), op("Add", op("Abs", bias), op("Abs", frozen))
+        least, most, scale = (
+            reduce(name, x, [-1], keepdims=1)
+            for name, x in (("ReduceMin", shift), ("ReduceMax", shift), ("ReduceMax", size))
+        )
+        rounding = op(
+            "Mul", op("Min", scale, scalar(graph, 1e3, FLOAT)), scalar(graph, _ULPS, FLOAT)
+        )
+        holds = op("LessOrEqual", op("Sub", most, least), rounding)
+        self._guard(holds, "the queries leave the anchors' own mask as it is", guess, for_old_rows)
+        return frozen
+
+    def _guard(self, holds: Tensor, text: str, guess: Hashable, for_old_rows: bool) -> None:
+        graph = holds.graph
+        if for_old_rows:
+            first_step = op("Equal", integers(graph, self._program.rows[0]), integers(graph, 0))
+            holds = op("Or", holds, first_step)
+        self.guards.append(Guard(holds, graph.origin, text, guess))
+
     def _follows_operands(self, node: Node) -> bool:
         own = any(self._varies_with_queries(dims.of(atom)) for atom in node.atoms)
         if own or node.op == "input" or "_random" in node.attrs:
@@ -139,11 +176,8 @@ class Assumptions:
         graph, frozen = x.graph, self._frozen[x]
         graph.origin = x.node.origin
         for holds in _unmoved_extreme(x, frozen) or [op("Equal", x, frozen)]:
-            if for_old_rows:
-                first_step = op("Equal", integers(graph, self._program.rows[0]), integers(graph, 0))
-                holds = op("Or", holds, first_step)
             text = "the queries leave its result as it is for the anchors alone"
-            self.guards.append(Guard(holds, x.node.origin, text, _guess(x)))
+            self._guard(holds, text, _guess(x), for_old_rows)
 
 
 def _guess(x: Tensor) -> Hashable:

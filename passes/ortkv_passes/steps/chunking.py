@@ -15,9 +15,6 @@ from .rows import Mixed, Proof, one_row, prove
 
 
 def prove_chunking(program: Program) -> None:
-    if program.mode == "grow":
-        program.unchunkable = "the rows of a step attend to each other; feed them as several steps"
-        return
     topology = Topology(program.roots, lambda tensor: not tensor.on_queries)
     specs = [spec for spec in program.inputs if spec.queries is not None]
     joins = _joined_axes(program)

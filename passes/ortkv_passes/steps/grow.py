@@ -25,9 +25,12 @@ def close_loop(program: Program, cut: Cut) -> None:
             f"({dims.total(program.rows)}). Name every input on that axis with --grow, and export "
             "the model with that axis dynamic."
         )
+    program.unchunkable = "the rows of a step attend to each other; feed them as several steps"
     # The growth is proven. From here on a step has at least one row, which settles `x[:, -1]`.
     program.graph.lengths.presumed_nonempty.insert(0, new)
-    first = next(spec for spec in program.inputs if spec.role == "grow")
+    first = min(
+        (s for s in program.inputs if s.role == "grow"), key=lambda s: s.columns is not None
+    )
     if first.anchors and first.queries:
         program.grown.setdefault(first.anchors, (first.queries, first.axis or 0))
     buffers, rewrite = {}, Rewrite()
@@ -50,6 +53,12 @@ def close_loop(program: Program, cut: Cut) -> None:
         for buffer, appended in zip(reached, fresh, strict=True):
             cut.slots[buffer] = Slot(
                 _empty(buffer, buffers[buffer][2]), cast(appended, buffer.dtype), buffers[buffer][2]
+            )
+    for spec in program.inputs:
+        if spec.role == "grow" and spec.anchors and (spec.anchors.node in seen or not cut.slots):
+            raise CompileError(
+                f"Each step needs all earlier rows of {spec.name!r}, and they cannot be kept in a "
+                "growing cache. Try --split."
             )
     for node in sorted(seen, key=lambda node: node.id):
         if (

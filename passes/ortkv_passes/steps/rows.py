@@ -35,6 +35,8 @@ class Proof:
     counts: dict[str, Dim]  # of rows, by input
     marks: dict[Tensor, Rows] = field(default_factory=dict)
     stacked: dict[Tensor, str] = field(default_factory=dict)  # Concats along a row axis
+    # Repeats of one row. They take the rows of whatever they meet, however those are folded.
+    uniform: set[Tensor] = field(default_factory=set)
     _leaders: dict[str, str] = field(default_factory=dict)
 
     def group(self, owner: str) -> str:
@@ -77,6 +79,7 @@ def prove(topology: Topology, chosen: Sequence[tuple[Input, int]]) -> Proof:
 
 def _follow(proof: Proof, node: Node) -> None:
     carried = [(i, proof.marks[t]) for i, t in enumerate(node.inputs) if t in proof.marks]
+    carried = [pair for pair in carried if node.inputs[pair[0]] not in proof.uniform] or carried
     owners = [rows.owner for _, rows in carried]
     if stacked := [proof.stacked[t] for t in node.operands if t in proof.stacked]:
         raise Mixed(f"{node.origin} mixes query rows", stacked)
@@ -88,6 +91,7 @@ def _follow(proof: Proof, node: Node) -> None:
             mark = views.repeat_mark(node.outputs[0])
             one = dims.exact(mark.stop, proof.counts[counted[0]])
             proof.marks[node.outputs[0]] = Rows(counted[0], mark.between(one, mark.stop))
+            proof.uniform.add(node.outputs[0])
             return
     if counted and not (node.op in ("reshape", "repeat") and carried):
         raise Mixed(f"{node.origin} reads the number of queries, or their positions", counted)
@@ -105,11 +109,14 @@ def _follow(proof: Proof, node: Node) -> None:
     sources = backward(node.outputs[0], moved[0][0])
     if sources is None:
         raise Mixed(f"{node.origin} may broadcast along the query rows", owners)
-    for tensor, mark in zip(node.inputs, sources, strict=True):
-        if tensor and mark and tensor not in proof.marks and one_row(tensor, mark) is None:
-            raise Mixed(
-                f"{node.origin} gives each query row a value by its position", owners, tensor
-            )
+    for index, (tensor, mark) in enumerate(zip(node.inputs, sources, strict=True)):
+        if tensor is None or index in dict(carried) or (mark is None and tensor not in proof.marks):
+            continue
+        if mark is None or one_row(tensor, mark) is None:
+            reason = f"{node.origin} gives each query row a value by its position"
+            raise Mixed(reason, owners, tensor)
+    if node.op == "repeat" and node.operand(0) in proof.uniform:
+        proof.uniform.add(node.outputs[0])
     for owner in owners[1:]:
         proof.unite(owners[0], owner)
     for output, mark in zip(node.outputs, moved[0], strict=True):

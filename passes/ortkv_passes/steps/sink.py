@@ -85,7 +85,10 @@ class Sinker:
         return self._done[x.node][x.index]
 
     def _by_tiles(self, node: Node) -> Sequence[Tensor] | None:
-        if node.op == "concat" and len({views.side(part) for part in node.operands}) > 1:
+        if (
+            node.op == "concat"
+            and len({views.side(p) for p in node.operands if p.fill is None}) > 1
+        ):
             return node.outputs
         for index, operand in enumerate(node.inputs):
             for cut in cuts(operand) if operand else ():
@@ -120,7 +123,7 @@ class Sinker:
             result = self._masked_attention(node)
         elif node.op == "Softmax" and x.joined:
             result = self._masked_softmax(node)
-        elif node.op == "MatMul" and x.joined and node.axes:
+        elif node.op == "MatMul" and x.op == "concat" and node.axes:
             result = self._product_without_zeros(node)
         elif node.op in ("CumSum", "CumProd"):
             scanned = node.outputs[0]
@@ -139,8 +142,7 @@ class Sinker:
     def _masked_attention(self, node: Node) -> Tensor | None:
         q, k, v = node.operands[:3]
         bias, cut = node.optional(3), cut_along(k, 2) or cut_along(v, 2)
-        if cut is None:
-            return None
+        cut = cut or Mark(2, 1, (0, k.shape[2]))
         kept = cut.windows()
         if bias is not None and bias.shape[3] != 1:
             for window in kept[::-1]:
@@ -151,6 +153,8 @@ class Sinker:
             if len(kept) < len(cut.windows()):
                 bias = views.concat([self.take(bias, window.on(3)) for window in kept], 3)
         k, v = (views.concat([self.take(x, window) for window in kept], 2) for x in (k, v))
+        if bias is not None and bias.on_queries and not any(x.on_queries for x in (q, k, v)):
+            bias = self.assumptions.settle_bias(bias, self._has_old_rows(q)) or bias
         result = attention(q, k, v, bias, node.attrs["scale"])
         if result.op != "attention":
             return result
