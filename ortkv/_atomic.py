@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ortkv._errors import Error
@@ -101,12 +101,13 @@ def _workspace(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _sweep(target.parent, prefix)
-        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
-        try:
-            with _locked(folder):
-                yield folder / target.name
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        with ExitStack() as stack:
+            folder = None
+            while folder is None or not folder.exists():  # Until it is locked, it can be swept.
+                folder = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
+                _lock(folder, stack, wait=True)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            yield folder / target.name
     except OSError as error:
         raise Error(
             f"Cannot write '{target}': {error.strerror or error}. What was there is unchanged. "
@@ -117,30 +118,24 @@ def _workspace(target: Path) -> Iterator[Path]:
 
 
 def _sweep(parent: Path, prefix: str) -> None:
-    """Remove what killed writers left. An empty workspace may not have been locked yet."""
+    """Remove what killed writers left."""
     for folder in parent.glob(f"{glob.escape(prefix)}*"):
-        with suppress(OSError):
-            if any(folder.iterdir()):
-                with _locked(folder) as abandoned:
-                    if abandoned:
-                        shutil.rmtree(folder)
+        with ExitStack() as stack:
+            if _lock(folder, stack, wait=False):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """Try to hold a lock that the system drops when this process dies."""
+def _lock(folder: Path, stack: ExitStack, *, wait: bool) -> bool:
+    """Try for a lock that lasts until `stack` closes or this process dies."""
     if sys.platform == "win32":
-        yield False
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
+        return False
     try:
-        held = False
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        yield held
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:
+        return False
+    return True
 
 
 def _flush(path: Path) -> None:

@@ -18,7 +18,7 @@ from ortkv._bundle import Bundle, add_to_report, file_digest
 from ortkv._errors import Error, SampleError
 from ortkv._optimize import Names, Roles, optimize, sample_arrays
 from ortkv._runtime import shelf
-from ortkv._runtime.arrays import digest, to_ortvalue
+from ortkv._runtime.arrays import copy_to_ortvalue, digest
 from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.interface import ModelMetadata, NodeArg, describe
 from ortkv._runtime.options import Opener, Providers, library_paths
@@ -125,7 +125,7 @@ class InferenceSession:
         run_options: ort.RunOptions | None = None,
     ) -> list[ort.OrtValue]:
         results = self.run(output_names, input_dict_ort_values, run_options)
-        return [to_ortvalue(result) for result in results]
+        return [copy_to_ortvalue(result) for result in results]
 
     def run_async(
         self,

@@ -69,6 +69,16 @@ def to_ortvalue(array: np.ndarray) -> ort.OrtValue:
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ELEMENT_TYPES[array.dtype.name])
 
 
+def copy_to_ortvalue(array: np.ndarray, kind: str = "cpu", index: int = 0) -> ort.OrtValue:
+    """An OrtValue that owns its memory. Views of a sharing one do not keep its array alive."""
+    element = ELEMENT_TYPES[array.dtype.name]
+    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, element, kind, index)
+    if array.size:
+        array = np.require(array, requirements="C")
+        value.update_inplace(array if array.dtype.isbuiltin == 1 else to_ortvalue(array))
+    return value
+
+
 def to_host(value: Any) -> Any:
     return to_numpy(value) if isinstance(value, ort.OrtValue) else value
 

@@ -84,7 +84,8 @@ class Binding:
         return results
 
     def _bind(self, name: str, value: Any) -> None:
-        if type(value) is np.ndarray and value.dtype.isbuiltin == 1:
+        # The quick way knows neither inputs that have defaults nor types that NumPy lacks.
+        if type(value) is np.ndarray and value.dtype.isbuiltin == 1 and name in self.graph.required:
             self._io.bind_input(name, value)
         elif isinstance(value, ort.OrtValue):
             self._io.bind_ortvalue_input(name, value._get_c_value())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from ortkv._runtime.arrays import ELEMENT_TYPES, dtype_of, shape_of, to_ortvalue
+from ortkv._runtime.arrays import ELEMENT_TYPES, copy_to_ortvalue, dtype_of, shape_of
 
 SCATTER = Path(__file__).with_name("scatter.onnx")
 """ScatterND over rows of bytes. tools/make_fixtures.py writes it."""
@@ -68,14 +68,7 @@ class Accelerator(Host):
         super().__init__()
 
     def place(self, array: Any) -> Any:
-        if array.dtype.isbuiltin == 1:
-            return ort.OrtValue.ortvalue_from_numpy(array, self.kind, self.index)
-        element = ELEMENT_TYPES[array.dtype.name]
-        value = ort.OrtValue.ortvalue_from_shape_and_type(
-            array.shape, element, self.kind, self.index
-        )
-        value.update_inplace(to_ortvalue(array))
-        return value
+        return copy_to_ortvalue(array, self.kind, self.index)
 
     def windows(self, block: Any) -> list[Any]:
         dtype, (count, *shape) = dtype_of(block), shape_of(block)

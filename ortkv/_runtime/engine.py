@@ -20,7 +20,7 @@ class Graph:
         self.name, self.session = name, session
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
         self.inputs = {value.name for value in inputs}
-        self.outputs = [value.name for value in session.get_outputs()]
+        self.required = {value.name for value in session.get_inputs()}
         types = [value.type for value in (*inputs, *session.get_outputs())]
         self.bindable = all(t.startswith("tensor(") and t != "tensor(string)" for t in types)
         self.on_host = session.get_providers() == [CPU]

@@ -13,6 +13,8 @@ from ortkv._runtime.binding import Binding
 from ortkv._runtime.engine import Graph
 from ortkv._runtime.store import State, Store
 
+_CONTROLS = ("length", "held", "tail")
+
 
 class Key(NamedTuple):
     """What a worker's bindings depend on, besides its store."""
@@ -28,7 +30,7 @@ class Worker:
         self.key, graph = key, key.graph
         self.staged: list[Any] = []
         """For each slab, a block of the rows that the last run computed."""
-        self._guards, self._controls = manifest.guards, manifest.controls
+        self._guards = manifest.guards
         self._device, self._slabs, self._rows = store.device, store.slabs, 0
         guards = list(dict.fromkeys(guard.name for guard in manifest.guards))
         sources = [source for slab in store.slabs for source in slab.sources if source]
@@ -45,6 +47,10 @@ class Worker:
         for slab in store.slabs:
             for name, window in zip(slab.names, store.device.windows(slab.block), strict=True):
                 self._binding.hold(name, window, changes=True)
+        self._controls = np.zeros(len(_CONTROLS), np.int64)
+        for slot, control in enumerate(_CONTROLS):
+            if given := manifest.controls.get(control):
+                self._binding.hold(given, self._controls[slot, ...], changes=True)
         self._slots = {name: slot for slot, name in enumerate(guards)}
         self._flags = np.zeros(len(guards), bool)
         self._fetched_guards = [name for name in guards if name not in self._direct]
@@ -74,11 +80,8 @@ class Worker:
         """Run on `rows` new rows, which end up in `staged`. The store is not touched."""
         if rows != self._rows:
             self._stage(rows)
-        feeds = dict(arrays)
-        for control, value in (("length", state.length), ("held", state.held), ("tail", tail)):
-            if name := self._controls.get(control):
-                feeds[name] = np.array(value, np.int64)
-        values = self.run(feeds, options)
+        self._controls[:] = state.length, state.held, tail
+        values = self.run(arrays, options)
         for source, window in self._copied:
             new = values[source] if source else np.arange(state.length, state.length + rows)
             self._device.write(window, new)
