@@ -1,0 +1,76 @@
+"""A user's own operator library, compiled here."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import onnxruntime as ort
+import pytest
+from hard_graphs import CROSS, Compiled, assert_close, graph, joined, original, random_feeds
+
+import ortkv
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    if not (compiler := shutil.which("c++")):
+        pytest.skip("needs a C++ compiler")
+    path = tmp_path_factory.mktemp("library") / "libcentre.so"
+    flags = ["-std=c++17", "-shared", "-fPIC", "-I", HERE.parents[1] / "native"]
+    subprocess.run([compiler, *flags, HERE / "centre_operator.cpp", "-o", path], check=True)
+    return path
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_it_is_taken_to_mix_its_rows(library, opset):
+    compiled = Compiled(joined("m = local.Centre(h)", opset=opset), custom_ops=[library])
+    assert compiled.check_lengths().stops == ["Centre"]
+    assert not compiled.manifest.chunking.exact
+
+
+def test_on_the_anchors_it_runs_in_prime(library):
+    body = "c = local.Centre(a)" + CROSS.replace("(a,", "(c,")
+    compiled = Compiled(graph(body), custom_ops=[library]).check_lengths()
+    assert "Centre" in compiled.operators("prime")
+    assert "Centre" not in compiled.operators("query")
+    assert compiled.manifest.chunking.exact
+
+
+def test_on_a_weight_the_rows_still_split(library):
+    compiled = Compiled(joined("c = local.Centre(w2)  m = MatMul(h, c)"), custom_ops=[library])
+    assert compiled.check_lengths().manifest.chunking.exact
+
+
+def test_in_a_branch(library):
+    middle = """t = ReduceSum<keepdims=0>(q)  c = Greater(t, zero)
+        m = If(c) <then_branch = one () => (float[] u) { u = local.Centre(h) },
+                   else_branch = two () => (float[] v) { v = Neg(h) }>"""
+    Compiled(joined(middle, zero=0.0), custom_ops=[library]).check_lengths()
+
+
+def test_its_kernel_wins_over_a_function_of_the_same_name(library):
+    function = '<domain: "local", opset_import: ["": 18]> Centre (u) => (v) { v = Identity(u) }'
+    Compiled(
+        joined("m = local.Centre(h)", functions=function), custom_ops=[library]
+    ).check_lengths()
+
+
+def test_registered_in_session_options_and_checked(library):
+    model, options = joined("m = local.Centre(h)"), ort.SessionOptions()
+    options.register_custom_ops_library(str(library))
+    bundle = ortkv.optimize(model, query=["q"], session_options=options)
+    assert bundle.manifest.report["checked"]
+    feeds = random_feeds(model, A=5, Q=3)
+    actual = ortkv.Session(bundle, sess_options=options).run(None, feeds)
+    assert_close(actual, original(model, [library]).run(None, feeds))
+
+
+def test_without_the_library_the_error_says_how_to_name_it(library):
+    model = joined("m = local.Centre(h)")
+    with pytest.raises(ortkv.Error, match=r"(?s)Centre.*custom.ops"):
+        ortkv.optimize(model, query=["q"])
+    bundle = ortkv.optimize(model, query=["q"], custom_ops=[library])
+    with pytest.raises(ortkv.Error, match=r"(?s)Centre.*custom.ops"):
+        ortkv.Session(bundle).run(None, random_feeds(model, A=5, Q=3))
