@@ -21,7 +21,7 @@ from .frontend.source import Source, load
 from .program import Feeds, Input, Program
 from .steps.attention import recognise_attention
 from .steps.chunking import prove_chunking
-from .steps.cost import Costs
+from .steps.cost import is_product
 from .steps.cut import Cut, route_anchor_lengths
 from .steps.grow import close_loop
 from .steps.nonempty import guard_nonempty
@@ -92,9 +92,12 @@ def separated(
     return max(programs, key=_merit) if len(programs) > 1 else programs[0]
 
 
-def _merit(program: Program) -> tuple[float, int]:
-    """The anchors' share of the work, with as many queries as anchors where the graph allows."""
-    costs = Costs({}, program.boundary if isinstance(program.boundary, int) else 1024)
+def _merit(program: Program) -> tuple[int, int]:
+    """How many of the original's products have a cached tile, and how few stop the split."""
     nodes = Topology(part.tensor for output in program.outputs for part in output.parts).nodes
-    cached = costs.flops(node for node in nodes if not node.outputs[0].on_queries)
-    return round(cached / max(costs.flops(nodes), 1), 1), -len(program.stops)
+    cached = {
+        n.origin
+        for n in nodes
+        if is_product(n) and n.outputs[0].varies and not n.outputs[0].on_queries
+    }
+    return len(cached), -len(program.stops)

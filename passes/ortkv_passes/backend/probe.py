@@ -81,9 +81,10 @@ def _false_somewhere(program: Program, tensors: list[Tensor]) -> set[Tensor]:
                 ran = True
                 false.update(x for x, answer in zip(tensors, answers, strict=False) if not answer)
     if not ran and program.sample is None:
-        raise CompileError(
-            f"The model rejects invented inputs ({problem}).\nPass real ones with --sample."
-        )
+        advice = f"The model rejects invented inputs ({problem}). Pass real ones with --sample"
+        if program.mode == "grow":
+            raise CompileError(f"{advice}.")
+        program.notes.append(f"{advice}, and more may be cached.")
     return false if ran else set(tensors)
 
 
@@ -92,14 +93,24 @@ def _trials(program: Program) -> Iterator[tuple[Feeds, Feeds]]:
     like = None
     if program.sample is not None and 0 not in program.sample_lengths.values():
         like = divide_sample(inputs, program.sample, program.sample_anchors)
-        yield like
+        yield _with_square_masks(program, like)
     for seed in _SEEDS[: 2 if like else None]:
         anchors, queries = invent_feeds(
             inputs, seed, like, lengths=_as_labelled(inputs) if seed > 1 else None
         )
         if seed % 2 and like is None:  # a maximum over all rows may only seem to ignore queries
             queries = {name: v * 8 if v.dtype.kind == "f" else v for name, v in queries.items()}
-        yield anchors, queries
+        yield _with_square_masks(program, (anchors, queries))
+
+
+def _with_square_masks(program: Program, pair: tuple[Feeds, Feeds]) -> tuple[Feeds, Feeds]:
+    """The old rows of a growing mask have the old columns only."""
+    anchors = dict(pair[0])
+    for spec in program.inputs:
+        if spec.columns is not None:
+            rows = anchors[spec.name]
+            anchors[spec.name] = rows.take(range(rows.shape[spec.axis or 0]), spec.columns)
+    return anchors, pair[1]
 
 
 def _as_labelled(inputs: list[dict[str, Any]]) -> dict[str, int]:

@@ -86,6 +86,8 @@ class Speller:
         match node.op:
             case "barrier":
                 return inputs[0]
+            case "transpose" if _moves_only_ones(result):
+                return self._reshape(inputs[0], result.source.shape, result.shape)
             case "transpose":
                 return self.node("Transpose", inputs[0], perm=attrs["perm"])
             case "reshape":
@@ -172,3 +174,8 @@ def _extra_ones(short: Shape, long: Shape) -> list[int]:
         else:
             return []
     return [] if rest else extra
+
+
+def _moves_only_ones(x: Tensor) -> bool:
+    moving = [axis for axis in x.node.attrs["perm"] if x.source.shape[axis] != 1]
+    return moving == sorted(moving)

@@ -58,11 +58,12 @@ class Poly:
         return -self + other
 
     def __repr__(self) -> str:
-        def term(monomial: Monomial, coefficient: int) -> str:
-            scale = [str(coefficient)] if coefficient != 1 or not monomial else []
-            return "*".join([*scale, *(atom.text for atom in monomial)])
-
-        return " + ".join(term(*pair) for pair in self.terms)
+        text = ""
+        for monomial, coefficient in sorted(self.terms, key=lambda term: term[1] < 0):
+            scale = [str(abs(coefficient))] if abs(coefficient) != 1 or not monomial else []
+            text += " - " if coefficient < 0 else " + "
+            text += "*".join([*scale, *(atom.text for atom in monomial)])
+        return text.removeprefix(" +").lstrip()
 
 
 Dim: TypeAlias = int | Poly

@@ -14,7 +14,6 @@ from ..core.graph import BOOL, FLOAT, FLOATS, HALVES, INT64, Tensor, Type
 from ..core.lengths import ANCHORS
 from ..core.rewrite import Rewrite
 from ..core.topology import Topology
-from ..errors import CompileError
 from ..program import Program
 
 _INTEGERS = [
@@ -52,12 +51,7 @@ def cut_anchors(program: Program, cut: Cut, roots: list[Tensor]) -> list[Tensor]
     for tensor in Topology(roots, _is_cached).given:
         # ONNX Runtime keeps float16 intermediates in float32 on the CPU, where they may be larger.
         made = cast(tensor, FLOAT) if tensor.dtype in HALVES else tensor
-        if made.dtype not in STORABLE:
-            raise CompileError(
-                f"Anchor input {tensor.node.attrs['name']!r} is read for every query, and its type "
-                "cannot be cached. Name it with --query too."
-            )
-        given = graph.input("cache", Type(made.dtype, made.known_shape), ANCHORS)
+        given = graph.input("cache", Type(made.dtype, made.known_shape, made.type_proto), ANCHORS)
         cut.slots[given] = Slot(made)
         rewrite.tensors[tensor] = cast(given, tensor.dtype)
     return rewrite.run(roots)

@@ -54,8 +54,9 @@ def close_loop(program: Program, cut: Cut) -> None:
             cut.slots[buffer] = Slot(
                 _empty(buffer, buffers[buffer][2]), cast(appended, buffer.dtype), buffers[buffer][2]
             )
+    read = {tensor for node in seen for tensor in node.operands}
     for spec in program.inputs:
-        if spec.role == "grow" and spec.anchors and (spec.anchors.node in seen or not cut.slots):
+        if spec.role == "grow" and spec.anchors and (spec.anchors in read or not cut.slots):
             raise CompileError(
                 f"Each step needs all earlier rows of {spec.name!r}, and they cannot be kept in a "
                 "growing cache. Try --split."
@@ -114,4 +115,4 @@ def _add_controls(program: Program, cut: Cut) -> None:
     for output in program.outputs:
         if output.axis is not None:
             rows = views.slice_(output.named, window(output.axis, new - dims.of(last), new))
-            output.named = output.parts[0].tensor = rows
+            output.named = output.parts[-1].tensor = rows

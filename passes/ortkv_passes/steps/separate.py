@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from ..backend.probe import probe
 from ..core import dims
+from ..core.dims import Dim
 from ..core.graph import Tensor
 from ..core.lengths import OLD_ROWS, QUERIES
 from ..core.marks import Mark, window
@@ -46,8 +47,13 @@ def separate(program: Program) -> None:
     program.stops = sorted(stops.values())
     if program.mode == "grow":
         _require_causal(program, live)
+        program.stops = []  # what they name costs a step nothing, or it would be refused
         for output in outputs:
-            output.parts = [part for part in output.parts if not part.anchor_rows]
+            output.parts = [
+                p
+                for p in output.parts
+                if not _counts(p.tensor, program.rows[0]) or not p.anchor_rows
+            ]
 
 
 def _distinct(guards: list[Guard]) -> list[Guard]:
@@ -65,48 +71,54 @@ def _divided(program: Program, sinker: Sinker, name: str, whole: Tensor) -> Outp
     new = _new_rows(program, whole)
     if new is None:
         return Output.whole(name, whole)
-    old = sinker.take(whole, new.between(0, new.start))
-    if old.on_queries and program.mode == "grow":
+    growing = program.mode == "grow"
+    first = new.start - program.rows[0] if growing else 0
+    old = sinker.take(whole, new.between(first, new.start))
+    if old.on_queries and growing:
         old = (sinker.assumptions.settle([old], for_old_rows=True) or [old])[0]
-    parts = [Part(old, anchor_rows=True), Part(sinker.take(whole, new))]
-    return Output(name, parts[1].tensor, parts, new.axis if new.outer == 1 else None)
+    earlier = [sinker.take(whole, new.between(0, first))] * (first != 0) + [old]
+    parts = [*(Part(x, anchor_rows=True) for x in earlier), Part(sinker.take(whole, new))]
+    return Output(name, parts[-1].tensor, parts, new.axis if new.outer == 1 else None)
 
 
 def _new_rows(program: Program, x: Tensor) -> Mark | None:
+    """The window of the queries' rows, if an axis ends in the anchors' rows and then theirs."""
     if program.mode == "query" or x.known_shape is None or not x.on_queries:
         return None
-    old, new = program.rows
+    (old, new), growing = program.rows, program.mode == "grow"
+
+    def is_prefix(length: Dim) -> bool:
+        return dims.nonnegative(length) and not x.graph.lengths.varies(length) & (
+            QUERIES | OLD_ROWS
+        )
+
     for cut in cuts(x):
         last = cut.windows()[-1]
-        if last.size == new and (cut.outer == 1 or program.mode == "grow"):
+        before = last.start - old if growing else last.start
+        if last.size == new and (is_prefix(before) if cut.outer == 1 else growing and before == 0):
             return last
     own = next(spec.axis for spec in program.inputs if spec.role == program.mode)
     for axis in sorted(range(x.rank), key=lambda axis: axis != own):
         before = x.shape[axis] - old - new
-        symbolic = not isinstance(old + new, int)
-        if before == 0 or (
-            symbolic
-            and not x.graph.lengths.varies(before) & (QUERIES | OLD_ROWS)
-            and dims.nonnegative(before)
-        ):
+        if before == 0 or (not isinstance(old + new, int) and is_prefix(before)):
             return window(axis, before + old, x.shape[axis])
     return None
 
 
 def _require_causal(program: Program, live: Topology) -> None:
-    old = set(dims.leaves(program.rows[0]))
+    old, new = program.rows
     offenders = [
         part.tensor
         for output in program.outputs
         for part in output.parts
         if part.anchor_rows
         and part.tensor.on_queries
-        and not _has_new_columns(program, part.tensor)
+        and not _counts(part.tensor, new)  # an attention map has columns for them in any case
     ]
     for node in live.nodes:
         if is_product(node) and (node.op == "attention" or not node.operand(1).varies):
             result = node.outputs[0]
-            if result.on_queries and old & set(dims.leaves(dims.product(result.known_shape or ()))):
+            if result.on_queries and _counts(result, old):
                 offenders.append(result)
     if not offenders:
         return
@@ -121,6 +133,6 @@ def _require_causal(program: Program, live: Topology) -> None:
     )
 
 
-def _has_new_columns(program: Program, x: Tensor) -> bool:
-    """An attention map's old rows have a column for each new row, causal or not."""
-    return bool(set(dims.leaves(program.rows[1])) & set(dims.leaves(dims.product(x.shape))))
+def _counts(x: Tensor, rows: Dim) -> bool:
+    """Whether the size of x depends on that number of rows."""
+    return bool(set(dims.leaves(rows)) & set(dims.leaves(dims.product(x.known_shape or ()))))

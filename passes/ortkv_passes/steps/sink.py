@@ -216,6 +216,8 @@ class Sinker:
             if anchors_ask and (node.operand(1).on_queries or node.operand(2).on_queries):
                 return "anchor rows attend to query rows, and no mask is seen to prevent it"
             return "the anchors' mask or bias depends on the queries" if anchors_ask else None
+        if node.op == "MatMul" and node.operand(0).on_queries and not node.operand(0).joined:
+            return None  # query rows that read keys or values, as in attention
         if any(map(_has_anchor_tile, node.operands)):
             if node.axes is None and not node.op.islower():
                 return "nothing is known of this operator's rows, so it is taken to mix them"

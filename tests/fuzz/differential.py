@@ -1,0 +1,199 @@
+"""Compile a random graph with the self-check off, and compare its bundle with the original."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnxruntime
+import random_operators as operators
+from random_graphs import Axis, Builder, Value, fixed
+
+import ortkv
+
+TOLERANCE = 1e-4
+WIDTH = 3
+MODES = ("query", "split", "grow")
+
+
+@dataclass
+class Case:
+    model: onnx.ModelProto
+    mode: str
+    fixed_lengths: dict  # by symbol
+    parts: list  # the inputs in the order in which they are joined
+
+
+def generate(rng, mode, row_wise=False):
+    """With `row_wise`, no operator mixes query rows, so everything should be cached."""
+    b = Builder(rng, rng.choice([14, 17, 18, 21]))
+    lengths = {"B": rng.randint(1, 3)} if rng.random() < 0.6 else {}
+    if mode != "grow" and rng.random() < 0.4:
+        lengths |= {symbol: rng.randint(2, 5) for symbol in "AQR"}
+    orders = ["aq"] if row_wise else ["aq", "aq", "qa", "aqa", "aqr", "qar"]
+    parts = list(rng.choice(orders)) if mode == "query" else ["x"]
+    b.pool.append(_start(b, mode, lengths, parts, rng.random() < 0.3))
+    for _ in range(rng.randint(1, 12)):
+        x = b.pool[-1] if rng.random() < 0.8 else rng.choice(b.pool)
+        step = rng.choice(operators.ROW_WISE + operators.ALONG_AXIS if row_wise else operators.ANY)
+        axes = range(x.rank)
+        if step in operators.ALONG_AXIS and (row_wise or rng.random() < 0.5):
+            axes = [i for i in axes if not x.axes[i].rows]
+        if axes and (y := step(b, x, rng.choice(axes))) and _entries(y) < 20_000:
+            b.pool.append(y)
+    outputs = [b.pool[-1], *rng.sample(b.pool, rng.randint(0, 1))]
+    if row_wise:
+        outputs = [_unfolded(b, x) for x in outputs]
+    return Case(b.model(outputs), mode, lengths, parts)
+
+
+def _entries(x):
+    return np.prod([axis.size or 12 for axis in x.axes])
+
+
+def _unfolded(b, x):
+    while y := operators.unfold(b, x, 0):
+        x = y
+    return x
+
+
+def _start(b, mode, lengths, parts, one_symbol):
+    batch = lengths.get("B", "B")
+    sizes = {name: lengths.get(name.upper()) for name in "aqr"}
+    if mode == "query":
+        for name in dict.fromkeys(parts):
+            b.input(name, [batch, sizes[name] or ("N" if one_symbol else name.upper()), WIDTH])
+        joined, total = b.node("Concat", *parts, axis=1), sizes["a"] and sum(map(sizes.get, parts))
+    else:
+        joined, total = "x", sizes["a"] and sizes["a"] + sizes["q"]
+        b.input("x", [batch, total or "T", WIDTH])
+    b.joined = b.measured(joined, 1, "T", total, True)
+    if mode == "split":
+        b.input("a", [batch, sizes["a"] or "A", 1])
+    if mode != "grow" and parts[:2] in (["a", "q"], ["x"]) and len(parts) < 3:
+        b.anchors = b.measured("a", 1, "A", sizes["a"], False)
+        rest = None if total else b.node("Sub", b.joined.length, b.anchors.length)
+        b.queries = Axis("Q", sizes["q"], rest, True)
+    if mode == "split":  # the other input's length is the boundary, and the graph shows it
+        zero = b.constant([0])
+        pads = b.node("Concat", zero, zero, zero, zero, b.length(b.queries), zero, axis=0)
+        joined = b.node("Add", joined, b.node("Pad", "a", pads))
+    first = fixed(batch) if batch != "B" else b.measured(joined, 0, "B", None, False)
+    return Value(joined, (first, b.joined, fixed(WIDTH)))
+
+
+class Original:
+    def __init__(self, model):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+    def __call__(self, feeds):
+        """None where the graph is not defined at these lengths."""
+        try:
+            values = self._session.run(None, feeds)
+        except Exception:
+            return None
+        if not all(value.size and np.isfinite(value).all() for value in values):
+            return None
+        return {o.name: value for o, value in zip(self._session.get_outputs(), values, strict=True)}
+
+
+def assert_close(found, expected, new_rows=False):
+    """With `new_rows`, an output may hold just the new rows along one axis."""
+    for name, value in found.items():
+        whole = wanted = expected[name]
+        if new_rows and value.shape != whole.shape:
+            (axis,) = [a for a in range(whole.ndim) if value.shape[a] != whole.shape[a]]
+            wanted = _closest_last_rows(value, whole, axis)
+        assert value.shape == wanted.shape, f"{name}: {value.shape} for {wanted.shape}"
+        error = np.abs(value - wanted).max() / max(np.abs(whole).max(), 1)
+        assert error <= TOLERANCE, f"{name} is off by {error}"
+
+
+def _closest_last_rows(value, whole, axis):
+    """The rows may be folded under other axes, so try each number of periods."""
+    options = []
+    for periods in range(1, value.shape[axis] + 1):
+        if value.shape[axis] % periods == whole.shape[axis] % periods == 0:
+            rows = whole.reshape(*whole.shape[:axis], periods, -1, *whole.shape[axis + 1 :])
+            last = np.take(rows, range(-value.shape[axis] // periods, 0), axis + 1)
+            options.append(last.reshape(value.shape))
+    return min(options, key=lambda option: np.abs(option - value).max())
+
+
+def check(case, rng, target="onnxruntime"):
+    """Raises AssertionError on a wrong answer. Returns the manifest and a tally of what was run."""
+    tally = Counter()
+    roles = {
+        "query": {"query": [name for name in "qr" if name in case.parts]},
+        "split": {"split": {"x": 1}, "anchors": case.fixed_lengths.get("A")},
+        "grow": {"grow": {"x": 1}},
+    }[case.mode]
+    try:
+        original = Original(case.model)
+    except Exception:
+        return None, Counter(["not a valid graph"])
+    try:
+        bundle = ortkv.optimize(case.model, check=False, target=target, **roles)
+    except ortkv.Error as error:
+        if case.mode == "grow" and "not causal" in str(error):
+            return None, Counter(["refused as not causal"])
+        if original(_feeds(case, rng)[0]) is None:
+            return None, Counter(["not a valid graph"])
+        raise
+    session = ortkv.Session(bundle, threads=1)
+    for _ in range(2):
+        feeds, boundary = _feeds(case, rng)
+        if (expected := original(feeds)) is None:
+            continue
+        try:
+            if case.mode == "grow":
+                _check_steps(session, original, feeds["x"], rng, tally)
+            else:
+                _check_queries(case, bundle.manifest, session, original, feeds, boundary, tally)
+        except ortkv.GuardError:
+            tally["calls stopped by a guard"] += 1
+        needs_boundary = case.mode == "split" and bundle.manifest.boundary is None
+        values = session.run(None, feeds, **({"anchors": boundary} if needs_boundary else {}))
+        assert_close(dict(zip(expected, values, strict=True)), expected)
+    return bundle.manifest, tally + Counter(["compiled"])
+
+
+def _feeds(case, rng):
+    sizes = {s: case.fixed_lengths.get(s) or rng.randint(1, 3 if s == "B" else 7) for s in "BAQR"}
+    numbers = np.random.default_rng(rng.randrange(1000))
+    shapes = {name: (sizes[name.upper()], WIDTH) for name in case.parts if name != "x"}
+    if case.mode != "query":
+        shapes["x"] = (sizes["A"] + sizes["Q"], WIDTH)
+    if case.mode == "split":
+        shapes["a"] = (sizes["A"], 1)
+    draws = {name: numbers.normal(size=(sizes["B"], *shape)) for name, shape in shapes.items()}
+    return {name: array.astype(np.float32) for name, array in draws.items()}, sizes["A"]
+
+
+def _check_queries(case, manifest, session, original, feeds, boundary, tally):
+    anchors = {"a": feeds["a"]}
+    queries = {name: array for name, array in feeds.items() if name != "a"}
+    if case.mode == "split":
+        if manifest.boundary and manifest.boundary.rows:
+            boundary = manifest.boundary.rows
+        anchors["x"], queries["x"] = np.split(feeds["x"], [boundary], 1)
+        if not queries["x"].size:
+            return
+    cache, expected = session.prime(anchors), original(feeds)
+    for chunk in (None, 1, 2, 3) if manifest.chunking.exact else (None,):
+        assert_close(session.query(cache, queries, chunk), expected, case.mode == "split")
+        tally["chunked calls" if chunk else "whole calls"] += 1
+
+
+def _check_steps(session, original, x, rng, tally):
+    cache, start = session.prime({}), 0
+    while start < x.shape[1]:
+        stop = min(start + rng.randint(1, 4), x.shape[1])
+        if (expected := original({"x": x[:, :stop]})) is None:
+            return
+        assert_close(session.step(cache, {"x": x[:, start:stop]}), expected, new_rows=True)
+        tally["steps"] += 1
+        start = stop

@@ -1,0 +1,307 @@
+"""One random step each. A step takes the builder, a value and an axis, and may decline with None.
+
+`ALONG_AXIS` mix the axis that they are given; `ROW_WISE` mix none.
+"""
+
+import numpy as np
+from onnx import TensorProto
+from random_graphs import END, Axis, Value, fixed, replaced
+
+
+def unary(b, x, _):
+    return Value(b.node(b.rng.choice(["Tanh", "Sin", "Neg", "Abs", "Sigmoid"]), x), x.axes)
+
+
+def _combine(b, x, other):
+    pair = b.rng.sample([x, other], 2)
+    return b.node(b.rng.choice(["Add", "Sub", "Mul", "Max"]), *pair)
+
+
+def with_constant(b, x, _):
+    shape = [a.size if a.size and not a.rows and b.rng.random() < 0.5 else 1 for a in x.axes]
+    return Value(_combine(b, x, b.weight(*shape[b.rng.randint(0, x.rank) :])), x.axes)
+
+
+def _fits(y, x):
+    pairs = zip(y.axes[::-1], x.axes[::-1], strict=False)
+    return y.rank <= x.rank and all(a.key in (1, c.key) for a, c in pairs)
+
+
+def binary(b, x, _):
+    return Value(_combine(b, x, b.rng.choice([y for y in b.pool if _fits(y, x)])), x.axes)
+
+
+def select(b, x, _):
+    other = b.rng.choice([y for y in b.pool if _fits(y, x)])
+    chosen = b.node("Where", b.node("Greater", x, b.number(0.31)), b.number(0.31), x)
+    return Value(b.node("Add", chosen, other), x.axes)
+
+
+def transpose(b, x, _):
+    perm = b.rng.sample(range(x.rank), x.rank)
+    return Value(b.node("Transpose", x, perm=perm), tuple(x.axes[i] for i in perm))
+
+
+def unsqueeze(b, x, i):
+    if x.rank > 4:
+        return None
+    return Value(b.node("Unsqueeze", x, b.constant([i])), replaced(x.axes, i, fixed(1), x.axes[i]))
+
+
+def expand(b, x, i):
+    if x.axes[i].key != 1:
+        return None
+    axes = replaced(x.axes, i, fixed(b.rng.randint(2, 3)))
+    return Value(b.node("Expand", x, b.shape(axes)), axes)
+
+
+def fold(b, x, i):
+    if i + 1 >= x.rank:
+        return None
+    first, second = x.axes[i : i + 2]
+    size = first.size and second.size and first.size * second.size
+    length = None if size else b.node("Mul", b.length(first), b.length(second))
+    both = Axis((first.key, second.key), size, length, first.rows or second.rows, (first, second))
+    return b.reshape(x, (*x.axes[:i], both, *x.axes[i + 2 :]))
+
+
+def unfold(b, x, _):
+    folded = [i for i, axis in enumerate(x.axes) if axis.factors]
+    if not folded:
+        return None
+    i = b.rng.choice(folded)
+    return b.reshape(x, replaced(x.axes, i, *x.axes[i].factors))
+
+
+def scramble(b, x, i):
+    """Unfold the other way round, which is no transpose."""
+    axis = x.axes[i]
+    factors = axis.factors[::-1] or (axis.size and axis.size % 2 == 0 and _halves(axis))
+    return b.reshape(x, replaced(x.axes, i, *factors)) if factors and x.rank < 5 else None
+
+
+def _halves(axis):
+    return Axis((axis.key, "half"), axis.size // 2, None, axis.rows), Axis(
+        "two", 2, None, axis.rows
+    )
+
+
+def linear(b, x, i):
+    size, out = x.axes[i].size, b.rng.randint(1, 4)
+    if size is None:
+        return None
+    if i == x.rank - 1 and x.rank == 2 and b.rng.random() < 0.5:
+        name = b.node("Gemm", x, b.weight(out, size), b.weight(out), transB=1)
+    elif i == x.rank - 1:
+        name = b.node("MatMul", x, b.weight(size, out))
+    elif i == 1 and x.rank == 3:
+        name = b.node("Conv", x, b.weight(out, size, 1), b.weight(out))
+    else:
+        letters = "abcdefg"[: x.rank]
+        equation = f"{letters},{letters[i]}z->{letters.replace(letters[i], 'z')}"
+        name = b.node("Einsum", x, b.weight(size, out), equation=equation)
+    return Value(b.node("Tanh", name), replaced(x.axes, i, fixed(out)))
+
+
+def reduce(b, x, i):
+    op, keep = b.rng.choice(["ReduceMean", "ReduceMax", "ReduceSum"]), b.rng.random() < 0.7
+    if x.rank == 1 or (keep and b.rng.random() < 0.5):
+        return Value(b.node("Sub", x, b.reduce(op, x, [i])), x.axes)
+    axes = replaced(x.axes, i, *[fixed(1)] * keep)
+    return Value(b.reduce(op, x, [i - x.rank], int(keep)), axes)
+
+
+def any_row(b, x, i):
+    """A small discrete reduction, which the queries often leave as it is, and sometimes not."""
+    large = b.node("Greater", x, b.number(b.rng.choice([-9, 0.517, 1.517, 9])))
+    found = b.reduce("ReduceMax", b.node("Cast", large, to=TensorProto.INT32), [i])
+    flag = b.node("Cast", found, to=TensorProto.BOOL)
+    return Value(b.node("Where", flag, b.node("Neg", x), x), x.axes)
+
+
+def softmax(b, x, i):
+    return Value(b.node(b.rng.choice(["Softmax", "LogSoftmax"]), x, axis=i), x.axes)
+
+
+def layer_norm(b, x, i):
+    if i != x.rank - 1 or x.axes[i].size is None or b.opset < 17:
+        return None
+    return Value(b.node("LayerNormalization", x, b.weight(x.axes[i].size), epsilon=0.1), x.axes)
+
+
+def scan(b, x, i):
+    flags = {"reverse": int(b.rng.random() < 0.3), "exclusive": b.rng.randint(0, 1)}
+    return Value(b.node("Sin", b.node("CumSum", x, b.constant(i), **flags)), x.axes)
+
+
+def _resized(b, x, i, name, how, size):
+    old = x.axes[i]
+    size = None if old.size is None else size(old.size)
+    if size == 0:
+        return None
+    return Value(name, replaced(x.axes, i, b.measured(name, i, (old.key, how), size, old.rows)))
+
+
+def window(b, x, i):
+    ends = [(1, END, 1), (0, -1, 1), (-1, END, 1), (0, 1, 1), (0, 3, 1), (1, 4, 1), (-2, END, 1)]
+    start, stop, step = how = b.rng.choice([*ends, (0, END, 2), (-1, -END, -1), (0, 100, 1)])
+    name = b.node("Slice", x, *(b.constant([n]) for n in (start, stop, i, step)))
+    return _resized(b, x, i, name, how, lambda size: len(range(size)[start:stop:step]))
+
+
+def pick(b, x, i):
+    if x.rank == 1:
+        return None
+    index = b.constant(b.rng.choice([0, -1]))
+    return Value(b.node("Gather", x, index, axis=i), replaced(x.axes, i))
+
+
+def pad(b, x, i):
+    before, after = how = b.rng.randint(0, 2), b.rng.randint(0, 1)
+    pads = np.zeros((2, x.rank), int)
+    pads[:, i] = how
+    mode = b.rng.choice(["constant", "constant", "edge"])
+    name = b.node("Pad", x, b.constant(pads.ravel()), b.number(0.5), mode=mode)
+    return _resized(b, x, i, name, how, lambda size: size + before + after)
+
+
+def shift(b, x, i):
+    """Each row takes its neighbour's place."""
+    late = b.rng.random() < 0.5
+    pads = np.zeros((2, x.rank), int)
+    pads[int(late), i] = 1
+    ends = (1, END, i) if late else (0, -1, i)
+    bounds = [b.constant([n]) for n in ends]
+    if b.rng.random() < 0.5:
+        name = b.node("Pad", b.node("Slice", x, *bounds), b.constant(pads.ravel()))
+    else:
+        name = b.node("Slice", b.node("Pad", x, b.constant(pads.ravel())), *bounds)
+    return Value(b.node("Add", name, x), x.axes)
+
+
+def stack(b, x, i):
+    others = [y for y in b.pool if [a.key for a in y.axes] == [a.key for a in x.axes]]
+    if b.rng.random() < 0.3:
+        name = b.node("Tile", x, b.constant([2 if j == i else 1 for j in range(x.rank)]))
+    else:
+        name = b.node("Concat", x, b.rng.choice(others), axis=i)
+    doubled = _resized(b, x, i, name, "twice", lambda size: 2 * size)
+    axis = doubled.axes[i]
+    factors = (Axis("two", 2, None, axis.rows), x.axes[i])
+    return Value(
+        name, replaced(x.axes, i, Axis(axis.key, axis.size, axis.length, axis.rows, factors))
+    )
+
+
+def by_position(b, x, i):
+    positions = b.positions(x.axes[i], i, x.rank)
+    if b.rng.random() < 0.3:
+        positions = b.node("Sub", b.length(x.axes[i]), positions)
+    if b.rng.random() < 0.3:
+        positions = b.node("Equal", positions, b.constant(b.rng.randint(0, 2)))
+    return Value(_combine(b, x, b.node("Sin", b.node("Cast", positions, to=1))), x.axes)
+
+
+def by_length(b, x, i):
+    length = b.length(x.axes[i])
+    if b.rng.random() < 0.4:
+        length = b.node("Greater", length, b.constant(b.rng.choice([2, 6, 50])))
+    return Value(b.node("Add", x, b.node("Cos", b.node("Cast", length, to=1))), x.axes)
+
+
+def _rows_of(b, x, i, anchors):
+    start, stop = b.constant([0]), b.length(b.anchors)
+    if not anchors:
+        negative = b.node("Neg", b.length(b.queries))
+        start, stop = negative if b.rng.random() < 0.5 else stop, b.constant([END])
+    axis = b.anchors if anchors else b.queries
+    return Value(b.node("Slice", x, start, stop, b.constant([i])), replaced(x.axes, i, axis))
+
+
+def _joined_axis(b, x):
+    places = [i for i, axis in enumerate(x.axes) if axis == b.joined]
+    return b.rng.choice(places) if places else None
+
+
+def apart(b, x, _):
+    """Treat anchors and queries differently, and join them again."""
+    if b.anchors is None or (i := _joined_axis(b, x)) is None:
+        return None
+    if b.rng.random() < 0.5:
+        sizes = b.shape([b.anchors, b.queries])
+        first, second = b.node("Split", x, sizes, axis=i, outputs=2)
+    else:
+        first, second = (_rows_of(b, x, i, anchors) for anchors in (True, False))
+    if b.rng.random() < 0.3 and i == 0:
+        indices = b.positions(b.anchors, 0, 2)
+        return Value(b.node("ScatterND", x, indices, b.node("Cos", first)), x.axes)
+    summary = b.reduce("ReduceMean", first, [i])
+    return Value(
+        b.node("Concat", b.node("Cos", first), b.node("Add", second, summary), axis=i), x.axes
+    )
+
+
+def one_side(b, x, _):
+    if b.anchors is None or (i := _joined_axis(b, x)) is None:
+        return None
+    return _rows_of(b, x, i, b.rng.random() < 0.3)
+
+
+def _visible(b, axis, kind):
+    rows, columns = b.positions(axis, 0, 2), b.positions(axis, 1, 2)
+    causal = b.node("LessOrEqual", columns, rows)
+    if kind == "window":
+        return b.node("And", causal, b.node("Greater", columns, b.node("Sub", rows, b.constant(3))))
+    if kind == "lookahead":
+        return b.node("LessOrEqual", columns, b.node("Add", rows, b.constant(1)))
+    if kind == "blocks":
+        return b.node("LessOrEqual", *(b.node("Div", n, b.constant(4)) for n in (columns, rows)))
+    if kind == "triangle":
+        ones = b.node("Expand", b.number(1), b.shape([axis, axis]))
+        return b.node("Greater", b.node("Trilu", ones, upper=0), b.number(0))
+    if kind == "causal":
+        return causal
+    anchors = b.node("Less", columns, b.length(b.anchors))
+    return b.node("Or", anchors, b.node("Equal", rows, columns)) if kind == "self" else anchors
+
+
+def attend(b, x, _, kinds=("none", "causal", "window", "lookahead", "blocks", "triangle", "self")):
+    if (i := _joined_axis(b, x)) is None or x.rank < 2:
+        return None
+    perm = [j for j in range(x.rank) if j != i]
+    perm.insert(-1, i)
+    x = Value(b.node("Transpose", x, perm=perm), tuple(x.axes[j] for j in perm))
+    if x.axes[-1].size is None or x.axes[-1].rows:
+        return None
+    q, k, v = (linear(b, x, x.rank - 1) for _ in range(3))
+    k = Value(b.node("MatMul", k, b.weight(k.axes[-1].size, q.axes[-1].size)), q.axes)
+    kind = b.rng.choice(kinds)
+    if kind in ("self", "anchors", "sliced") and b.anchors is None:
+        kind = "causal"
+    if kind == "sliced":
+        k, v = (_rows_of(b, y, x.rank - 2, True) for y in (k, v))
+    swapped = b.node("Transpose", k, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+    scores = b.node("Mul", b.node("MatMul", q, swapped), b.number(1.3))
+    if b.rng.random() < 0.25:  # a soft cap, which hides the pattern
+        scores = b.node("Tanh", scores)
+    if kind not in ("none", "sliced"):
+        visible = _visible(b, b.joined, kind)
+        hidden = b.number(b.rng.choice([-np.inf, np.finfo(np.float32).min, -1e4]))
+        if b.rng.random() < 0.5:
+            scores = b.node("Where", visible, scores, hidden)
+        else:
+            scores = b.node("Add", scores, b.node("Where", visible, b.number(0), hidden))
+    attended = b.node("MatMul", b.node("Softmax", scores, axis=-1), v)
+    return Value(attended, (*x.axes[:-1], v.axes[-1]))
+
+
+def attend_to_earlier(b, x, i):
+    kinds = ("causal", "window", "triangle") if b.anchors is None else ("anchors", "sliced")
+    return attend(b, x, i, kinds)
+
+
+ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, fold, unfold]
+ROW_WISE += [fold, unfold, apart, attend_to_earlier, attend_to_earlier]
+ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
+ALONG_AXIS += [stack, scramble, by_position, by_length]
+ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend]

@@ -1,0 +1,36 @@
+"""The differential property test. `tools/fuzz.py` is its long mode."""
+
+import random
+
+import pytest
+from differential import MODES, check, generate
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+quick = settings(
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+seeds = st.integers(0, 2**32)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@quick
+@given(seed=seeds, target=st.sampled_from(["onnxruntime", "portable"]))
+def test_a_bundle_equals_its_original(mode, seed, target):
+    rng = random.Random(seed)
+    check(generate(rng, mode), rng, target)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@quick
+@given(seed=seeds)
+def test_row_wise_graphs_are_cached_whole(mode, seed):
+    rng = random.Random(seed)
+    manifest, tally = check(generate(rng, mode, row_wise=True), rng)
+    assert manifest is not None, tally
+    assert manifest.report["stops"] == []
+    assert manifest.chunking.exact or mode == "grow", manifest.chunking.reason
