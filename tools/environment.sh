@@ -43,10 +43,10 @@ use_environment() {
   extras=$(IFS=,; echo "$*")
   echo "Installing ortkv${extras:+ with the extras $extras}. This takes a minute or two, once." >&2
   if [[ ,$extras, == *,export,* ]] && ! python -m pip show -q torch 2>/dev/null; then
-    python -m pip install -q torch==2.13.0
+    python -m pip install -qq torch==2.13.0
   fi
   CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-4} \
-    python -m pip install -q -e "$root${extras:+[$extras]}" -C build-dir="$venv/build"
+    python -m pip install -qq -e "$root${extras:+[$extras]}" -C build-dir="$venv/build"
   find "$venv" -maxdepth 1 -name 'ortkv-*' ! -path "$record" -delete
   printf '%s\n' ortkv "$@" >>"$record"
 }

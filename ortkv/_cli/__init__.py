@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import click
 
 import ortkv
-from ortkv._cli import bench, demo, doctor, explain, export, optimize, run, terminal, verify
+from ortkv._cli import bench, demo, doctor, explain, export, optimize, run, serve, terminal, verify
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -33,6 +33,7 @@ for command in (
     verify.verify,
     run.run,
     bench.bench,
+    serve.serve,
     doctor.doctor,
 ):
     commands.add_command(command)

@@ -1,0 +1,1 @@
+"""The JavaScript runner, the page that demonstrates it, and their server."""

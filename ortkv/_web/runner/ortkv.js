@@ -1,0 +1,254 @@
+// Runs an ortkv bundle in onnxruntime-web. docs/bundle.md describes the format, and
+// docs/deploy.md this API.
+
+import { BundleError, GuardError } from "./errors.js";
+import { fetchFrom, parseCache, readChecked, readManifest, withoutDefaults } from "./files.js";
+import { bind, checkFeeds, countRows, evaluate, factors } from "./shapes.js";
+import { concat, scalar, slice, zeros } from "./tensors.js";
+
+export { BundleError, GuardError };
+
+const DEFAULT_CHUNK = 1024;
+const WEIGHTS = "weights.bin";
+
+const pick = (values, names) => Object.fromEntries(names.map((name) => [name, values[name]]));
+const shapesOf = (entries, key) => new Map(entries.map((entry) => [entry.name, entry[key]]));
+
+/** The anchors' share of the work. Only `Session.step` changes one. */
+class Cache {
+  constructor({ fingerprint, graph, tensors, parts, symbols, length }) {
+    Object.assign(this, { fingerprint, graph, tensors, parts, symbols, length });
+  }
+
+  get nbytes() {
+    return Object.values(this.tensors).reduce((sum, { data }) => sum + (data.byteLength ?? 0), 0);
+  }
+
+  /** An independent cache. A step replaces tensors and never writes to one, so none is copied. */
+  fork() {
+    return new Cache(this);
+  }
+}
+
+export class Session {
+  #ort;
+  #read;
+  #options;
+  #weights;
+  #graphs = new Map();
+  #running = Promise.resolve();
+
+  /**
+   * @param ort the onnxruntime-web module
+   * @param source the URL of a bundle's folder, or an async function from a file's name to its bytes
+   * @param options for `ort.InferenceSession.create`
+   */
+  static async load(ort, source, options = {}) {
+    const session = new Session();
+    session.#ort = ort;
+    session.#read = typeof source === "function" ? source : fetchFrom(source);
+    session.#options = options;
+    session.manifest = await readManifest(session.#read);
+    return session;
+  }
+
+  async prime(feeds = {}) {
+    const { inputs, cache, outputs, fingerprint } = this.manifest;
+    const entries = inputs.filter(({ role }) => role === "anchor" || role === "split");
+    checkFeeds(entries, feeds);
+    const given = bind(shapesOf(entries, "prime_shape"), feeds, []);
+    const values = await this.#run("prime", feeds);
+    const parts = outputs.flatMap((output) => output.parts).filter((p) => p.graph === "prime");
+    const fixed = cache.filter((entry) => !entry.grows);
+    return new Cache({
+      fingerprint,
+      graph: "query",
+      tensors: pick(values, cache.map((entry) => entry.name)),
+      parts: pick(values, parts.map((part) => part.name)),
+      symbols: bind(shapesOf(fixed, "shape"), values, given),
+      length: 0,
+    });
+  }
+
+  /** A cache that Python saved, which may be compressed. */
+  loadCache(bytes) {
+    const saved = parseCache(new Uint8Array(bytes), this.manifest);
+    return new Cache({ ...saved, symbols: new Map(Object.entries(saved.symbols)) });
+  }
+
+  /** Every output of the original graph. Along a split or growing axis, the new rows. */
+  async query(cache, feeds, { chunk } = {}) {
+    if (chunk === undefined && !this.manifest.chunking.exact) {
+      return this.#outputs(cache, [(await this.#call(cache, feeds)).values]);
+    }
+    const chunks = [];
+    for await (const { values } of this.#chunks(cache, feeds, chunk)) chunks.push(values);
+    return this.#outputs(cache, chunks);
+  }
+
+  /** Yields {start, outputs} for each chunk: the outputs' rows for the queries from `start` on. */
+  async *stream(cache, feeds, { chunk } = {}) {
+    for await (const { start, values } of this.#chunks(cache, feeds, chunk)) {
+      const outputs = {};
+      for (const { name, parts, axis } of this.manifest.outputs) {
+        const rows = parts.filter((part) => part.group !== null && values[part.name]);
+        if (rows.length) outputs[name] = this.#wrap(concat(rows.map((p) => values[p.name]), axis));
+      }
+      yield { start, outputs };
+    }
+  }
+
+  /** Outputs for these new rows, or for the `last` of them, which then join the cache. */
+  async step(cache, feeds, { last = false } = {}) {
+    const { mode, inputs, attention } = this.manifest;
+    if (mode !== "grow") throw new BundleError("This bundle's cache does not grow. Use query().");
+    const { length } = cache;
+    const { values, tensors, symbols, rows } = await this.#call(cache, feeds, last);
+    if (cache.length !== length) {
+      throw new BundleError("Two steps overlapped on one cache. Await each, or fork the cache.");
+    }
+    const growing = this.manifest.cache.filter((entry) => entry.grows);
+    for (const { name, grows } of growing) {
+      tensors[name] = concat([tensors[name], values[grows.rows]], grows.axis);
+      const { positions } = attention.find(({ keys }) => keys === name) ?? {};
+      if (!tensors[positions]) continue;
+      const added = zeros(tensors[positions], [...tensors[name].dims.slice(0, 2), rows]);
+      added.data = added.data.map((_, index) => BigInt(length + (index % rows)));
+      tensors[positions] = length ? concat([tensors[positions], added], 2) : added;
+    }
+    // The first step settles the batch size. The number of new rows may change with each.
+    const lasting = [...inputs.map((e) => e.prime_shape), ...growing.map((e) => e.shape)].flat(2);
+    const kept = [...symbols].filter(([name]) => lasting.includes(name) || cache.symbols.has(name));
+    Object.assign(cache, { tensors, symbols: new Map(kept), length: length + rows });
+    return this.#outputs(cache, [values]);
+  }
+
+  /** The uncached graph's outputs, for all of the original's inputs. */
+  async whole(feeds) {
+    checkFeeds(this.manifest.inputs, feeds);
+    return this.#run("whole", feeds);
+  }
+
+  /** Load `prime`, `query`, `whole` or `compressed` now, and not at its first use. */
+  open(graph) {
+    if (!this.#graphs.has(graph)) {
+      const opening = this.#create(graph);
+      this.#graphs.set(graph, opening);
+      opening.catch(() => this.#graphs.delete(graph));
+    }
+    return this.#graphs.get(graph);
+  }
+
+  async release() {
+    await this.#running;
+    for (const graph of this.#graphs.values()) await (await graph).release();
+    this.#graphs.clear();
+  }
+
+  async #create(graph) {
+    const { graphs, files, controls } = this.manifest;
+    const read = (name) => readChecked(this.#read, this.manifest, name);
+    this.#weights ??= files[WEIGHTS] ? [{ path: WEIGHTS, data: await read(WEIGHTS) }] : [];
+    const fed = graph === "query" || graph === "compressed" ? Object.values(controls) : [];
+    const model = withoutDefaults(await read(graphs[graph]), fed);
+    const options = { ...this.#options, externalData: this.#weights };
+    return this.#ort.InferenceSession.create(model, options);
+  }
+
+  async #run(graph, feeds, controls = {}) {
+    const session = await this.open(graph);
+    const tensors = {};
+    for (const [name, tensor] of Object.entries(feeds)) {
+      if (!session.inputNames.includes(name)) {
+        throw new BundleError(`onnxruntime-web cannot replace the default of '${name}'.`);
+      }
+      tensors[name] = this.#wrap(tensor);
+    }
+    for (const [control, name] of Object.entries(this.manifest.controls)) {
+      const taken = control in controls && session.inputNames.includes(name);
+      if (taken) tensors[name] = this.#wrap(scalar(controls[control]));
+    }
+    // onnxruntime-web takes one run at a time.
+    const result = this.#running.then(() => session.run(tensors));
+    this.#running = result.catch(() => {});
+    return result;
+  }
+
+  #wrap({ type, data, dims }) {
+    return new this.#ort.Tensor(type, data, dims);
+  }
+
+  #check(cache, feeds) {
+    if (cache?.fingerprint !== this.manifest.fingerprint) {
+      throw new BundleError("The first argument must be a cache that this bundle primed.");
+    }
+    const entries = this.manifest.inputs.filter(({ role }) => role !== "anchor");
+    checkFeeds(entries, feeds);
+    const known = new Map(cache.symbols);
+    for (const { role, prime_shape, axis } of entries) {
+      if (role === "grow") known.set(prime_shape.at(axis), cache.length);
+    }
+    const symbols = bind(shapesOf(entries, "query_shape"), feeds, known);
+    return { entries, symbols, groups: countRows(entries, feeds) };
+  }
+
+  /** One run of the query graph, with its guards checked. */
+  async #call(cache, feeds, last = false) {
+    const { symbols, groups } = this.#check(cache, feeds);
+    const tensors = { ...cache.tensors };
+    for (const { name, shape, grows } of this.manifest.cache) {
+      if (!grows || cache.length) continue;
+      const guess = tensors[name].dims;
+      const dims = shape.map((n, axis) => (factors(n).length && evaluate(n, symbols)) || guess[axis]);
+      tensors[name] = zeros(tensors[name], dims.with(grows.axis, 0));
+    }
+    const rows = groups.get("grow");
+    const controls = rows ? { length: cache.length, held: -1, tail: last ? 1 : rows } : {};
+    const values = await this.#run(cache.graph, { ...tensors, ...feeds }, controls);
+    const broken = this.manifest.guards.find(({ name }) => !values[name].data.every(Boolean));
+    if (broken) {
+      throw new GuardError(
+        `These inputs break a guard at node '${broken.node}'. The cache assumes: ` +
+          `${broken.assumes}. The cache is unchanged. whole() would answer uncached.`,
+      );
+    }
+    return { values, tensors, symbols, rows };
+  }
+
+  /** Each chunk's parts, without those of a group that has run out of rows. */
+  async *#chunks(cache, feeds, chunk = DEFAULT_CHUNK) {
+    const { chunking, outputs } = this.manifest;
+    if (!Number.isInteger(chunk) || chunk < 1) {
+      throw new BundleError(`chunk must be a number of rows from 1 up, not ${chunk}.`);
+    }
+    if (!chunking.exact) {
+      throw new BundleError(`Running in chunks could change the result: ${chunking.reason}.`);
+    }
+    const { entries, groups } = this.#check(cache, feeds);
+    const parts = outputs.flatMap((output) => output.parts).filter((p) => p.graph === "query");
+    for (let start = 0; start < Math.max(1, ...groups.values()); start += chunk) {
+      const cut = { ...feeds };
+      for (const { name, group, axis } of entries) {
+        if (group === null || !feeds[name]) continue;
+        const [from, to] = start < groups.get(group) ? [start, start + chunk] : [0, 1];
+        cut[name] = slice(feeds[name], axis, from, to);
+      }
+      const { values } = await this.#call(cache, cut);
+      const real = parts.filter(({ group }) => start < (groups.get(group) ?? 1));
+      yield { start, values: pick(values, real.map((part) => part.name)) };
+    }
+  }
+
+  #outputs(cache, chunks) {
+    const value = ({ graph, name, axis }) =>
+      graph === "prime"
+        ? structuredClone(pick(cache.parts[name], ["type", "data", "dims"]))
+        : concat(chunks.map((values) => values[name]).filter(Boolean), axis);
+    return Object.fromEntries(
+      this.manifest.outputs.map(({ name, parts, axis }) => {
+        const fresh = parts.filter((part) => !part.anchor_rows);
+        return [name, this.#wrap(concat((fresh.length ? fresh : parts).map(value), axis))];
+      }),
+    );
+  }
+}
