@@ -11,14 +11,18 @@ import threading
 import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ortkv._atomic import atomic_folder, recover_folder
 from ortkv._errors import Error, listing
 from ortkv._manifest import FORMAT, InvalidManifest, Manifest, parse_manifest
 
+if TYPE_CHECKING:
+    from ortkv._compression import Compression
+
 MANIFEST = "manifest.json"
-_USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "compressed.onnx", "weights.bin"}
+_USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "weights.bin"}
+_USUAL_FILES |= {"compress.onnx", "compressed.onnx"}
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
 _rescuing = threading.Lock()
@@ -81,6 +85,12 @@ class Bundle:
             _write_manifest(staged, self._data)
             check_destination(path, source=self._source)
         return Path(path)
+
+    def with_compression(self, setting: Compression) -> Bundle:
+        """A copy that stores a lossy setting as compress.onnx, for other runtimes to run."""
+        from ortkv._compression.stored import with_compression
+
+        return with_compression(self, setting)
 
     def check_files(self) -> None:
         """Raise unless the files are as sealed. Those untouched since a check are not read."""

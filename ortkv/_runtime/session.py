@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import onnxruntime as ort
@@ -24,6 +25,10 @@ from ortkv._runtime.plan import Plan, Progress
 from ortkv._runtime.prime import Primer
 from ortkv._runtime.recent import RecentCaches
 from ortkv._runtime.store import build_state
+
+if TYPE_CHECKING:
+    from ortkv._compression import Compression
+    from ortkv._compression.compressor import Compressor
 
 RECENT_BYTES = 1 << 30
 
@@ -78,9 +83,32 @@ class Session:
     def get_providers(self) -> list[str]:
         return list(self._engine.graph("query").session.get_providers())
 
-    def prime(self, feeds: Feeds | None = None) -> Cache:
-        """Compute the cache of these anchors. It keeps no reference to their arrays."""
-        return self._primer.prime(self._primer.read({} if feeds is None else feeds))
+    def prime(
+        self,
+        feeds: Feeds | None = None,
+        compress: Compression | Literal["stored"] | None = None,
+        *,
+        sample: Feeds | None = None,
+    ) -> Cache:
+        """Compute the cache of these anchors. It keeps no reference to their arrays.
+
+        `compress` is lossy. It shrinks the cache as `compress()` does, and again as the cache grows.
+        """
+        setting = None if compress is None else self._compressor.checked(compress)
+        if setting is None and sample is not None:
+            raise Error("`sample` guides compression. Pass `compress` too, or leave it out.")
+        cache = self._primer.prime(self._primer.read({} if feeds is None else feeds))
+        if setting is None:
+            return cache
+        return self._compressor.compress(cache, setting, sample, standing=True)
+
+    def compress(
+        self, cache: Cache, setting: Compression | Literal["stored"], *, sample: Feeds | None = None
+    ) -> Cache:
+        """A smaller, lossy copy of a cache. `sample` holds queries like those to come."""
+        self._check_cache(cache)
+        setting = self._compressor.checked(setting)
+        return self._compressor.compress(cache, setting, sample, standing=False)
 
     def query(
         self,
@@ -117,6 +145,8 @@ class Session:
         with cache._stepping:
             before = cache._state
             try:
+                if cache.compression and cache.compression.get("standing"):
+                    return self._compressor.step(self._plan, cache, feeds, last)
                 return self._plan.step(cache, feeds, "query", last=last)
             except BaseException:
                 cache._state = before
@@ -165,6 +195,12 @@ class Session:
             self.manifest, header.graph, device, tensors, header.symbols, header.length
         )
         return Cache(self.manifest, state, parts, header.anchors_digest, header.compression)
+
+    @cached_property
+    def _compressor(self) -> Compressor:
+        from ortkv._compression.compressor import Compressor
+
+        return Compressor(self._engine)
 
     def _run_whole(
         self, arrays: dict[str, Any], library: Library | None, options: Any, refusal: Error

@@ -76,12 +76,13 @@ class Worker:
         rows: int,
         tail: int,
         options: ort.RunOptions | None,
+        guarded: bool = True,
     ) -> dict[str, Any]:
         """Run on `rows` new rows, which end up in `staged`. The store is not touched."""
         if rows != self._rows:
             self._stage(rows)
         self._controls[:] = state.length, state.held, tail
-        values = self.run(arrays, options)
+        values = self.run(arrays, options, guarded)
         for source, window in self._copied:
             new = values[source] if source else np.arange(state.length, state.length + rows)
             self._device.write(window, new)

@@ -11,7 +11,7 @@ from ..core.constants import integers
 from ..core.dims import Atom, Dim
 from ..core.graph import FLOAT, INT64, Node, Tensor, Type
 from ..core.lengths import ANCHORS, OLD_ROWS
-from ..core.marks import window
+from ..core.marks import window, with_length
 from ..core.rewrite import Rewrite
 from ..core.topology import Topology
 from .cut import Cut
@@ -88,11 +88,21 @@ def compressed_variant(roots: Sequence[Tensor], pairs: Sequence[Pair], cut: Cut)
         operands[_BIAS] = _compressed_bias(pair, remade, held)
         if pair.growing:
             operands[_LENGTH] = integers(graph, held)
-        if pair.queries is None:
-            pair.queries, pair.bias = operands[0], bias and operands[_BIAS]
+        _expose(pair, remade.operand(0), bias and operands[_BIAS])
         return [cached_attention(operands, node.attrs["scale"])]
 
     return Rewrite().run(roots, visit)
+
+
+def _expose(pair: Pair, queries: Tensor, bias: Tensor | None) -> None:
+    """What policies may look at. An output stays in memory, so the bias gives only its last row."""
+    if pair.queries is None:
+        pair.queries = queries
+        pair.bias = bias and views.slice_(bias, window(2, bias.shape[2] - 1, bias.shape[2]))
+    elif not pair.ordered and with_length(queries.shape, 1, 1) == with_length(
+        pair.queries.shape, 1, 1
+    ):
+        pair.queries = views.concat([pair.queries, queries], 1)
 
 
 def _compressed_bias(pair: Pair, node: Node, held: Dim) -> Tensor | None:

@@ -1,0 +1,5 @@
+"""Lossy cache compression: a policy chooses keys, TwinKV may repair that, and the rest may merge."""
+
+from ortkv._compression.settings import Compression, TwinKV
+
+__all__ = ["Compression", "TwinKV"]

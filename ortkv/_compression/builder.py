@@ -1,0 +1,160 @@
+"""Writes ONNX graphs as Python expressions. onnxscript would add seconds to the first call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ortkv import _twinkv
+
+if TYPE_CHECKING:
+    import onnx
+
+FLOAT, INT64, BOOL = 1, 7, 9  # TensorProto.DataType
+Signature = tuple[int, int]
+"""An element type and a rank."""
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
+    return lambda x, y: x.op.node(name, *((y, x) if swapped else (x, y)))[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph being built. Types must match: write `x * 2.0` for a float32 x."""
+
+    op: Builder
+    name: str
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
+    __lt__, __gt__, __matmul__ = _binary("Less"), _binary("Greater"), _binary("MatMul")
+    __and__, __or__ = _binary("And"), _binary("Or")
+
+    def __neg__(self) -> Value:
+        return self.op.Neg(self)
+
+    def __invert__(self) -> Value:
+        return self.op.Not(self)
+
+
+class Builder:
+    """`op.Name(*inputs, **attributes)` adds that operator of opset 18, and returns its output.
+
+    An input may be an array, a number or a list: integers become int64, and floats float32.
+    """
+
+    def __init__(self) -> None:
+        import onnx
+
+        self._onnx = onnx
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: dict[str, Signature] = {}
+        self._constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
+        self._numbers = itertools.count()
+        self._repairs = False
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        if not name[0].isupper():
+            raise AttributeError(name)
+        return partial(self._first_output, name)
+
+    def node(self, name: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+        """An operator with several outputs."""
+        results = [self._fresh() for _ in range(outputs)]
+        self._repairs |= attributes.get("domain") == "ortkv"
+        self._nodes.append(
+            self._onnx.helper.make_node(
+                name, [self._name(x) for x in inputs], [x.name for x in results], **attributes
+            )
+        )
+        return results
+
+    def input(self, name: str, dtype: int, rank: int) -> Value:
+        self._inputs[name] = dtype, rank
+        return Value(self, name)
+
+    def length(self, x: Value, axis: int) -> Value:
+        """One entry of x's shape, as a tensor of shape [1]."""
+        return self.Shape(x, start=axis, end=axis + 1)
+
+    def shape(self, *lengths: Value | int) -> Value:
+        return self.Concat(*([n] if isinstance(n, int) else n for n in lengths), axis=0)
+
+    def count_to(self, length: Value) -> Value:
+        return self.Range(0, self.Squeeze(length), 1)
+
+    def rows(self, x: Value, rows: Value) -> Value:
+        """`x[b, h, rows[b, h]]` for x of rank 4."""
+        return self.GatherND(x, self.Unsqueeze(rows, [3]), batch_dims=2)
+
+    def top(self, x: Value, count: Value, largest: bool = True) -> list[Value]:
+        """The extreme values on the last axis and their indices. A tie goes to the lower index."""
+        return self.node("TopK", x, count, outputs=2, axis=-1, largest=int(largest))
+
+    def loop(
+        self,
+        count: Value,
+        body: Callable[..., Sequence[Value]],
+        carried: Sequence[tuple[Value, Signature]] = (),
+        stacked: Sequence[Signature] = (),
+    ) -> list[Value]:
+        """`body(index, *carried)` returns the next carried values, and then those to stack."""
+        outer, self._nodes = self._nodes, []
+        kinds = [kind for _, kind in carried]
+        index, going, *state = (self._fresh() for _ in range(2 + len(carried)))
+        results = [self.Identity(x) for x in (going, *body(index, *state))]
+        inputs = zip((index, going, *state), [(INT64, 0), (BOOL, 0), *kinds], strict=True)
+        outputs = zip(results, [(BOOL, 0), *kinds, *stacked], strict=True)
+        graph = self._onnx.helper.make_graph(
+            self._nodes,
+            "body",
+            [self._declared(x.name, kind) for x, kind in inputs],
+            [self._declared(x.name, kind) for x, kind in outputs],
+        )
+        self._nodes = outer
+        first = (x for x, _ in carried)
+        total = len(carried) + len(stacked)
+        return self.node("Loop", self.Squeeze(count), True, *first, outputs=total, body=graph)
+
+    def model(self, outputs: Mapping[str, tuple[Value, Signature]]) -> onnx.ModelProto:
+        helper = self._onnx.helper
+        named = [helper.make_node("Identity", [x.name], [n]) for n, (x, _) in outputs.items()]
+        graph = helper.make_graph(
+            self._nodes + named,
+            "compress",
+            [self._declared(name, kind) for name, kind in self._inputs.items()],
+            [self._declared(name, kind) for name, (_, kind) in outputs.items()],
+            list(self._constants.values()),
+        )
+        imports = [helper.make_opsetid("", _twinkv.OPSET)]
+        imports += [helper.make_opsetid("ortkv", 1)] * self._repairs
+        functions = [_twinkv.function_proto()] if self._repairs else []
+        return helper.make_model(graph, opset_imports=imports, ir_version=10, functions=functions)
+
+    def _first_output(self, name: str, *inputs: Any, **attributes: Any) -> Value:
+        return self.node(name, *inputs, **attributes)[0]
+
+    def _fresh(self) -> Value:
+        return Value(self, f"compress/{next(self._numbers)}")
+
+    def _declared(self, name: str, kind: Signature) -> onnx.ValueInfoProto:
+        return self._onnx.helper.make_tensor_value_info(name, kind[0], [None] * kind[1])
+
+    def _name(self, x: Any) -> str:
+        if isinstance(x, Value):
+            return x.name
+        array = np.asarray(x)
+        if not isinstance(x, np.ndarray) and array.dtype.kind != "b":
+            array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self._onnx.numpy_helper.from_array(array, self._fresh().name)
+        return self._constants[key].name

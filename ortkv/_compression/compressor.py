@@ -1,0 +1,199 @@
+"""Applies a setting to a session's caches: once, or again and again as one grows."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ortkv._bundle import Bundle
+from ortkv._compression.graph import ROLES, Method, grows
+from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
+from ortkv._compression.runner import Runner
+from ortkv._compression.settings import Compression
+from ortkv._errors import Error
+from ortkv._manifest import Attention
+from ortkv._runtime.arrays import shape_of
+from ortkv._runtime.cache import Cache, compressed
+from ortkv._runtime.engine import Engine
+from ortkv._runtime.feeds import Feeds
+from ortkv._runtime.plan import Plan
+from ortkv._runtime.store import State
+
+# An eviction copies the cache, so it waits for an eighth more tokens, or frees an eighth.
+_SLACK_SHARE, _LEAST_SLACK = 8, 16
+_ENOUGH_TO_OBSERVE = 8
+_RECEIPTS = ("swaps", "orphans", "donors")
+
+
+class Record(dict[str, Any]):
+    """`Cache.compression`, with the live setting that a user's own policy cannot be saved in."""
+
+    setting: Compression | None = None
+
+
+class Compressor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._runner = engine, Runner(engine)
+        self._manifest = manifest = engine.bundle.manifest
+        self._fixed = [pair for pair in manifest.attention if not grows(pair)]
+        self._growing = [pair for pair in manifest.attention if grows(pair)]
+
+    def checked(self, setting: object) -> Compression:
+        return checked(self._engine.bundle, setting)
+
+    def compress(
+        self, cache: Cache, setting: Compression, sample: Feeds | None, *, standing: bool
+    ) -> Cache:
+        """A smaller cache. A `budget` always stands through later steps, and `keep` if `standing`."""
+        with cache._stepping:
+            state = cache._state
+            tensors = self._tensors(state)
+            counts = self._runner.share_budget(
+                {pair: (tensors[pair.keys], tensors[pair.values]) for pair in self._fixed}, setting
+            )
+            target = self._target(setting, state.length, state.held, first=not self._fixed)
+            counts |= dict.fromkeys(self._growing, target)
+            counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
+            whole = self._whole(tensors)
+            seen: dict[str, Any] = {}
+            if counts and (sample is not None or any(map(hides_by_bias, counts))):
+                ready = compressed(cache, whole, {})._state
+                seen = observe(self._engine, ready, list(counts), sample)
+            if sample is None:
+                seen = {name: seen[name] for p in counts if (name := p.bias or "") in seen}
+            smaller, receipts = self._run(setting, counts, tensors, seen)
+            stands = ["keep"] * (standing and bool(setting.keep)) + ["budget"] * bool(
+                setting.budget
+            )
+            record = _record(setting, stands if self._growing else [], receipts)
+            return compressed(cache, whole | smaller, record)
+
+    def step(self, plan: Plan, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
+        """A step, and then an eviction if the cache has become too long."""
+        record, (_, length, held) = cache.compression or {}, cache._state
+        setting = getattr(record, "setting", None) or Compression.from_json(record)
+        rows = self._rows(feeds)
+        target = self._target(
+            setting,
+            length + rows,
+            held + rows,
+            first=length == 0 and not self._fixed,
+            keeps="keep" in record["standing"],
+            spare=rows < _ENOUGH_TO_OBSERVE,
+        )
+        if target == held + rows:
+            return plan.step(cache, feeds, "query", last=last)
+        extra = observed_outputs(self._growing)
+        outputs = plan.step(cache, feeds, "query", last=last, extra=extra)
+        seen = {name: outputs.pop(name) for name in extra}
+        counts = dict.fromkeys(self._growing, target)
+        smaller, receipts = self._run(setting, counts, self._tensors(cache._state), seen, rows)
+        receipts.update(record["receipts"])
+        compressed(cache, smaller, _record(setting, record["standing"], receipts), in_place=True)
+        return outputs
+
+    def _target(
+        self,
+        setting: Compression,
+        length: int,
+        held: int,
+        *,
+        first: bool,
+        keeps: bool = True,
+        spare: bool = False,
+    ) -> int:
+        """How many of the `held` growing tokens stay. `spare` leaves room under the budget."""
+        target = held
+        if keeps and setting.keep is not None:
+            share = max(1, round(setting.keep * length))
+            if first or held > share + max(_LEAST_SLACK, share // _SLACK_SHARE):
+                target = min(held, share)
+        if setting.budget is not None and target > setting.budget:
+            target = setting.budget - spare * (setting.budget // _SLACK_SHARE)
+        return target
+
+    def _rows(self, feeds: Feeds) -> int:
+        """0 for feeds that the step will refuse."""
+        for entry in self._manifest.inputs:
+            if entry.role == "grow" and hasattr(feeds, "get") and entry.name in feeds:
+                try:
+                    return int(np.shape(feeds[entry.name])[entry.axis or 0])
+                except (IndexError, ValueError):
+                    break
+        return 0
+
+    def _tensors(self, state: State) -> dict[str, Any]:
+        """Fixed tensors where they lie, and the rows in use of growing ones on the host."""
+        growing = state._replace(store=replace(state.store, fixed={})).tensors()
+        return state.store.fixed | growing
+
+    def _whole(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """The positions and counts that make an exact cache run on the compressed graph."""
+        added: dict[str, Any] = {}
+        for pair in self._manifest.attention:
+            shape = shape_of(tensors[pair.keys])[:3]
+            if pair.positions:
+                added[pair.positions] = np.broadcast_to(np.arange(shape[2], dtype=np.int64), shape)
+            if pair.log_counts:
+                added[pair.log_counts] = np.zeros(shape, np.float32)
+        return {name: array for name, array in added.items() if name not in tensors}
+
+    def _run(
+        self,
+        setting: Compression,
+        counts: dict[Attention, int],
+        tensors: dict[str, Any],
+        seen: dict[str, Any],
+        rows: int | None = None,
+    ) -> tuple[dict[str, Any], Counter[str]]:
+        smaller: dict[str, Any] = {}
+        receipts: Counter[str] = Counter()
+        for pair, count in counts.items():
+            known = tensors | seen
+            given = {role: known[n] for role in ROLES if (n := getattr(pair, role)) in known}
+            if not hides_by_bias(pair):
+                given.pop("bias", None)
+            sampled = "queries" in given
+            observed = sampled and (rows or shape_of(given["queries"])[1]) >= _ENOUGH_TO_OBSERVE
+            method = Method.of(setting, self._manifest, pair, observed)
+            if method.policy.needs_queries and not sampled:
+                raise Error(
+                    f"The policy {type(method.policy).__name__} chooses by what queries attend "
+                    "to. Pass some as `sample`, or choose another policy."
+                )
+            results = self._runner.compress(method, given, count, pair.keys)
+            for role in ("keys", "values", "positions", "log_counts"):
+                if name := getattr(pair, role):
+                    smaller[name] = results[role]
+            receipts.update({key: int(results[key].sum()) for key in _RECEIPTS if key in results})
+        return smaller, receipts
+
+
+def checked(bundle: Bundle, setting: object) -> Compression:
+    """The setting that an argument stands for, if this bundle can take it."""
+    manifest = bundle.manifest
+    if isinstance(setting, str) and setting == "stored":
+        if (stored := bundle.to_json().get("compression")) is None:
+            raise Error("This bundle stores no compression. Choose one with `ortkv tune --store`.")
+        setting = Compression.from_json(stored["setting"])
+    if not isinstance(setting, Compression):
+        raise Error(f"Expected ortkv.Compression(keep=...) or 'stored', not {setting!r}.")
+    if not manifest.attention:
+        raise Error(
+            "This bundle's cache has no attention keys and values, so there is nothing to "
+            "compress. `ortkv explain` lists what it holds."
+        )
+    if setting.merge and all(map(grows, manifest.attention)):
+        raise Error("A growing cache cannot be merged, only evicted from. Leave out `merge`.")
+    return setting
+
+
+def _record(setting: Compression, standing: list[str], receipts: Counter[str]) -> Record:
+    data = {**setting.to_json(), "lossy": True, "standing": standing, "receipts": receipts}
+    record = Record(json.loads(json.dumps(data, sort_keys=True)))  # As a saved cache's would be.
+    record.setting = setting
+    return record

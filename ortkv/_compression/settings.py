@@ -1,0 +1,143 @@
+"""What a user chooses, and what is chosen for each kind of cache when they do not."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import Any
+
+from ortkv._compression.policies import (
+    BUILT_IN,
+    Farthest,
+    Policy,
+    SnapKV,
+    StreamingLLM,
+    check_count,
+)
+from ortkv._errors import Error, listing, suggestion
+
+_NAMES = {kind: name for name, kind in BUILT_IN.items()}
+_IN_A_SEQUENCE = {"window": 32, "sink": 4, "recent": 64}
+
+
+@dataclass(frozen=True)
+class TwinKV:
+    """Repair a policy's choice, as `ortkv.twinkv_repair` does.
+
+    `window`, `sink` and `recent` default to 32, 4 and 64 in a sequence, and to 0 in a set.
+    """
+
+    threshold: float = 0.85
+    window: int | None = None
+    sink: int | None = None
+    recent: int | None = None
+    max_swaps: int | None = None
+    keep_twins: bool = True
+
+    def __post_init__(self) -> None:
+        if not _is_number(self.threshold) or not -1 <= self.threshold <= 1:
+            raise Error(f"`threshold` is a cosine, from -1 to 1, not {self.threshold!r}.")
+        object.__setattr__(self, "threshold", float(self.threshold))
+        object.__setattr__(self, "keep_twins", bool(self.keep_twins))
+        for name in (*_IN_A_SEQUENCE, "max_swaps"):
+            _tidy_count(self, name, 0)
+
+    def arguments(self, ordered: bool) -> dict[str, Any]:
+        chosen = asdict(self)
+        return chosen | {n: v * ordered for n, v in _IN_A_SEQUENCE.items() if chosen[n] is None}
+
+
+@dataclass(frozen=True)
+class Compression:
+    """A lossy way to shrink a cache's attention keys and values.
+
+    `keep` is the fraction of their bytes that stays. `budget` is the most tokens that a head may
+    hold, and stands while a cache grows. `policy` and `merge` default to the best measured for the
+    kind of cache. `rounds` of k-means go into merging: by default 5, falling to 1 for many keys.
+    """
+
+    keep: float | None = None
+    policy: str | Policy | None = None
+    repair: TwinKV | None = None
+    merge: bool | None = None
+    budget: int | None = None
+    rounds: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep is None and self.budget is None:
+            raise Error("Say how much stays: Compression(keep=0.25), or Compression(budget=512).")
+        if self.keep is not None:
+            if not _is_number(self.keep) or not 0 < self.keep <= 1:
+                raise Error(f"`keep` is a fraction above 0 and at most 1, not {self.keep!r}.")
+            object.__setattr__(self, "keep", float(self.keep))
+        _tidy_count(self, "budget", 1)
+        _tidy_count(self, "rounds", 1)
+        named = isinstance(self.policy, str) and self.policy in BUILT_IN
+        if not named and not isinstance(self.policy, Policy | None):
+            raise Error(
+                f"Unknown policy {self.policy!r}.{suggestion(self.policy, BUILT_IN)} Expected "
+                f"{listing(BUILT_IN)}, or an instance of ortkv.policies.Policy."
+            )
+        if isinstance(self.repair, bool):
+            object.__setattr__(self, "repair", TwinKV() if self.repair else None)
+        if not isinstance(self.repair, TwinKV | None):
+            raise Error(f"`repair` takes ortkv.TwinKV(...) or None, not {self.repair!r}.")
+        if not isinstance(self.merge, bool | None):
+            raise Error(f"`merge` is True, False or None, not {self.merge!r}.")
+
+    def policy_for(self, *, ordered: bool, observed: bool) -> Policy:
+        if self.policy is not None:
+            return BUILT_IN[self.policy]() if isinstance(self.policy, str) else self.policy
+        if not ordered:
+            return Farthest()
+        return SnapKV() if observed else StreamingLLM()
+
+    def merges(self, *, ordered: bool, growing: bool) -> bool:
+        return not growing and (not ordered if self.merge is None else self.merge)
+
+    def to_json(self) -> dict[str, Any]:
+        policy: Any = self.policy
+        if isinstance(policy, Policy):
+            name = _NAMES.get(type(policy))
+            policy = {"name": name, **vars(policy)} if name else {"class": type(policy).__name__}
+        return vars(self) | {"policy": policy, "repair": self.repair and asdict(self.repair)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Compression:
+        given = {name: data.get(name) for name in cls.__dataclass_fields__}
+        if isinstance(policy := given["policy"], dict):
+            if "class" in policy:
+                raise Error(
+                    f"The policy {policy['class']!r} is not built in, so it was not saved. "
+                    "Pass its Compression again, to prime() or compress()."
+                )
+            options = {key: value for key, value in policy.items() if key != "name"}
+            given["policy"] = BUILT_IN[policy["name"]](**options)
+        given["repair"] = given["repair"] and TwinKV(**given["repair"])
+        return cls(**given)
+
+
+def describe(data: dict[str, Any]) -> str:
+    """`Compression.to_json()` as the call that makes it."""
+    policy, repair = data.get("policy"), data.get("repair")
+    shown = {name: data.get(name) for name in Compression.__dataclass_fields__}
+    if isinstance(policy, dict):
+        shown["policy"] = policy.get("name") or policy.get("class")
+    texts = {name: repr(value) for name, value in shown.items() if value is not None}
+    if repair:
+        usual = asdict(TwinKV())
+        changed = [f"{name}={value}" for name, value in repair.items() if value != usual[name]]
+        texts["repair"] = f"TwinKV({', '.join(changed)})"
+    return f"Compression({', '.join(f'{name}={text}' for name, text in texts.items())})"
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _tidy_count(owner: object, name: str, least: int) -> None:
+    """Check an optional count, and make a NumPy integer a plain one."""
+    if (value := getattr(owner, name)) is not None:
+        value = value.item() if hasattr(value, "item") else value
+        check_count(name, value, least)
+        object.__setattr__(owner, name, value)

@@ -1,0 +1,91 @@
+"""A setting stored in a bundle: compress.onnx, for other runtimes. See docs/bundle.md."""
+
+from __future__ import annotations
+
+import shutil
+from typing import TYPE_CHECKING, Any
+
+from ortkv._bundle import Bundle, discard_with, seal, temporary_folder
+from ortkv._compression.builder import Builder, Signature, Value
+from ortkv._compression.compressor import checked
+from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, share_budget
+from ortkv._compression.observe import hides_by_bias
+from ortkv._compression.runner import NO_BUDGET
+from ortkv._compression.settings import Compression
+from ortkv._manifest import Attention, Manifest
+
+if TYPE_CHECKING:
+    import onnx
+
+FILE = "compress.onnx"
+
+
+def with_compression(bundle: Bundle, setting: Compression) -> Bundle:
+    model, entry = _graph(bundle.manifest, checked(bundle, setting))
+    data = bundle.to_json()
+    del data["fingerprint"]
+    data["graphs"]["compress"], data["compression"] = FILE, entry
+    folder = temporary_folder()
+    try:
+        bundle.secure_files()
+        for name in bundle.manifest.files:
+            shutil.copyfile(bundle.folder / name, folder / name)
+        (folder / FILE).write_bytes(model.SerializeToString())
+        stored = seal(folder, data, bundle._source)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    discard_with(stored, folder)
+    return stored
+
+
+def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """Fixed attentions are compressed once. Only where there are none does it take growing ones."""
+    pairs = [pair for pair in manifest.attention if not grows(pair)] or list(manifest.attention)
+    op = Builder()
+    methods = [Method.of(setting, manifest, pair, observed=grows(pair)) for pair in pairs]
+    inputs = [_inputs(op, pair, method) for pair, method in zip(pairs, methods, strict=True)]
+    counts = share_budget(
+        op,
+        op.shape(*(op.length(given["keys"], 2) for given in inputs)),
+        op.shape(*(_width(op, given["keys"], given["values"]) for given in inputs)),
+        op.Identity([setting.keep or 1.0]),
+        op.Identity([min(setting.budget or NO_BUDGET, NO_BUDGET)]),
+    )
+    outputs: dict[str, tuple[Value, Signature]] = {}
+    names, statuses = {}, []
+    for slot, (pair, method, given) in enumerate(zip(pairs, methods, inputs, strict=True)):
+        results = add_pair(op, method, given | {"count": op.Gather(counts, [slot])})
+        statuses.append(op.Reshape(results["status"], [-1]))
+        for role in ("keys", "values", "positions", "log_counts"):
+            if name := getattr(pair, role):
+                names[name] = f"kept/{name}"
+                outputs[names[name]] = results[role], SIGNATURES[role]
+    status = op.ReduceMax(op.Concat(*statuses, axis=0), keepdims=0)
+    model = op.model(outputs | {"kept/status": (status, (SIGNATURES["status"][0], 0))})
+    if manifest.target == "portable":
+        import onnx.inliner
+
+        model = onnx.inliner.inline_local_functions(model)
+        del model.opset_import[1:]
+    return model, {"setting": setting.to_json(), "outputs": names, "status": "kept/status"}
+
+
+def _inputs(op: Builder, pair: Attention, method: Method) -> dict[str, Value]:
+    wanted = {
+        "keys": True,
+        "values": True,
+        "key_bias": True,
+        "positions": grows(pair),
+        "queries": method.policy.needs_queries,
+        "bias": hides_by_bias(pair),
+    }
+    return {
+        role: op.input(name, *SIGNATURES[role])
+        for role, needed in wanted.items()
+        if needed and (name := getattr(pair, role))
+    }
+
+
+def _width(op: Builder, keys: Value, values: Value) -> Value:
+    return op.ReduceProd(op.Shape(keys, end=2)) * (op.length(keys, 3) + op.length(values, 3))
