@@ -2,7 +2,7 @@
 
 python tools/bench_kernels.py [--threads N] [--repeats N] [TABLE]...
 
-The tables are twinkv, packed, prefill, decode, rotary and linear.
+The tables are twinkv, chunk, prefill, decode, rotary and linear.
 The jobs of a row take turns, and each reports its best time.
 """
 
@@ -127,19 +127,19 @@ def twinkv() -> Iterator[Row]:
         }
 
 
-def packed() -> Iterator[Row]:
-    heads, rows = 3, 2048
-    for d, keys in ((64, 2048), (64, 16384), *((d, 2048) for d in (16, 24, 32, 48, 128))):
-        ours = {
-            "Q": normal(1, rows, heads, d),
-            "Kp": normal(1, heads, keys // 64, d, 64),
-            "V": normal(1, heads, keys, d),
-        }
-        theirs = {"Q": normal(1, rows, heads * d)}
-        theirs |= {name: normal(1, keys, heads * d) for name in "KV"}
-        yield {"H, D, Lq, Lk": f"{heads}, {d}, {rows}, {keys}"} | against_peak(
-            4 * heads * rows * keys * d,
-            node_job("PackedAttention", ours, scale=d**-0.5),
+def chunk() -> Iterator[Row]:
+    shapes = [(1, 3, 64, 2048, keys, bias) for keys in (2048, 16384) for bias in (False, True)]
+    shapes += [(1, 3, d, 2048, 2048, False) for d in (16, 24, 32, 48, 128)]
+    for batch, heads, d, rows, keys, bias in (*shapes, (4100, 2, 16, 14, 14, False)):
+        ours = {"Q": normal(batch, rows, heads, d)}
+        ours |= {name: normal(batch, heads, keys, d) for name in "KV"}
+        ours |= {"bias": normal(batch, heads, 1, keys)} if bias else {}
+        theirs = {"Q": normal(batch, rows, heads * d)}
+        theirs |= {name: normal(batch, keys, heads * d) for name in "KV"}
+        label = f"{batch}, {heads}, {d}, {rows}, {keys}{', a bias for each key' * bias}"
+        yield {"B, H, D, Lq, C": label} | against_peak(
+            4 * batch * heads * rows * keys * d,
+            node_job("CachedAttention", ours, scale=d**-0.5),
             node_job("MultiHeadAttention", theirs, domain="com.microsoft", num_heads=heads),
             "MultiHeadAttention",
         )
@@ -147,10 +147,11 @@ def packed() -> Iterator[Row]:
 
 def decoder_feeds(heads: int, kv_heads: int, d: int, rows: int, past: int) -> dict[str, np.ndarray]:
     feeds = {"Q": normal(1, rows, heads, d)}
-    feeds |= {name: normal(1, rows, kv_heads, d) for name in ("K_new", "V_new")}
-    feeds |= {name: normal(1, kv_heads, past + 1, d) for name in ("K_past", "V_past")}
+    feeds |= {name: normal(1, kv_heads, past + 1, d) for name in "KV"}
     bias = np.where(np.tri(rows, past + rows, past), 0, np.finfo(np.float32).min)
-    return feeds | {"past_length": np.array(past), "bias": bias.astype(np.float32)[None, None]}
+    feeds["bias"] = bias.astype(np.float32)[None, None]
+    feeds |= {name: normal(1, kv_heads, rows, d) for name in ("K_new", "V_new")}
+    return feeds | {"length": np.array(past)}
 
 
 def prefill() -> Iterator[Row]:
@@ -161,7 +162,7 @@ def prefill() -> Iterator[Row]:
         theirs |= {"last": np.array([rows - 1], np.int32), "total": np.array(rows, np.int32)}
         yield {"H, Hk, D, Lq": f"{heads}, {kv_heads}, {d}, {rows}"} | against_peak(
             2 * heads * rows * (rows + 1) * d,
-            node_job("AppendAttention", ours, scale=d**-0.5),
+            node_job("CachedAttention", ours, scale=d**-0.5),
             node_job(
                 "GroupQueryAttention",
                 theirs,
@@ -179,7 +180,7 @@ def decode() -> Iterator[Row]:
     for heads, kv_heads, d, past in (*shapes, (32, 8, 128, 32768)):
         feeds = decoder_feeds(heads, kv_heads, d, 1, past)
         kernel, empty = best_seconds(
-            node_job("AppendAttention", feeds, scale=d**-0.5),
+            node_job("CachedAttention", feeds, scale=d**-0.5),
             node_job("Identity", {"X": normal(1)}, domain=""),
             repeats=20 if past < 10000 else 1,
         )
@@ -237,7 +238,7 @@ def linear() -> Iterator[Row]:
 
 
 def main() -> None:
-    every = (twinkv, packed, prefill, decode, rotary, linear)
+    every = (twinkv, chunk, prefill, decode, rotary, linear)
     tables = {table.__name__: table for table in every}
     if unknown := set(ARGS.tables) - set(tables):
         PARSER.error(f"no table {unknown.pop()}: choose from {', '.join(tables)}")

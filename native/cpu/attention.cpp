@@ -1,7 +1,6 @@
-// PackedAttention and AppendAttention: both describe their keys as runs, and share the tiling.
+// CachedAttention: queries against a cache and then this call's keys, with no score matrix.
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -17,6 +16,8 @@ using ort::Tensor;
 // With fewer tiles than this, long keys are cut into spans so that every thread has work.
 constexpr int64_t kEnoughTasks = 24;
 constexpr int64_t kFewestBlocksInSpan = 4;
+// Small tiles are taken several to a task, until it has about this many pairs of a row and a key.
+constexpr int64_t kPairsInTask = 1 << 14;
 
 struct KeySource {
   KeyRun first_head;
@@ -33,7 +34,7 @@ struct KeySource {
 
 struct Attention {
   int64_t batch, tokens, heads, kv_heads, d, dv;
-  float scale, if_all_hidden;
+  float scale;
   const float* q;
   float* y;
   KeySource sources[2];
@@ -49,9 +50,11 @@ class Tiling {
       keys_ += source.first_head.count;
       blocks_ += ceil_div(source.first_head.count, kKeyBlock);
     }
-    group_ = a_.heads / a_.kv_heads;
+    const bool bias_by_head = a_.bias_strides[1] != 0 && a_.bias_strides[2] == 0;
+    // A bias that all the rows of a tile share is nearly free, so full tiles keep to one head.
+    group_ = bias_by_head && a_.tokens >= kernels.panel ? 1 : a_.heads / a_.kv_heads;
     tiles_per_head_ = ceil_div(a_.tokens * group_, kernels.panel);
-    tiles_ = a_.batch * a_.kv_heads * tiles_per_head_;
+    tiles_ = a_.batch * (a_.heads / group_) * tiles_per_head_;
     spans_ = std::clamp<int64_t>(blocks_ / kFewestBlocksInSpan, 1, ceil_div(kEnoughTasks, tiles_));
   }
 
@@ -64,17 +67,26 @@ class Tiling {
     }
     const double reads = Workers::kElementCost * static_cast<double>(tiles_);
     const double cost = (rows + reads) * static_cast<double>(keys_) * (a_.d + a_.dv);
-    workers.run(tiles_ * spans_, cost, [&](int64_t task) { attend(task / spans_, task % spans_); });
+    const int64_t pieces = tiles_ * spans_;
+    const int64_t per_task = std::clamp<int64_t>(kPairsInTask / kernels_.panel / keys_, 1,
+                                                 ceil_div(pieces, kEnoughTasks));
+    workers.run(ceil_div(pieces, per_task), cost, [&](int64_t task) {
+      const Scratch scratch(attention_scratch(a_.d, a_.dv));
+      const int64_t end = std::min(pieces, (task + 1) * per_task);
+      for (int64_t piece = task * per_task; piece < end; ++piece) {
+        attend(piece / spans_, piece % spans_, scratch.data());
+      }
+    });
     if (spans_ == 1) return;
     for (int64_t row = 0; row < rows; ++row) join_spans(row);
   }
 
  private:
-  void attend(int64_t index, int64_t span) {
+  void attend(int64_t index, int64_t span, float* scratch) {
     const int64_t first = index % tiles_per_head_ * kernels_.panel;
-    const int64_t kv_head = index / tiles_per_head_ % a_.kv_heads;
-    const int64_t batch = index / tiles_per_head_ / a_.kv_heads;
-    const Scratch scratch(attention_scratch(a_.d, a_.dv));
+    const int64_t first_head = index / tiles_per_head_ * group_ % a_.heads;
+    const int64_t batch = index / tiles_per_head_ * group_ / a_.heads;
+    const int64_t kv_head = first_head / (a_.heads / a_.kv_heads);
     Softmax states[kMaxPanel];
     int64_t rows[kMaxPanel];
 
@@ -88,17 +100,19 @@ class Tiling {
     tile.end_block = blocks_ * (span + 1) / spans_;
     tile.bias_stride = a_.bias_strides[3];
     tile.partial = spans_ > 1 ? states : nullptr;
-    tile.if_all_hidden = a_.if_all_hidden;
-    tile.scratch = scratch.data();
+    tile.scratch = scratch;
+    const int64_t* strides = a_.bias_strides;
+    int64_t token = first / group_, head = first_head + first % group_;
     for (int r = 0; r < tile.rows; ++r) {
-      const int64_t token = (first + r) / group_, head = kv_head * group_ + (first + r) % group_;
-      const int64_t* strides = a_.bias_strides;
       rows[r] = (batch * a_.tokens + token) * a_.heads + head;
       tile.queries[r] = a_.q + rows[r] * a_.d;
       tile.outputs[r] = (spans_ > 1 ? span_sums_.data() : a_.y) + (rows[r] * spans_ + span) * a_.dv;
       tile.bias[r] =
           a_.bias ? a_.bias + batch * strides[0] + head * strides[1] + token * strides[2] : nullptr;
+      if (++head == first_head + group_) head = first_head, ++token;
     }
+    const auto is_first = [&](const float* bias) { return bias == tile.bias[0]; };
+    tile.bias_by_key = tile.bias_stride && std::all_of(tile.bias, tile.bias + tile.rows, is_first);
     kernels_.attend(tile);
     if (spans_ == 1) return;
     for (int r = 0; r < tile.rows; ++r) span_states_[rows[r] * spans_ + span] = states[r];
@@ -113,7 +127,7 @@ class Tiling {
       total += weights[span] * states[span].total;
     }
     float* y = a_.y + row * a_.dv;
-    std::fill_n(y, a_.dv, total == 0 ? a_.if_all_hidden : 0.0f);
+    std::fill_n(y, a_.dv, 0.0f);
     if (total == 0) return;
     for (int64_t span = 0; span < spans_; ++span) {
       const float* sums = span_sums_.data() + (row * spans_ + span) * a_.dv;
@@ -129,82 +143,63 @@ class Tiling {
   std::vector<Softmax> span_states_;
 };
 
-Attention from_queries(const Tensor& q, const Tensor& values, int64_t kv_heads, float scale) {
+KeySource rows_of(const Tensor& k, const Tensor& v, int64_t count) {
+  return {{k.data<float>(), v.data<float>(), count},
+          k.broadcast_stride(0),
+          k.broadcast_stride(1),
+          v.broadcast_stride(0),
+          v.broadcast_stride(1)};
+}
+
+void check_keys(const Attention& a, const Tensor& k, const Tensor& v) {
+  const auto fits = [&](const Tensor& x, int64_t width) {
+    return x.has_shape({x.shape[0] == 1 ? 1 : a.batch, a.kv_heads, k.shape[2], width});
+  };
+  k.require(fits(k, a.d), "[B or 1, Hk, rows, D] with Q's B and D and K's Hk");
+  v.require(fits(v, a.dv), "[B or 1, Hk, rows, Dv] with Q's B, V's Dv and its keys' Hk and rows");
+}
+
+// Where the whole batch reads the same keys and bias, its rows can fill tiles together.
+void fold_batch(Attention& a) {
+  for (const KeySource& source : a.sources) {
+    if (source.key_batch_stride || source.value_batch_stride) return;
+  }
+  if (a.bias_strides[0] || a.bias_strides[2]) return;
+  a.tokens *= a.batch;
+  a.batch = 1;
+}
+
+void run_attention(const ort::Call& call, const Kernels& kernels, float scale) {
+  const Tensor q = call.input(0), k = call.input(1), v = call.input(2), bias = call.input(3);
+  const Tensor k_new = call.input(4), v_new = call.input(5), length = call.input(6);
   q.require(q.rank == 4, "[B, Lq, H, D]");
-  q.require(kv_heads > 0 && q.shape[2] % kv_heads == 0, "H to be a multiple of the keys' heads");
+  k.require(k.rank == 4 && k.shape[1] > 0 && q.shape[2] % k.shape[1] == 0,
+            "[B or 1, Hk, C, D] with Hk dividing Q's H");
   Attention a{};
   a.batch = q.shape[0];
   a.tokens = q.shape[1];
   a.heads = q.shape[2];
   a.d = q.shape[3];
-  a.kv_heads = kv_heads;
-  a.dv = values.shape[3];
+  a.kv_heads = k.shape[1];
+  a.dv = v.shape[3];
   a.scale = scale;
   a.q = q.data<float>();
-  return a;
-}
 
-void run_packed(const ort::Call& call, const Kernels& kernels, float scale) {
-  const Tensor q = call.input(0), k = call.input(1), v = call.input(2);
-  v.require(v.rank == 4, "[B or 1, Hk, Lk, Dv]");
-  Attention a = from_queries(q, v, v.shape[1], scale);
-  const int64_t kv_batch = v.shape[0], keys = v.shape[2], panel_rows = k.shape[3];
-  v.require(kv_batch == a.batch || kv_batch == 1, "[B or 1, Hk, Lk, Dv] with Q's B");
-  k.require(k.has_shape({kv_batch, a.kv_heads, ceil_div(keys, kKeyBlock), panel_rows, kKeyBlock}) &&
-                (panel_rows == a.d || panel_rows == a.d + 1),
-            "[Bk, Hk, ceil(Lk / 64), D or D + 1, 64] with V's Bk, Hk and Lk and Q's D");
-  const Tensor y = call.output(0, {a.batch, a.tokens, a.heads, a.dv});
-  if (y.size() == 0) return;
-
-  a.y = y.data<float>();
-  a.if_all_hidden = std::numeric_limits<float>::quiet_NaN();  // As Softmax gives.
-  a.sources[0] = {{k.data<float>(), v.data<float>(), keys, panel_rows * kKeyBlock, 1, kKeyBlock,
-                   a.dv, panel_rows > a.d},
-                  k.broadcast_stride(0),
-                  k.broadcast_stride(1),
-                  v.broadcast_stride(0),
-                  v.broadcast_stride(1)};
-  if (kv_batch == 1) {  // The whole batch reads the same keys, so its rows can fill tiles together.
-    a.tokens *= a.batch;
-    a.batch = 1;
+  check_keys(a, k, v);
+  const int64_t used = length.value ? length.scalar<int64_t>() : k.shape[2];
+  if (used < 0 || used > k.shape[2]) {
+    throw std::invalid_argument("length is " + std::to_string(used) + ", expected 0 to " +
+                                std::to_string(k.shape[2]) + ", the rows of K and V");
   }
-  Tiling(a, kernels).run(Workers(call.context()));
-}
-
-// `count` rows along `token_axis` of rank-4 keys and values.
-KeySource rows_of(const Tensor& k, const Tensor& v, int64_t count, size_t token_axis,
-                  size_t head_axis) {
-  const int64_t stride = k.broadcast_stride(token_axis);
-  return {{k.data<float>(), v.data<float>(), count, kKeyBlock * stride, stride, 1,
-           v.broadcast_stride(token_axis), false},
-          k.broadcast_stride(0),
-          k.broadcast_stride(head_axis),
-          v.broadcast_stride(0),
-          v.broadcast_stride(head_axis)};
-}
-
-void run_append(const ort::Call& call, const Kernels& kernels, float scale) {
-  const Tensor q = call.input(0), k_new = call.input(1), v_new = call.input(2);
-  const Tensor k_past = call.input(3), v_past = call.input(4), bias = call.input(6);
-  const int64_t past = call.input(5).scalar<int64_t>();
-  v_new.require(v_new.rank == 4, "[B, Lq', Hk, Dv]");
-  Attention a = from_queries(q, v_new, v_new.shape[2], scale);
-  const int64_t fresh = v_new.shape[1];
-  v_new.require(v_new.shape[0] == a.batch, "[B, Lq', Hk, Dv] with Q's B");
-  k_new.require(k_new.has_shape({a.batch, fresh, a.kv_heads, a.d}),
-                "[B, Lq', Hk, D] with Q's B and D and V_new's Lq' and Hk");
-  k_past.require(k_past.has_shape({a.batch, a.kv_heads, k_past.shape[2], a.d}),
-                 "[B, Hk, C, D] with K_new's B, Hk and D");
-  v_past.require(v_past.has_shape({a.batch, a.kv_heads, v_past.shape[2], a.dv}),
-                 "[B, Hk, C, Dv] with V_new's B, Hk and Dv");
-  const int64_t capacity = std::min(k_past.shape[2], v_past.shape[2]);
-  if (past < 0 || past > capacity) {
-    throw std::invalid_argument("past_length is " + std::to_string(past) + ", expected 0 to " +
-                                std::to_string(capacity) + ", the rows of K_past and V_past");
+  a.sources[0] = rows_of(k, v, used);
+  if (k_new.value || v_new.value) {
+    if (!k_new.value || !v_new.value) throw std::invalid_argument("K_new and V_new come together");
+    check_keys(a, k_new, v_new);
+    a.sources[1] = rows_of(k_new, v_new, k_new.shape[2]);
   }
   if (bias.value) {
-    bias.require(bias.broadcasts_to({a.batch, a.heads, a.tokens, past + fresh}),
-                 "rank 4, broadcastable to [B, H, Lq, past_length + Lq']");
+    bias.require(bias.broadcasts_to({a.batch, a.heads, a.tokens, used + k_new.shape[2]}),
+                 "rank 4, broadcastable to [B, H, Lq, length + Ln]");
     a.bias = bias.data<float>();
     for (size_t axis = 0; axis < 4; ++axis) a.bias_strides[axis] = bias.broadcast_stride(axis);
   }
@@ -212,40 +207,28 @@ void run_append(const ort::Call& call, const Kernels& kernels, float scale) {
   if (y.size() == 0) return;
 
   a.y = y.data<float>();
-  a.if_all_hidden = 0;
-  a.sources[0] = rows_of(k_past, v_past, past, 2, 1);
-  a.sources[1] = rows_of(k_new, v_new, fresh, 1, 2);
+  fold_batch(a);
   Tiling(a, kernels).run(Workers(call.context()));
-}
-
-template <void (*run)(const ort::Call&, const Kernels&, float)>
-ort::Kernel with_scale(const ort::Attributes& attributes) {
-  return [&kernels = choose_kernels(), scale = attributes.required_float("scale")](
-             const ort::Call& call) { run(call, kernels, scale); };
 }
 
 }  // namespace
 
-ort::Operator packed_attention() {
-  return {"PackedAttention",
-          kProvider,
-          {{"Q", Element::kFloat}, {"Kp", Element::kFloat}, {"V", Element::kFloat}},
-          {Element::kFloat},
-          with_scale<run_packed>};
-}
-
-ort::Operator append_attention() {
-  return {"AppendAttention",
+ort::Operator cached_attention() {
+  constexpr auto kOptional = ort::Presence::kOptional;
+  return {"CachedAttention",
           kProvider,
           {{"Q", Element::kFloat},
-           {"K_new", Element::kFloat},
-           {"V_new", Element::kFloat},
-           {"K_past", Element::kFloat},
-           {"V_past", Element::kFloat},
-           {"past_length", Element::kInt64},
-           {"bias", Element::kFloat, ort::Presence::kOptional}},
+           {"K", Element::kFloat},
+           {"V", Element::kFloat},
+           {"bias", Element::kFloat, kOptional},
+           {"K_new", Element::kFloat, kOptional},
+           {"V_new", Element::kFloat, kOptional},
+           {"length", Element::kInt64, kOptional}},
           {Element::kFloat},
-          with_scale<run_append>};
+          [](const ort::Attributes& attributes) -> ort::Kernel {
+            return [&kernels = choose_kernels(), scale = attributes.required_float("scale")](
+                       const ort::Call& call) { run_attention(call, kernels, scale); };
+          }};
 }
 
 }  // namespace ortkv::cpu

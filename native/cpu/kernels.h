@@ -5,7 +5,7 @@
 
 namespace ortkv::cpu {
 
-constexpr int kKeyBlock = 64;  // Keys in one panel of Kp, and in one step of the softmax.
+constexpr int kKeyBlock = 64;  // Keys in one step of the softmax.
 constexpr int kMaxPanel = 64;  // The widest Kernels::panel.
 
 // The best twins of one panel of keys.
@@ -20,14 +20,11 @@ struct TwinSearch {
   int32_t* twin;  // [Kernels::panel] indices into `kept`, or -1
 };
 
-// Consecutive keys and values of one head. Feature f of key j in block b is at
-// keys[b * block_stride + j * key_stride + f * feature_stride]; one of the last two strides is 1.
+// Consecutive keys and values of one head.
 struct KeyRun {
-  const float* keys;
-  const float* values;
+  const float* keys;    // [count, d]
+  const float* values;  // [count, dv]
   int64_t count;
-  int64_t block_stride, key_stride, feature_stride, value_stride;
-  bool bias_row;  // Feature d is an additive bias.
 };
 
 // The state of one row's softmax: its weights so far are exp(score - peak), and add up to `total`.
@@ -45,9 +42,9 @@ struct AttentionTile {
   const float* queries[kMaxPanel];
   const float* bias[kMaxPanel];  // For each row, over both runs. bias[0] is null for no bias.
   int64_t bias_stride;           // 1, or 0 where one value serves every key.
+  bool bias_by_key;              // The stride is 1, and every row has the same bias.
   float* outputs[kMaxPanel];     // Weighted sums of the values.
   Softmax* partial;              // If set, gets each row's state, and the sums are not divided.
-  float if_all_hidden;           // The output of a row whose weights are all 0.
   float* scratch;                // attention_scratch() floats, aligned to 64 bytes.
 };
 

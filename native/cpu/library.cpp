@@ -8,8 +8,7 @@ using namespace ortkv;
 extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                                      const ort::ApiBase* base) {
   return ort::register_operators(options, base, [] {
-    return std::vector{cpu::twinkv_repair(), cpu::packed_attention(), cpu::append_attention(),
-                       cpu::rotary(), cpu::linear()};
+    return std::vector{cpu::twinkv_repair(), cpu::cached_attention(), cpu::rotary(), cpu::linear()};
   });
 }
 

@@ -7,8 +7,7 @@ namespace ortkv::cpu {
 constexpr const char* kProvider = "CPUExecutionProvider";
 
 ort::Operator twinkv_repair();
-ort::Operator packed_attention();
-ort::Operator append_attention();
+ort::Operator cached_attention();
 ort::Operator rotary();
 ort::Operator linear();
 

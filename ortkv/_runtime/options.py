@@ -91,9 +91,13 @@ class Opener:
 
     def _register(self, libraries: list[str]) -> None:
         options, kernels = self.options, "cuda" if self.cuda else "cpu"
+        # Another provider would lose our nodes to the CPU's kernels. It can take the functions.
+        if not self.cuda and {name for name, _ in self.providers} != {CPU}:
+            kernels = "non-cpu"
         registered = _entry(options, "ortkv.kernels")
         if registered is None:
-            _native.register(options, cuda=self.cuda)
+            if kernels != "non-cpu":
+                _native.register(options, cuda=self.cuda)
             options.add_session_config_entry("ortkv.kernels", kernels)
         elif registered != kernels:
             raise Error(

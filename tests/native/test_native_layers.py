@@ -17,8 +17,11 @@ ROWS = [1, 1, 2, 3, 5, 8, 11, 13, 17, 33, 64, 70]
 
 @functools.cache
 def session(isa, op_type, names, threads, attributes):
-    types = {name: np.zeros(0, "i8" if name == "past_length" else "f4") for name in names}
+    types = {name: np.zeros(0, "i8" if name == "length" else "f4") for name in names}
     model = node_model(op_type, types, {"Y": np.dtype("f4")}, **dict(attributes))
+    if op_type == "CachedAttention":
+        ports = ("Q", "K", "V", "bias", "K_new", "V_new", "length")
+        model.graph.node[0].input[:] = [port if port in names else "" for port in ports]
     return open_session(model, cpu_library(isa), isa=isa, threads=threads)
 
 
@@ -46,24 +49,24 @@ def attention(q, k, v, bias=0.0):
     return (weights / np.where(totals == 0, 1, totals) @ v).transpose(0, 2, 1, 3)
 
 
-def packed_feeds(q, k, v, key_bias=None):
-    if key_bias is not None:
-        k = np.concatenate([k, key_bias[..., None]], axis=3)
-    batch, heads, keys, rows = k.shape
-    panels = -(-keys // 64)
-    padded = np.pad(k, [(0, 0), (0, 0), (0, panels * 64 - keys), (0, 0)])
-    packed = padded.reshape(batch, heads, panels, 64, rows).swapaxes(3, 4)
-    return {"Q": q, "Kp": np.ascontiguousarray(packed), "V": v}
+def cached_feeds(q, k, v, bias=None, past=None, spare=3):
+    """With `past`, the later rows come as K_new and V_new, and the buffers have spare rows."""
 
-
-def append_feeds(q, k, v, past, bias=None, spare=3):
     def buffer(x):
         return np.pad(x[:, :, :past], [(0, 0), (0, 0), (0, spare), (0, 0)], constant_values=np.nan)
 
-    feeds = {"Q": q}
-    feeds["K_new"], feeds["V_new"] = (x[:, :, past:].swapaxes(1, 2).copy() for x in (k, v))
-    feeds |= {"K_past": buffer(k), "V_past": buffer(v), "past_length": np.array(past)}
-    return feeds if bias is None else feeds | {"bias": bias.astype(np.float32)}
+    feeds = {"Q": q, "K": k, "V": v}
+    if bias is not None:
+        feeds["bias"] = bias.astype(np.float32)
+    if past is not None:
+        feeds |= {"K": buffer(k), "V": buffer(v)}
+        feeds |= {"K_new": k[:, :, past:].copy(), "V_new": v[:, :, past:].copy()}
+        feeds |= {"length": np.array(past)} if spare else {}
+    return feeds
+
+
+def attend(isa, *operands, threads=1, **layout):
+    return run(isa, "CachedAttention", cached_feeds(*operands, **layout), threads)
 
 
 def tensors(rows, keys, d=16, dv=16, batch=1, kv_batch=1, kv_heads=1, group=1, seed=0):
@@ -80,29 +83,17 @@ def random_tensors(rng, shared_batch):
     return tensors(rng.choice(ROWS), keys, d, dv, batch, kv_batch, kv_heads, group, seed=rng)
 
 
-def test_packed_attention(isa):
-    for seed in range(100):
-        rng = np.random.default_rng(seed)
-        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
-        key_bias = None
-        if seed % 2:
-            key_bias = normal(rng, *k.shape[:3])
-            key_bias[..., : rng.integers(k.shape[2])] = rng.choice([-np.inf, -1e30])
-        expected = attention(q, k, v, 0.0 if key_bias is None else spread(key_bias, q))
-        assert_close(run(isa, "PackedAttention", packed_feeds(q, k, v, key_bias)), expected)
-
-
-def spread(key_bias, q):
-    return np.repeat(key_bias, q.shape[2] // key_bias.shape[1], axis=1)[:, :, None]
-
-
 def random_bias(rng, shape):
-    kind = rng.choice(["none", "dense", "causal", "padded"])
+    kind = rng.choice(["none", "dense", "by key", "causal", "padded"])
     if kind == "none":
         return None
     if kind == "dense":
         return normal(rng, *(rng.choice([1, size]) for size in shape))
-    batch, _, rows, keys = shape
+    batch, heads, rows, keys = shape
+    if kind == "by key":
+        bias = normal(rng, rng.choice([1, batch]), rng.choice([1, heads]), 1, keys)
+        bias[..., : rng.integers(keys)] = rng.choice([-np.inf, LOWEST, -1e30])
+        return bias
     column = np.arange(keys)
     visible = (column <= np.arange(rows)[:, None] + keys - rows)[None, None]
     if kind == "padded":
@@ -110,16 +101,20 @@ def random_bias(rng, shape):
     return np.where(visible, 0, rng.choice([-np.inf, LOWEST]))
 
 
-def test_append_attention(isa):
-    for seed in range(150):
+def test_attention(isa):
+    for seed in range(300):
         rng = np.random.default_rng(seed)
-        q, k, v = random_tensors(rng, shared_batch=False)
+        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
         keys = k.shape[2]
-        past = rng.choice([0, keys, keys - 1, rng.integers(keys)])
+        past = rng.choice([None, None, 0, keys, keys - 1, rng.integers(keys)])
         bias = random_bias(rng, (q.shape[0], q.shape[2], q.shape[1], keys))
-        feeds = append_feeds(q, k, v, past, bias, spare=rng.choice([0, 5]))
-        expected = attention(q, k, v, 0.0 if bias is None else bias)
-        assert_close(run(isa, "AppendAttention", feeds), expected)
+        y = attend(isa, q, k, v, bias, past=past, spare=rng.choice([0, 5]))
+        assert_close(y, attention(q, k, v, 0.0 if bias is None else bias))
+
+
+def test_many_small_problems(isa):
+    q, k, v = tensors(14, 14, batch=301, kv_batch=301, kv_heads=2)
+    assert_close(attend(isa, q, k, v, threads=2), attention(q, k, v))
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, LOWEST])
@@ -128,7 +123,7 @@ def test_prefill_skips_hidden_blocks(isa, hidden):
     bias = np.where(np.tri(300), 0, hidden)[None, None]
     expected = attention(q, k, v, bias)
     v[:, :, 256:] = np.nan  # Reaches the early rows unless the last block is skipped for them.
-    y = run(isa, "AppendAttention", append_feeds(q, k, v, 0, bias))
+    y = attend(isa, q, k, v, bias, past=0)
     assert_close(y[:, :256], expected[:, :256])
 
 
@@ -141,31 +136,25 @@ class TestSpecialValues:
             inputs[which][0, 0, -1, 3] = np.nan
             expected = attention(q, k, v)
             assert 0 < np.isnan(expected).sum() < expected.size
-            assert_close(run(isa, "PackedAttention", packed_feeds(q, k, v)), expected)
-            assert_close(run(isa, "AppendAttention", append_feeds(q, k, v, keys - 1)), expected)
+            assert_close(attend(isa, q, k, v, past=keys - 1), expected)
 
     @pytest.mark.parametrize("around", [0, -np.inf, LOWEST])
     def test_nan_in_the_bias(self, isa, rows, keys, around):
         q, k, v = tensors(rows, keys)
         bias = np.full((1, 1, rows, keys), around, np.float32)
         bias[..., 0], bias[0, 0, 0, 66] = 0, np.nan
-        y = run(isa, "AppendAttention", append_feeds(q, k, v, keys - 1, bias))
+        y = attend(isa, q, k, v, bias, past=keys - 1)
         assert_close(y, attention(q, k, v, bias))
 
     def test_everything_hidden(self, isa, rows, keys):
         q, k, v = tensors(rows, keys)
-        bias = np.full((1, 1, keys), -np.inf, np.float32)
-        assert np.isnan(run(isa, "PackedAttention", packed_feeds(q, k, v, bias))).all()
-        assert not run(isa, "AppendAttention", append_feeds(q, k, v, 5, bias[None])).any()
+        assert not attend(isa, q, k, v, np.full((1, 1, 1, keys), -np.inf), past=5).any()
 
     @pytest.mark.parametrize("rise", [-64, -0.1, 0.01, 0.05, 0.2, 64])
     def test_scores_that_rise_or_fall(self, isa, rows, keys, rise):
         q, k, v = tensors(rows, keys)
-        key_bias = np.arange(keys, dtype=np.float32)[None, None] * rise
-        assert_close(
-            run(isa, "PackedAttention", packed_feeds(q, k, v, key_bias)),
-            attention(q, k, v, spread(key_bias, q)),
-        )
+        bias = np.arange(keys, dtype=np.float32)[None, None, None] * rise
+        assert_close(attend(isa, q, k, v, bias), attention(q, k, v, bias))
 
 
 @pytest.mark.parametrize(
@@ -173,18 +162,16 @@ class TestSpecialValues:
 )
 def test_empty_axes(isa, sizes):
     q, k, v = tensors(**{"rows": 3, "keys": 5} | sizes)
-    assert_close(run(isa, "PackedAttention", packed_feeds(q, k, v)), attention(q, k, v))
-    assert_close(run(isa, "AppendAttention", append_feeds(q, k, v, 0)), attention(q, k, v))
+    assert_close(attend(isa, q, k, v), attention(q, k, v))
+    assert_close(attend(isa, q, k, v, past=0), attention(q, k, v))
 
 
 @pytest.mark.parametrize("rows", [1, 200])
 def test_same_bits_at_any_thread_count(isa, rows):
     q, k, v = tensors(rows, 1500, d=32, dv=32, kv_heads=2, group=2)
-    nodes = {"PackedAttention": packed_feeds(q, k, v), "AppendAttention": append_feeds(q, k, v, 99)}
-    for op_type, feeds in nodes.items():
-        results = [run(isa, op_type, feeds, threads) for threads in (1, 2, 5)]
-        assert len({result.tobytes() for result in results}) == 1
-        assert_close(results[0], attention(q, k, v))
+    results = [attend(isa, q, k, v, past=99, threads=threads) for threads in (1, 2, 5)]
+    assert len({result.tobytes() for result in results}) == 1
+    assert_close(results[0], attention(q, k, v))
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])
@@ -243,14 +230,12 @@ def test_gelu_over_its_whole_range(isa):
 def test_wrong_shapes_are_errors(isa):
     q, k, v = tensors(3, 70, batch=2, kv_batch=2, kv_heads=2, group=2)
     nodes = {
-        "PackedAttention": packed_feeds(q, k, v),
-        "AppendAttention": append_feeds(q, k, v, 67, np.zeros((2, 4, 3, 70))),
+        "CachedAttention": cached_feeds(q, k, v, np.zeros((2, 4, 3, 70)), past=67),
         "Rotary": {"X": q, "Cos": q, "Sin": q},
         "Linear": linear_feeds(q[0, 0, 0], k[0, 0].T, k[0, 0, :, 0]),
     }
     free_axes = {
-        "PackedAttention": {("Q", 1), ("V", 3)},
-        "AppendAttention": {("K_past", 2), ("V_past", 2)},
+        "CachedAttention": set(),
         "Rotary": {("X", 3)},
         "Linear": set(),
     }
@@ -266,11 +251,11 @@ def test_wrong_shapes_are_errors(isa):
                 with pytest.raises(Exception, match=r"has shape \[.*\], expected"):
                     run(isa, op_type, feeds | {name: np.zeros(shape, good.dtype)}, **attributes)
     for past in (-1, 71):
-        with pytest.raises(Exception, match=f"past_length is {past}, expected 0 to 70"):
-            run(
-                isa, "AppendAttention", nodes["AppendAttention"] | {"past_length": np.array([past])}
-            )
+        with pytest.raises(Exception, match=f"length is {past}, expected 0 to 70"):
+            run(isa, "CachedAttention", nodes["CachedAttention"] | {"length": np.array([past])})
+    with pytest.raises(Exception, match="come together"):
+        run(isa, "CachedAttention", {"Q": q, "K": k, "V": v, "K_new": k})
     with pytest.raises(Exception, match="even R"):
         run(isa, "Rotary", {"X": q, "Cos": q[..., :3], "Sin": q[..., :3]}, interleaved=0)
     with pytest.raises(Exception, match="attribute scale is missing"):
-        run(isa, "PackedAttention", nodes["PackedAttention"], other=1)
+        run(isa, "CachedAttention", nodes["CachedAttention"], other=1)

@@ -25,11 +25,7 @@ class FewRows {
       const KeyBlock block = key_block(tile_, index);
       const BiasKind bias = classify_bias(tile_, block);
       if (can_skip(bias, peaks_, tile_.rows)) continue;
-      if (block.keys.depth_stride == 1) {
-        score_rows(block);
-      } else {
-        score_panel(block);
-      }
+      score(block);
       for (int r = 0; r < tile_.rows; ++r) weigh(block, r, bias != BiasKind::kZero);
       add_values(block, upcoming(tile_, index));
     }
@@ -57,23 +53,8 @@ class FewRows {
     __builtin_memset(sums_, 0, sizeof(float) * tile_.rows * dv_);
   }
 
-  // Keys that are transposed, and padded to a whole block.
-  __attribute__((noinline)) void score_panel(const KeyBlock& block) {
-    const Scalars queries{queries_, d_, 1};
-    in_pieces<kRowsAtOnce>(0, tile_.rows, [&](auto size, int64_t first) ORTKV_LAMBDA {
-      for (int j = 0; j < block.count; j += kPanel) {
-        Tile<decltype(size)::value, kVectors> tile(queries, first, block.keys.data + j,
-                                                   block.keys.depth_stride, tile_.d);
-        float* scores = scores_ + first * kKeyBlock + j;
-        tile.each([&](int r, int v) ORTKV_LAMBDA {
-          store(scores + r * kKeyBlock + v * kLanes, tile.sums[r][v]);
-        });
-      }
-    });
-  }
-
-  // Keys that are rows: a vector of products for each, then all their sums at once.
-  __attribute__((noinline)) void score_rows(const KeyBlock& block) {
+  // A vector of products for each key, then all their sums at once.
+  __attribute__((noinline)) void score(const KeyBlock& block) {
     in_pieces<kRowsAtOnce>(0, tile_.rows, [&](auto size, int64_t first) ORTKV_LAMBDA {
       constexpr int kRows = decltype(size)::value;
       for (int j = 0; j < block.count; j += kLanes) {
@@ -100,8 +81,8 @@ class FewRows {
       ORTKV_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int j = smaller(first + i, block.count - 1);
-        const Floats key = read(block.keys.data + j * block.keys.row_stride + f);
-        prefetch(block.values + j * block.value_stride + f);
+        const Floats key = read(block.keys + j * tile_.d + f);
+        prefetch(block.values + j * tile_.dv + f);
         ORTKV_UNROLL
         for (int r = 0; r < Rows; ++r) products[r][i] += load(queries + r * d_ + f) * key;
       }
@@ -119,7 +100,6 @@ class FewRows {
     for (int j = 0; j < block.count; j += kLanes) {
       const int count = lanes_until(j, block.count);
       Floats score = load(scores + j);
-      if (block.key_bias) score += load(block.key_bias + j);
       if (biased) {
         const float* bias = tile_.bias[r];
         score += tile_.bias_stride ? load_first(bias + block.column + j, count) : splat(*bias);
@@ -139,7 +119,7 @@ class FewRows {
     peaks_[r] = peak;
   }
 
-  __attribute__((noinline)) void add_values(const KeyBlock& block, const Upcoming& next) {
+  __attribute__((noinline)) void add_values(const KeyBlock& block, const KeyBlock& next) {
     const Scalars weights{scores_, kKeyBlock, 1};
     const int64_t whole = tile_.dv / kLanes;
     const auto add = [&](int64_t r, int64_t vector, Floats sum) ORTKV_LAMBDA {
@@ -151,11 +131,11 @@ class FewRows {
         constexpr int kCount = decltype(vectors)::value;
         const float* ahead = next.keys + vector * kLanes;
         Tile<decltype(rows)::value, kCount> tile(
-            weights, row, block.values + vector * kLanes, block.value_stride, block.count,
+            weights, row, block.values + vector * kLanes, tile_.dv, block.count,
             [&](int64_t j) ORTKV_LAMBDA {
               ORTKV_UNROLL
               for (int f = 0; f < kCount * kLanes; f += kLineFloats)
-                prefetch(ahead + j * next.key_stride + f);
+                prefetch(ahead + j * tile_.d + f);
             });
         tile.each([&](int r, int v) ORTKV_LAMBDA { add(row + r, vector + v, tile.sums[r][v]); });
       });
@@ -163,8 +143,7 @@ class FewRows {
       if (rest == 0) return;
       Floats sums[decltype(rows)::value] = {};
       for (int j = 0; j < block.count; ++j) {
-        const Floats value =
-            load_first(block.values + j * block.value_stride + whole * kLanes, rest);
+        const Floats value = load_first(block.values + j * tile_.dv + whole * kLanes, rest);
         ORTKV_UNROLL
         for (int r = 0; r < rows.value; ++r) sums[r] += scores_[(row + r) * kKeyBlock + j] * value;
       }

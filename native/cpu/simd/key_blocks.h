@@ -13,11 +13,9 @@ constexpr float kNoPeak = -FLT_MAX;
 constexpr float kVisiblePeak = -1e30f;
 
 struct KeyBlock {
-  Scalars keys;  // A row for each key.
+  const float* keys;
   const float* values;
-  int64_t value_stride;
-  const float* key_bias;  // Or null.
-  int64_t column;         // Of the first key, in the rows of AttentionTile::bias.
+  int64_t column;  // Of the first key, in the rows of AttentionTile::bias.
   int count;
 };
 
@@ -25,28 +23,15 @@ ORTKV_INLINE KeyBlock key_block(const AttentionTile& tile, int64_t index) {
   const int64_t in_first_run = (tile.runs[0].count + kKeyBlock - 1) / kKeyBlock;
   const bool second = index >= in_first_run;
   const KeyRun& run = tile.runs[second];
-  if (second) index -= in_first_run;
-  const float* keys = run.keys + index * run.block_stride;
-  const int64_t first = index * kKeyBlock;
-  return {{keys, run.key_stride, run.feature_stride},
-          run.values + first * run.value_stride,
-          run.value_stride,
-          run.bias_row ? keys + tile.d * run.feature_stride : nullptr,
+  const int64_t first = (second ? index - in_first_run : index) * kKeyBlock;
+  return {run.keys + first * tile.d, run.values + first * tile.dv,
           first + (second ? tile.runs[0].count : 0),
           static_cast<int>(smaller<int64_t>(kKeyBlock, run.count - first))};
 }
 
-// Where the block after this one lies, as kKeyBlock rows of keys and of values.
-struct Upcoming {
-  const float* keys;
-  const float* values;
-  int64_t key_stride, value_stride;
-};
-
-ORTKV_INLINE Upcoming upcoming(const AttentionTile& tile, int64_t index) {
-  const KeyBlock next = key_block(tile, smaller(index + 1, tile.end_block - 1));
-  const int64_t key_stride = next.keys.depth_stride == 1 ? next.keys.row_stride : tile.d;
-  return {next.keys.data, next.values, key_stride, next.value_stride};
+// The block to prefetch.
+ORTKV_INLINE KeyBlock upcoming(const AttentionTile& tile, int64_t index) {
+  return key_block(tile, smaller(index + 1, tile.end_block - 1));
 }
 
 enum class BiasKind {
@@ -65,7 +50,7 @@ BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block) {
     highest = larger(bias, highest);
     nan = bias != bias ? bias : nan;
   };
-  for (int r = 0; r < tile.rows; ++r) {
+  for (int r = 0; r < (tile.bias_by_key ? 1 : tile.rows); ++r) {
     if (r > 0 && tile.bias[r] == tile.bias[r - 1]) continue;
     const float* bias = tile.bias[r] + block.column * tile.bias_stride;
     int j = 0;
@@ -94,7 +79,7 @@ ORTKV_INLINE void finish(const AttentionTile& tile, int r, Softmax state, int64_
   if (tile.partial) {
     tile.partial[r] = state;
   } else {
-    sums = state.total == 0 ? splat(tile.if_all_hidden) : sums * (1 / state.total);
+    sums = state.total == 0 ? Floats{} : sums * (1 / state.total);
   }
   store_first(tile.outputs[r] + first, sums, lanes_until(first, tile.dv));
 }

@@ -23,10 +23,12 @@ class ManyRows {
       const BiasKind bias = classify_bias(tile_, block);
       if (can_skip(bias, peaks_, tile_.rows)) continue;
       if (index + 1 == tile_.end_block) fetch_outputs();
-      const bool plain = bias == BiasKind::kZero;
-      if (!(plain && has_peaks_ && weigh_against_old_peaks(block))) {
+      const bool by_key = bias != BiasKind::kZero && tile_.bias_by_key;
+      const bool by_row = bias != BiasKind::kZero && !by_key;
+      key_bias_ = by_key ? tile_.bias[0] + block.column : nullptr;
+      if (by_row || !has_peaks_ || !weigh_against_old_peaks(block)) {
         score(block);
-        if (!plain) add_row_bias(block);
+        if (by_row) add_row_bias(block);
         weigh(block);
       }
       add_values(block, upcoming(tile_, index));
@@ -90,10 +92,12 @@ class ManyRows {
   // Stores transform(v, vector of scores) for the block, with the keys' own bias added.
   template <class Transform>
   ORTKV_INLINE void store_scores(const KeyBlock& block, Transform transform) {
+    const Scalars keys{block.keys, tile_.d, 1};
+    const float* const key_bias = key_bias_;
     in_pieces<kTileRows<Vectors>>(0, block.count, [&](auto size, int64_t first) ORTKV_LAMBDA {
-      Tile<decltype(size)::value, Vectors> tile(block.keys, first, queries_, kWidth, tile_.d);
-      if (block.key_bias) {
-        tile.each([&](int j, int v) ORTKV_LAMBDA { tile.sums[j][v] += block.key_bias[first + j]; });
+      Tile<decltype(size)::value, Vectors> tile(keys, first, queries_, kWidth, tile_.d);
+      if (key_bias) {
+        tile.each([&](int j, int v) ORTKV_LAMBDA { tile.sums[j][v] += key_bias[first + j]; });
       }
       float* scores = scores_ + first * kWidth;
       tile.each([&](int j, int v) ORTKV_LAMBDA {
@@ -163,16 +167,14 @@ class ManyRows {
   }
 
   // Each tile also fetches one line of every row of the next keys, or else of the next values.
-  __attribute__((noinline)) void add_values(const KeyBlock& block, const Upcoming& next) {
-    const Scalars features{block.values, 1, block.value_stride};
+  __attribute__((noinline)) void add_values(const KeyBlock& block, const KeyBlock& next) {
+    const Scalars features{block.values, 1, tile_.dv};
     int64_t key_floats = 0, value_floats = 0;
     in_pieces<kTileRows<Vectors>>(0, tile_.dv, [&](auto size, int64_t first) ORTKV_LAMBDA {
       const bool keys = key_floats < tile_.d;
       const float* ahead =
           keys ? next.keys + key_floats : next.values + smaller(value_floats, tile_.dv - 1);
-      const int64_t stride = keys                      ? next.key_stride
-                             : value_floats < tile_.dv ? next.value_stride
-                                                       : 0;
+      const int64_t stride = keys ? tile_.d : value_floats < tile_.dv ? tile_.dv : 0;
       (keys ? key_floats : value_floats) += kLineFloats;
       Tile<decltype(size)::value, Vectors> tile(features, first, scores_, kWidth, block.count,
                                                 [&](int64_t j)
@@ -191,6 +193,7 @@ class ManyRows {
   float* const sums_;      // [dv, kWidth]
   Floats decay_[Vectors];  // What the last block's higher peaks leave of the earlier weights.
   float peaks_[kWidth], totals_[kWidth];
+  const float* key_bias_ = nullptr;  // Of the current block, if all the rows share it.
   bool has_peaks_ = false;
 };
 

@@ -50,6 +50,7 @@ class Emission:
         self._portable = portable
         self._values: dict[Tensor, str] = {}
         self._functions: dict[tuple[str, str], FunctionProto] = {}
+        self._opaque: list[Tensor] = []  # ONNX Runtime cannot infer the shapes of our kernels
         self._speller = Speller(names, self._name_of, next(iter(outputs.values())).graph.lengths)
         roots = [tensor for tensor in outputs.values() if not _is_stored(tensor)]
         for node in schedule(Topology(roots, _is_stored)):
@@ -83,6 +84,7 @@ class Emission:
         if function := definition(node, self._portable):
             proto.overload = function.overload
             self._functions[name, function.overload] = function
+            self._opaque += node.outputs
         return proto
 
     def _rename(self, graph: GraphProto, outer: Mapping[str, str]) -> None:
@@ -130,6 +132,10 @@ class Emission:
         initializers = [weights.tensor(name, weight) for name, weight in stored.items()]
         graph = helper.make_graph(
             self._speller.nodes, path.stem, list(inputs), outputs, initializers
+        )
+        made = {name for node in graph.node for name in node.output}
+        graph.value_info.extend(
+            declare(self._values[x], x) for x in self._opaque if self._values[x] in made
         )
         domains = {"", *(_domains(graph))}
         opsets = {d: version for d, version in source.opsets.items() if d in domains}
