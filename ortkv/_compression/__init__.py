@@ -1,4 +1,4 @@
-"""Lossy cache compression: a policy chooses keys, TwinKV may repair that, and the rest may merge."""
+"""Lossy cache compression: a policy chooses keys, TwinKV may repair that, and others merge."""
 
 from ortkv._compression.settings import Compression, TwinKV
 

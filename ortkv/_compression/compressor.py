@@ -48,7 +48,9 @@ class Compressor:
     def compress(
         self, cache: Cache, setting: Compression, sample: Feeds | None, *, standing: bool
     ) -> Cache:
-        """A smaller cache. A `budget` always stands through later steps, and `keep` if `standing`."""
+        """A smaller cache. A `budget` stands through later steps, and so may `keep`."""
+        limits = {"keep": standing and setting.keep, "budget": setting.budget}
+        stands = [name for name, limit in limits.items() if limit and self._growing]
         with cache._stepping:
             state = cache._state
             tensors = self._tensors(state)
@@ -58,6 +60,8 @@ class Compressor:
             target = self._target(setting, state.length, state.held, first=not self._fixed)
             counts |= dict.fromkeys(self._growing, target)
             counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
+            if not counts and not stands:
+                return cache._with(state.forked(), _record(setting, stands, Counter()))
             whole = self._whole(tensors)
             seen: dict[str, Any] = {}
             if counts and (sample is not None or any(map(hides_by_bias, counts))):
@@ -66,11 +70,7 @@ class Compressor:
             if sample is None:
                 seen = {name: seen[name] for p in counts if (name := p.bias or "") in seen}
             smaller, receipts = self._run(setting, counts, tensors, seen)
-            stands = ["keep"] * (standing and bool(setting.keep)) + ["budget"] * bool(
-                setting.budget
-            )
-            record = _record(setting, stands if self._growing else [], receipts)
-            return compressed(cache, whole | smaller, record)
+            return compressed(cache, whole | smaller, _record(setting, stands, receipts))
 
     def step(self, plan: Plan, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         """A step, and then an eviction if the cache has become too long."""

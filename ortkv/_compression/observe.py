@@ -61,7 +61,7 @@ def observe(
 
 
 def _invented(entry: Input, symbols: dict[str, int], length: int) -> np.ndarray:
-    """0 is a valid index, and 1 shows a token in a mask. An unchecked length is a mask's columns."""
+    """0 is a valid index, and 1 shows a token in a mask. An unchecked length is its columns."""
     shape = [
         length + 1 if size is None else evaluate(size, symbols) or 1
         for size in entry.query_shape or ()

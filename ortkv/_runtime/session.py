@@ -92,7 +92,7 @@ class Session:
     ) -> Cache:
         """Compute the cache of these anchors. It keeps no reference to their arrays.
 
-        `compress` is lossy. It shrinks the cache as `compress()` does, and again as the cache grows.
+        `compress` is lossy. It shrinks the cache as `compress()` does, and again as it grows.
         """
         setting = None if compress is None else self._compressor.checked(compress)
         if setting is None and sample is not None:
