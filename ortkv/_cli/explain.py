@@ -66,7 +66,7 @@ def summarise(manifest: Manifest, brief: bool = True) -> None:
     if (share := _saved_share(report)) is not None:
         work = {graph: flops(value or 0) for graph, value in report["flops"].items()}
         say(
-            f"Work: {share:.0%} less on each call. The original's matrix products take "
+            f"Work: {share:.1%} less on each call. The original's matrix products take "
             f"{work['original']}; prime takes {work['prime']} once, and query {work['query']}."
         )
     if count:

@@ -13,6 +13,7 @@ from ortkv._io.parts import by_part
 from ortkv._runtime import Session
 from ortkv._verify.inputs import (
     Pair,
+    Style,
     divided_sample,
     invented_styles,
     with_fewer_queries,
@@ -22,7 +23,7 @@ from ortkv._verify.memory import bounded_memory, is_out_of_memory
 from ortkv._verify.original import Model, Original, RejectedError, brief
 from ortkv._verify.report import Report
 from ortkv._verify.trial import Trial
-from ortkv_passes.samples import invent_feeds
+from ortkv_passes.samples import invent_feeds, is_square_mask
 
 FIRST_SEED = 100  # The compiler probes with 0 to 9.
 _HEAVY_FLOPS = 50e9
@@ -69,6 +70,10 @@ def verify(
     if random := [output.name for output in bundle.manifest.outputs if output.random]:
         report.note(f"The values of {listing(random)} are random, so they were not compared.")
     return report
+
+
+def _shapes(pair: Pair) -> list[tuple[int, ...]]:
+    return [array.shape for feeds in pair for array in feeds.values()]
 
 
 class _Check:
@@ -129,7 +134,8 @@ class _Check:
         seed = FIRST_SEED + 10
         styles = list(invented_styles(self._inputs))
         # NaN hides differences, so it is accepted only where no inputs avoid it.
-        for most_nan, index in itertools.product((0.0, 0.99), range(len(styles))):
+        order = range(self._first_style(styles, seed), len(styles))
+        for most_nan, index in itertools.product((0.0, 0.99), order):
             if self._try(f"invented inputs (seed {seed})", styles[index](seed), seed, most_nan):
                 break
         else:
@@ -139,10 +145,23 @@ class _Check:
             # Longer, to pass the end of a sliding window or of a table of relative positions.
             longer = list(invented_styles(self._inputs, smallest=_LONGER))[index]
             self._try(f"longer invented inputs (seed {seed + 2})", longer(seed + 2), seed + 2, 0.99)
+            # An exporter may give one label to lengths that need not be equal.
+            apart = list(invented_styles(self._inputs, as_labelled=False))[index](seed)
+            if _shapes(apart) != _shapes(style(seed)):
+                self._try(f"invented inputs of unequal lengths (seed {seed})", apart, seed, 0.99)
         for leading in (True,) if self._heavy else (True, False):
             seed += 4
             if padded := with_padding(self._inputs, style(seed), leading):
                 self._try(f"invented inputs with padding (seed {seed})", padded, seed, 0.99)
+
+    def _first_style(self, styles: list[Style], seed: int) -> int:
+        """A growing mask must hide the future, which no step sees. Which value hides is unknown."""
+        if not any(e["role"] == "grow" and is_square_mask(e, self._inputs) for e in self._inputs):
+            return 0
+        report, self._report = self._report, Report()
+        self._try("the other convention", styles[1](seed), seed)
+        other, self._report = self._report, report
+        return int(other.passed)
 
     def _try(self, label: str, pair: Pair, seed: int, most_nan: float = 0.0) -> bool:
         """Whether these feeds gave a verdict."""

@@ -9,11 +9,21 @@ from ortkv._errors import Error, listing, suggestion
 from ortkv._io.feeds import add_batch_axis, require_inputs
 from ortkv._runtime.arrays import convert, numpy_dtype
 from ortkv._runtime.results import along
-from ortkv_passes.samples import Feeds, Input, divide_sample, invent_feeds, is_joined, join_feeds
+from ortkv_passes.samples import (
+    Feeds,
+    Input,
+    divide_sample,
+    invent_feeds,
+    is_joined,
+    is_square_mask,
+    join_feeds,
+)
 
 Pair = tuple[Feeds, Feeds]
 Style = Callable[[int], Pair]
 """Makes feeds from a seed."""
+
+_LARGE = 64  # Enough rows for a search of the nearest neighbours.
 
 
 def divided_sample(
@@ -53,14 +63,13 @@ def with_fewer_queries(manifest: dict[str, Any], pair: Pair, most: int) -> Pair:
 
 def invented_styles(inputs: list[Input], **sizes: Any) -> Iterator[Style]:
     """Ways to invent feeds, to be tried in turn until the original accepts one."""
-    changes: list[Callable[[np.ndarray, Input, int], np.ndarray]] = [_unchanged, _positive]
-    if any(_column_axis(entry) is not None for entry in inputs):
-        changes = [_causal_mask, _inverted_causal_mask, *changes]
-    changes.append(_zeros_for_ones)
-    larger = {**sizes, "smallest": max(sizes.get("smallest", 0), 64)}
-    for options in (sizes, larger)[: 1 + (larger != sizes)]:
+    changes = [_unchanged, _positive, _zeros_for_ones]
+    if any(is_square_mask(entry, inputs) for entry in inputs):
+        changes.insert(1, _other_mask_convention)
+    sizes = {"as_labelled": True, **sizes}
+    for smallest in (sizes.get("smallest", 4), max(sizes.get("smallest", 0), _LARGE)):
         for change in changes:
-            yield _style(inputs, change, options)
+            yield _style(inputs, change, sizes | {"smallest": smallest})
 
 
 def with_padding(inputs: list[Input], pair: Pair, leading: bool) -> Pair | None:
@@ -122,7 +131,12 @@ def _at_original_length(rows: np.ndarray, entry: Input, before: np.ndarray | Non
 
 def _is_flags(entry: Input, array: np.ndarray, floats: bool = False) -> bool:
     kinds = "biuf" if floats else "biu"
-    return array.dtype.kind in kinds and array.ndim in (1, 2) and entry.get("index_limit") is None
+    return (
+        array.dtype.kind in kinds
+        and array.ndim in (1, 2)
+        and not is_square_mask(entry, [entry])
+        and entry.get("index_limit") is None
+    )
 
 
 def _style(inputs: list[Input], change: Callable[..., np.ndarray], sizes: dict[str, Any]) -> Style:
@@ -131,7 +145,7 @@ def _style(inputs: list[Input], change: Callable[..., np.ndarray], sizes: dict[s
         feeds, anchors = join_feeds(inputs, *pair), anchor_rows(inputs, pair)
         given = [entry for entry in inputs if entry["name"] in feeds]
         feeds = {entry["name"]: _counting_up(feeds[entry["name"]], entry) for entry in given}
-        changed = {e["name"]: np.asarray(change(feeds[e["name"]], e, anchors)) for e in given}
+        changed = {e["name"]: np.asarray(change(feeds[e["name"]], e, inputs)) for e in given}
         return divide_sample(inputs, changed, anchors)
 
     return make
@@ -144,40 +158,21 @@ def _counting_up(array: np.ndarray, entry: Input) -> np.ndarray:
     return array * np.arange(array.shape[-1], dtype=array.dtype)
 
 
-def _unchanged(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+def _unchanged(array: np.ndarray, entry: Input, inputs: list[Input]) -> np.ndarray:
     return array
 
 
-def _positive(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+def _positive(array: np.ndarray, entry: Input, inputs: list[Input]) -> np.ndarray:
     """Valid under a logarithm or a root, and as a class label."""
-    return np.abs(array) % 0.9 + 0.05 if array.dtype.kind == "f" else array
+    is_data = array.dtype.kind == "f" and np.isfinite(array).all()
+    return np.abs(array) % 0.9 + 0.05 if is_data else array
 
 
-def _zeros_for_ones(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
+def _zeros_for_ones(array: np.ndarray, entry: Input, inputs: list[Input]) -> np.ndarray:
     is_ones = array.dtype.kind in "biu" and entry.get("index_limit") is None
     return np.zeros_like(array) if is_ones else array
 
 
-def _column_axis(entry: Input) -> int | None:
-    """A mask that is passed in ends in an unchecked axis, which spans old and new rows."""
-    shape = entry.get("query_shape") or []
-    return (
-        -1 if len(shape) > 1 and shape[-1] is None and entry.get("axis") != len(shape) - 1 else None
-    )
-
-
-def _causal_mask(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
-    if _column_axis(entry) is None or array.shape[-1] != array.shape[-2]:
-        return array
-    rows, columns = np.indices(array.shape[-2:])
-    visible = (
-        columns <= rows if entry["role"] == "grow" else (columns < anchors) | (columns == rows)
-    )
-    mask = np.where(visible, 0, -np.inf) if array.dtype.kind == "f" else visible
-    return np.broadcast_to(mask, array.shape).astype(array.dtype)
-
-
-def _inverted_causal_mask(array: np.ndarray, entry: Input, anchors: int) -> np.ndarray:
-    """The other conventions: true for hidden, or a float 1 for visible."""
-    mask = _causal_mask(array, entry, anchors)
-    return array if mask is array else (mask == 0).astype(array.dtype)
+def _other_mask_convention(array: np.ndarray, entry: Input, inputs: list[Input]) -> np.ndarray:
+    """True for hidden, or a float 1 for visible."""
+    return (array == 0).astype(array.dtype) if is_square_mask(entry, inputs) else array

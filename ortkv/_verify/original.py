@@ -27,6 +27,7 @@ Model = str | os.PathLike[str] | bytes | onnx.ModelProto
 Rewrite = Callable[[onnx.ModelProto, dict[str, onnx.TypeProto.Tensor]], int]
 
 LONG_AXIS = 4096
+_ONLY_MOVE = ("Cast", "CastLike", "Gather", "Identity", "Reshape", "Transpose")
 _HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -58,7 +59,9 @@ class Original:
         casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute)
         ends = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
         self._is_beyond_numpy = any(kind >= TensorProto.BFLOAT16 for kind in ends)
-        self.computes_in_half = any(kind in _HALF for kind in (*casts, *ends))
+        read = {name for n in graph.node if n.op_type not in _ONLY_MOVE for name in n.input}
+        weights = (tensor.data_type for tensor in graph.initializer if tensor.name in read)
+        self.computes_in_half = any(kind in _HALF for kind in (*casts, *ends, *weights))
 
     def require_names_of(self, manifest: Manifest) -> None:
         for kind, ours, theirs in (

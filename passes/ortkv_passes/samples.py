@@ -6,6 +6,7 @@ in both, under its own name. `join_feeds` turns a pair into feeds for the origin
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,18 +28,24 @@ def invent_feeds(
     *,
     lengths: Mapping[str, int] | None = None,
     smallest: int = 4,
+    as_labelled: bool = False,
 ) -> tuple[Feeds, Feeds]:
     """Feeds for `prime` and for `query`. Joined, they have every length that the original fixes.
 
     With `like`, a divided sample, the result has its shapes and its structure but other values.
     Without it, `lengths` sets some symbols, and the rest count up from about `smallest`.
+    `as_labelled` makes lengths equal where the original gives them one label.
     """
     rng = np.random.default_rng(seed)
     if like is not None:
         return _vary_feeds(inputs, like, rng)
-    inputs = [entry for entry in inputs if not entry.get("optional")]
+    inputs = [_with_named_rows(entry) for entry in inputs if not entry.get("optional")]
     values = _choose_lengths(inputs, rng, dict(lengths or {}), smallest)
+    if as_labelled:
+        _equate_labelled(inputs, values, lengths or {})
     joined = _joined_length(inputs, values)
+    if joined is not None:
+        values |= dict.fromkeys(_symbols_of_joined_length(inputs), joined)
     pair: tuple[Feeds, Feeds] = ({}, {})
     unchecked = int(rng.integers(smallest, smallest + 4))
     for entry in inputs:
@@ -46,6 +53,7 @@ def invent_feeds(
             if entry.get(side) is not None:
                 shape = _shape(entry, side, values, joined, unchecked)
                 feeds[entry["name"]] = _invent_array(entry, shape, values, rng)
+    _hide_new_rows(inputs, pair)
     return pair
 
 
@@ -82,6 +90,61 @@ def join_feeds(inputs: list[Input], prime_feeds: Feeds, query_feeds: Feeds) -> F
 
 def is_joined(entry: Input) -> bool:
     return entry["role"] in ("split", "grow")
+
+
+def is_square_mask(entry: Input, inputs: list[Input]) -> bool:
+    """Whether the last two axes of a split or grow input both span its old and new rows."""
+    if not is_joined(entry) or entry["axis"] != len(entry["query_shape"]) - 2:
+        return False
+    columns = entry["query_shape"][-1]
+    return columns is None or columns in _symbols_of_joined_length(inputs)
+
+
+def _with_named_rows(entry: Input) -> Input:
+    """Split and grow inputs share their rows, even where the manifest does not check them."""
+    named = dict(entry)
+    for side in _SIDES if is_joined(entry) else ():
+        named[side] = list(entry[side])
+        if named[side][entry["axis"]] is None:
+            named[side][entry["axis"]] = f"rows of {side}"
+    return named
+
+
+def _labelled(inputs: list[Input]) -> Iterator[tuple[str, str, bool]]:
+    """Each label of the original, a symbol in its place, and whether it is on a joined axis."""
+    for entry, side in itertools.product(inputs, _SIDES):
+        pairs = zip(entry.get("shape") or (), entry.get(side) or (), strict=False)
+        for axis, (label, symbol) in enumerate(pairs):
+            if isinstance(label, str) and isinstance(symbol, str):
+                yield label, symbol, is_joined(entry) and axis == entry["axis"]
+
+
+def _symbols_of_joined_length(inputs: list[Input]) -> list[str]:
+    rows = [(label, symbol) for label, symbol, joined in _labelled(inputs) if joined]
+    labels, symbols = {label for label, _ in rows}, {symbol for _, symbol in rows}
+    return [s for label, s, _ in _labelled(inputs) if label in labels and s not in symbols]
+
+
+def _equate_labelled(inputs: list[Input], values: dict[str, int], given: Mapping[str, int]) -> None:
+    pairs = [(label, symbol) for label, symbol, joined in _labelled(inputs) if not joined]
+    for label, symbol in pairs:
+        fellows = [other for other_label, other in pairs if other_label == label]
+        chosen = [other for other in fellows if other in given] or fellows
+        values[symbol] = given.get(symbol, min(values[other] for other in chosen))
+
+
+def _hide_new_rows(inputs: list[Input], pair: tuple[Feeds, Feeds]) -> None:
+    """Make each square mask a causal one, or one that shows a query the anchors and itself."""
+    for entry in (entry for entry in inputs if is_square_mask(entry, inputs)):
+        name, anchors = entry["name"], pair[0][entry["name"]].shape[-2]
+        for first_row, feeds in zip((0, anchors), pair, strict=True):
+            array = feeds[name]
+            rows, columns = np.indices(array.shape[-2:])
+            rows += first_row
+            visible = (columns < anchors) | (columns == rows)
+            visible = columns <= rows if entry["role"] == "grow" else visible
+            mask = np.where(visible, 0, -np.inf) if array.dtype.kind == "f" else visible
+            feeds[name] = np.broadcast_to(mask, array.shape).astype(array.dtype)
 
 
 def _factors(length: Any) -> list[Any]:

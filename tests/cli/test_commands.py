@@ -35,7 +35,7 @@ def test_running_imports_no_compiler(cli, tmp_path):
 def test_explain_shows_the_saving_and_keeps_names_as_text(cli, tmp_path):
     centred(tmp_path, guard=True, report=REPORT)
     text = cli("explain", "bundle").out
-    for expected in ("75%", "72.35 MB", "exact", "d is small", "mixes the rows", "a note"):
+    for expected in ("75.0%", "72.35 MB", "exact", "d is small", "mixes the rows", "a note"):
         assert expected in text
     assert r"[bold]\x1b[2J\nname[/x]" in text
     data = json.loads(cli("explain", "bundle", "--json").out)

@@ -166,3 +166,19 @@ def test_export_prints_the_command_that_compiles_it(cli):
     text = cli("export", "tabular", "-o", "model.onnx", "--save-sample", "in.npz").out
     assert "Check: passed" in cli(*text.partition("Next: ortkv")[2].split()).out
     cli("verify", "BUNDLE", "model.onnx")
+
+
+@pytest.mark.parametrize("role", ["--grow", "--split"])
+@pytest.mark.parametrize("choice", ["scores, lowest", "lowest, scores"])
+def test_a_mask_that_is_passed_in_is_invented_in_its_own_convention(cli, role, choice):
+    save_model(
+        f"""lowest = Constant<value_float=-3.4028234e38>()
+        keys = MatMul(x, weight)
+        columns = Transpose<perm=[0, 2, 1]>(keys)
+        scores = MatMul(keys, columns)
+        masked = Where(mask, {choice})
+        shares = Softmax(masked)
+        y = MatMul(shares, keys)""",
+        "float[1, T, 3] x, bool[1, T, T] mask",
+    )
+    assert "Check: passed" in cli(*OPTIMIZE, role, "x:1", role, "mask:1").out

@@ -64,3 +64,18 @@ def test_a_varied_sample_keeps_its_structure_and_ranges():
     assert (varied["points"] != points).mean() > 0.9
     assert (varied["points"] >= points.min(1)).all()
     assert (varied["points"] <= points.max(1)).all()
+
+
+def test_lengths_with_one_label_are_equal_only_when_asked():
+    inputs = [entry(name, "anchor", [f"{name}[0]"], None, ["N"]) for name in ("ids", "mask")]
+    for as_labelled in (False, True):
+        prime, _ = invent_feeds(inputs, 0, as_labelled=as_labelled)
+        assert (prime["ids"].shape == prime["mask"].shape) == as_labelled
+
+
+def test_a_growing_square_mask_is_causal_and_survives_dividing():
+    inputs = [entry("mask", "grow", [1, "A", None], [1, "Q", None], dtype="bool")]
+    pair = invent_feeds(inputs, 0)
+    joined = join_feeds(inputs, *pair)
+    np.testing.assert_equal(joined["mask"][0], np.tri(joined["mask"].shape[1], dtype=bool))
+    np.testing.assert_equal(divide_sample(inputs, joined, pair[0]["mask"].shape[1]), pair)
