@@ -179,6 +179,21 @@ def shift(b, x, i):
     return Value(b.node("Add", name, x), x.axes)
 
 
+def convolve(b, x, i):
+    size = x.axes[1].size if x.rank == 3 else None
+    if size is None or (x.axes[1].rows and not x.axes[i].rows) or i != 2:
+        return None
+    pads, dilation = b.rng.choice([((2, 0), 1), ((1, 1), 1), ((4, 0), 2), ((0, 2), 1)])
+    name = b.node("Conv", x, b.weight(size, size, 3), pads=pads, dilations=[dilation])
+    return Value(b.node("Tanh", name), x.axes)
+
+
+def convolve_rows(b, x, _):
+    if x.rank != 3 or x.axes[1] != b.joined:
+        return None
+    return convolve(b, Value(b.node("Transpose", x, perm=[0, 2, 1]), x.axes[::2] + x.axes[1:2]), 2)
+
+
 def stack(b, x, i):
     others = [y for y in b.pool if [a.key for a in y.axes] == [a.key for a in x.axes]]
     if b.rng.random() < 0.3:
@@ -303,5 +318,5 @@ def attend_to_earlier(b, x, i):
 ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, fold, unfold]
 ROW_WISE += [fold, unfold, apart, attend_to_earlier, attend_to_earlier]
 ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
-ALONG_AXIS += [stack, scramble, by_position, by_length]
-ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend]
+ALONG_AXIS += [convolve, stack, scramble, by_position, by_length]
+ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend, convolve_rows]

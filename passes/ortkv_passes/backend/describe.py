@@ -35,10 +35,10 @@ def shape_entry(program: Program, x: Tensor) -> list[Any] | None:
 
 
 def describe_inputs(program: Program) -> list[dict[str, Any]]:
-    def taken(x: Tensor | None) -> list[Any] | None:
-        if x is None:
-            return None
-        return ["..."] if x.known_shape is None else shape_entry(program, x)
+    def taken(x: Tensor | None, unchecked: int | None) -> list[Any] | None:
+        if x is None or (shape := shape_entry(program, x)) is None:
+            return None if x is None else ["..."]
+        return [None if axis == unchecked else entry for axis, entry in enumerate(shape)]
 
     return [
         {
@@ -47,11 +47,10 @@ def describe_inputs(program: Program) -> list[dict[str, Any]]:
             "dtype": dtype_name(spec.dtype),
             "shape": None if spec.declared is None else list(spec.declared),
             "role": spec.role,
-            "prime_shape": taken(spec.anchors),
-            "query_shape": taken(spec.queries),
+            "prime_shape": taken(spec.anchors, spec.columns),
+            "query_shape": taken(spec.queries, spec.columns),
             "axis": spec.axis,
             "group": spec.group,
-            "columns": spec.columns,
             "optional": spec.name in program.source.weights,
             "index_limit": length_entry(program, limit)
             if (limit := spec.index_limit) is not None

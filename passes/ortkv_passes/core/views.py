@@ -311,8 +311,18 @@ def _slice_concat(x: Tensor, window: Mark) -> Tensor | None:
             return None
         return concat([slice_(part, window) for part in parts], axis, outer)
     if outer == window.outer:
-        found = overlaps(x, window)
-        return concat([slice_(*pair) for pair in found], axis, outer) if found else None
+        if found := overlaps(x, window):
+            return concat([slice_(*pair) for pair in found], axis, outer)
+        # Where the window ends is unclear, but it may still be clear which parts it cannot reach.
+        spans = concat_mark(x).windows()
+        reached = [
+            p
+            for p, s in zip(parts, spans, strict=True)
+            if not dims.nonnegative(s.start - window.stop)
+        ]
+        return (
+            slice_(concat(reached, axis, outer), window) if 0 < len(reached) < len(parts) else None
+        )
     # Two factors of one folded axis: the window is either inside each part, or across them all.
     period = dims.exact(x.shape[axis], window.outer)
     counts = [dims.divide(span.size, period) for span in concat_mark(x).windows()]

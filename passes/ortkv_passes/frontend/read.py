@@ -10,6 +10,7 @@ from ..core.constants import integers
 from ..core.dims import Atom, Dim
 from ..core.graph import Graph, Origin
 from ..core.lengths import Lengths
+from ..errors import CompileError
 from ..limits import MAX_ROUNDS
 from ..program import Boundary, Feeds, Guard, Input, Output, Program
 from .index_limits import find_index_limits
@@ -37,6 +38,8 @@ def read(
         facts = graph.lengths.all_facts()
         if not graph.lengths.found:
             break
+    if program.mode == "grow":
+        _require_free_rows(program)
     # Ties found in the last round allowed were used before they were in the inputs' shapes.
     unchecked = set(graph.lengths.found)
     graph.lengths.may_tie = lambda a, b: False
@@ -49,3 +52,20 @@ def read(
             program.guards.append(Guard(holds, origin, f"{atom.text} equals {value}"))
     find_index_limits(program)
     return program
+
+
+def _require_free_rows(program: Program) -> None:
+    total = dims.total(program.rows)
+    if all(map(dims.as_atom, program.rows)) and len(dims.leaves(total)) == 2:
+        return
+    shared = set(dims.leaves(total))
+    for spec in program.inputs:
+        for axis, dim in enumerate(spec.anchors.known_shape or () if spec.anchors else ()):
+            if spec.role == "anchor" and shared.intersection(dims.leaves(dim)):
+                raise CompileError(
+                    f"Input {spec.name!r} has the growing axis too. Add --grow {spec.name}:{axis}."
+                )
+    raise CompileError(
+        f"The graph needs the growing axis to have the length {total}, so it cannot grow. "
+        "Export the model with that axis dynamic."
+    )

@@ -54,11 +54,11 @@ class Assumptions:
         self.guards.append(Guard(holds, block.graph.origin, text, guess, certain))
         return True
 
-    def settle(self, tensors: Sequence[Tensor], for_old_rows: bool) -> list[Tensor] | None:
+    def settle(self, tensors: Sequence[Tensor], reader: Tensor) -> list[Tensor] | None:
         """The same tensors from anchors alone, if discrete values are all that ties them to queries.
 
-        Those are taken to be what they would be with no queries. `for_old_rows` says that the
-        result matters only once there are old rows.
+        Those are taken to be what they would be with no queries. `reader` is the tensor that needs
+        them. Where that has no entries until there are old rows, a first step assumes nothing.
         """
         undecided = Topology(tensors, lambda t: not t.on_queries or t in self._can_settle)
         for node in undecided.nodes:
@@ -77,23 +77,23 @@ class Assumptions:
         for tensor in cone.given:
             rewrite.tensors[tensor] = self.settled.get(tensor) or self._frozen.get(tensor, tensor)
             if tensor in self._frozen and tensor not in self.settled:
-                self._guard_frozen(tensor, for_old_rows)
+                self._guard_frozen(tensor, reader)
         results = rewrite.run(tensors)
         if self._program.mode != "grow":  # there, a first step must see the true values
             self.settled |= {old: new for old, new in rewrite.tensors.items() if old is not new}
         tensors[0].graph.origin = origin
         return results
 
-    def settle_bias(self, bias: Tensor, for_old_rows: bool, depth: int = 0) -> Tensor | None:
+    def settle_bias(self, bias: Tensor, reader: Tensor, depth: int = 0) -> Tensor | None:
         """Likewise for the anchors' attention bias, which may also move by a constant in each row.
 
         Softmax ignores that. ALiBi is often counted back from the last position, and a mask that
         is passed with the queries is most often open among the anchors.
         """
-        if not bias.on_queries or (settled := self.settle([bias], for_old_rows)):
+        if not bias.on_queries or (settled := self.settle([bias], reader)):
             return settled[0] if bias.on_queries and settled else bias
         if bias.op == "Add" and depth < 4:
-            terms = [self.settle_bias(x, for_old_rows, depth + 1) for x in bias.node.operands]
+            terms = [self.settle_bias(x, reader, depth + 1) for x in bias.node.operands]
             return op("Add", *terms) if all(terms) else None
         graph, guess = bias.graph, ("shifted", bias.graph.origin)
         if self._refuted(guess) or bias.varies & RANDOM:
@@ -110,12 +110,13 @@ class Assumptions:
             "Mul", op("Min", scale, scalar(graph, 1e3, FLOAT)), scalar(graph, _ULPS, FLOAT)
         )
         holds = op("LessOrEqual", op("Sub", most, least), rounding)
-        self._guard(holds, "the queries leave the anchors' own mask as it is", guess, for_old_rows)
+        self._guard(holds, "the queries leave the anchors' own mask as it is", guess, reader)
         return frozen
 
-    def _guard(self, holds: Tensor, text: str, guess: Hashable, for_old_rows: bool) -> None:
+    def _guard(self, holds: Tensor, text: str, guess: Hashable, reader: Tensor) -> None:
         graph = holds.graph
-        if for_old_rows:
+        old, size = self._program.rows[0], dims.product(reader.known_shape or ())
+        if self._program.mode == "grow" and dims.divide(size, old) is not None:
             first_step = op("Equal", integers(graph, self._program.rows[0]), integers(graph, 0))
             holds = op("Or", holds, first_step)
         self.guards.append(Guard(holds, graph.origin, text, guess))
@@ -172,12 +173,12 @@ class Assumptions:
         outputs = remake(node, given, self._no_queries)
         return None if outputs[0].on_queries else outputs
 
-    def _guard_frozen(self, x: Tensor, for_old_rows: bool) -> None:
+    def _guard_frozen(self, x: Tensor, reader: Tensor) -> None:
         graph, frozen = x.graph, self._frozen[x]
         graph.origin = x.node.origin
         for holds in _unmoved_extreme(x, frozen) or [op("Equal", x, frozen)]:
             text = "the queries leave its result as it is for the anchors alone"
-            self._guard(holds, text, _guess(x), for_old_rows)
+            self._guard(holds, text, _guess(x), reader)
 
 
 def _guess(x: Tensor) -> Hashable:

@@ -18,16 +18,9 @@ from .cut import STORABLE, Cut, Slot
 
 
 def close_loop(program: Program, cut: Cut) -> None:
-    old, new = (dims.leaves(rows) for rows in program.rows)
-    if tuple(map(dims.of, old + new)) != program.rows:
-        raise CompileError(
-            "The growing axis is tied to a fixed length or to another input's "
-            f"({dims.total(program.rows)}). Name every input on that axis with --grow, and export "
-            "the model with that axis dynamic."
-        )
     program.unchunkable = "the rows of a step attend to each other; feed them as several steps"
     # The growth is proven. From here on a step has at least one row, which settles `x[:, -1]`.
-    program.graph.lengths.presumed_nonempty.insert(0, new)
+    program.graph.lengths.presumed_nonempty.insert(0, dims.leaves(program.rows[1]))
     first = min(
         (s for s in program.inputs if s.role == "grow"), key=lambda s: s.columns is not None
     )

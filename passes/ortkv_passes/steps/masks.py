@@ -43,3 +43,18 @@ def _has_lowest_term(x: Tensor, depth: int = 0) -> bool:
     return (
         depth < 6 and x.op in sums and any(_has_lowest_term(t, depth + 1) for t in x.node.operands)
     )
+
+
+def mask_in(scores: Tensor) -> Tensor | None:
+    """The mask that was added to a block of scores, or that chose between them and a constant."""
+    if scores.fill is not None:
+        return scores
+    if scores.op == "Where" and (masked := as_bias(scores)):
+        return masked[1]
+    if scores.op == "Cast":
+        return mask_in(scores.source) if scores.source.op != "Cast" else None
+    if scores.op != "Add":
+        return None
+    return min(
+        reversed(scores.node.operands), key=lambda term: (term.fill is None, term.op != "Where")
+    )

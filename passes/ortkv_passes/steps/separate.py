@@ -15,7 +15,8 @@ from ..errors import CompileError
 from ..limits import MAX_ROUNDS
 from ..program import Guard, Output, Part, Program
 from .cost import is_product
-from .sink import Sinker, cuts
+from .sink import Sinker
+from .tiles import cuts
 
 
 def separate(program: Program) -> None:
@@ -75,7 +76,7 @@ def _divided(program: Program, sinker: Sinker, name: str, whole: Tensor) -> Outp
     first = new.start - program.rows[0] if growing else 0
     old = sinker.take(whole, new.between(first, new.start))
     if old.on_queries and growing:
-        old = (sinker.assumptions.settle([old], for_old_rows=True) or [old])[0]
+        old = (sinker.assumptions.settle([old], old) or [old])[0]
     earlier = [sinker.take(whole, new.between(0, first))] * (first != 0) + [old]
     parts = [*(Part(x, anchor_rows=True) for x in earlier), Part(sinker.take(whole, new))]
     return Output(name, parts[-1].tensor, parts, new.axis if new.outer == 1 else None)
