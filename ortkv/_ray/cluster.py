@@ -19,13 +19,17 @@ _PRIVATE = {
 
 def check_address(address: str) -> None:
     """Raise before any long work."""
-    if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
+    if not _is_installed():
         raise Error('--ray needs Ray Data. In a clone of ortkv, run: pip install ".[ray]"')
     if "://" in address:
         raise Error(
             f"Ray Data cannot run through {address!r}. Run this command on one of the cluster's "
             "machines, with `--ray auto` or `--ray HOST:PORT`."
         )
+
+
+def _is_installed() -> bool:
+    return all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas")))
 
 
 @contextmanager

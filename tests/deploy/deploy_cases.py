@@ -1,0 +1,168 @@
+"""The bundles that every runtime is tested on, with calls and the original graph's answers."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+
+import ortkv
+from ortkv._demo import flow
+
+TOLERANCE = 1e-4
+_WRITTEN = {
+    "field": (
+        """g (float[B, A, 4] anchors, float[B, Q, 4] points, float[B, R, 4] probes)
+            => (float[B, N, 4] joined, float[B, R, 4] probed, float[B, 1, 4] mean)
+            <int64[1] one = {1}> {
+            keys = MatMul(anchors, w)
+            turned = Transpose<perm=[0, 2, 1]>(keys)
+            tokens = Concat<axis=1>(anchors, points)
+            scores = MatMul(tokens, turned)
+            shares = Softmax<axis=-1>(scores)
+            joined = MatMul(shares, anchors)
+            mean = ReduceMean(keys, one)
+            probed = Mul(probes, mean)
+        }""",
+        {"query": ["points", "probes"]},
+        {"anchors": (2, 5, 4), "points": (2, 11, 4), "probes": (2, 4, 4)},
+    ),
+    # Every row is halved if any is huge, which needs a guard.
+    "guarded": (
+        """g (float[N, 4] rows, float[A, 4] labels) => (float[N, 4] y)
+            <int64[1] zero = {0}, float limit = {1000}, float half = {0.5}, float one = {1}> {
+            largest = ReduceMax<keepdims=0>(rows)
+            huge = Greater(largest, limit)
+            factor = Where(huge, half, one)
+            scaled = Mul(rows, factor)
+            lifted = MatMul(scaled, w)
+            hidden = Tanh(lifted)
+            count = Shape<start=0, end=1>(labels)
+            known = Slice(hidden, zero, count, zero)
+            turned = Transpose(known)
+            scores = MatMul(hidden, turned)
+            shares = Softmax<axis=-1>(scores)
+            y = MatMul(shares, labels)
+        }""",
+        {"split": {"rows": 0}},
+        {"rows": (15, 4), "labels": (6, 4)},
+    ),
+    "coupled": (
+        """g (float[A, 4] anchors, float[Q, 4] points) => (float[Q, A] y) {
+            keys = MatMul(anchors, w)
+            turned = Transpose(keys)
+            scores = MatMul(points, turned)
+            y = Softmax<axis=0>(scores)
+        }""",
+        {"query": ["points"]},
+        {"anchors": (5, 4), "points": (7, 4)},
+    ),
+    "causal": (
+        """g (float[B, T, 4] x) => (float[B, T, 4] y)
+            <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1},
+             float never = {-inf}> {
+            shape = Shape(x)
+            length = Gather(shape, one)
+            positions = Range(zero, length, one)
+            columns = Unsqueeze(positions, first)
+            lines = Unsqueeze(positions, second)
+            visible = LessOrEqual(columns, lines)
+            keys = MatMul(x, w)
+            values = Tanh(x)
+            turned = Transpose<perm=[0, 2, 1]>(keys)
+            scores = MatMul(x, turned)
+            masked = Where(visible, scores, never)
+            shares = Softmax<axis=-1>(masked)
+            y = MatMul(shares, values)
+        }""",
+        {"grow": {"x": 1}},
+        {"x": (2, 9, 4)},
+    ),
+}
+EXPORTED = ["tabular", "sam", "gpt2", "llama", "mistral", "t5"]
+NAMES = [*_WRITTEN, "flow", *(pytest.param(name, marks=pytest.mark.slow) for name in EXPORTED)]
+
+
+@dataclass
+class Case:
+    bundle: ortkv.Bundle
+    anchors: dict
+    calls: list
+    """The feeds of each query, or of each step."""
+    expected: list
+
+    @property
+    def grows(self):
+        return self.bundle.manifest.mode == "grow"
+
+
+@cache
+def case(name, target="portable"):
+    with tempfile.TemporaryDirectory() as folder:
+        model, roles, feeds = _source(name, Path(folder))
+        bundle = ortkv.optimize(model, **roles, sample=feeds, target=target, check=False)
+        original = onnxruntime.InferenceSession(model)
+    whole = dict(
+        zip((o.name for o in original.get_outputs()), original.run(None, feeds), strict=True)
+    )
+    if bundle.manifest.mode == "grow":
+        return _steps(bundle, feeds, whole, roles["grow"])
+    anchors, queries = ortkv.Session(bundle).partition(feeds)
+    for joined, axis in roles.get("split", {}).items():
+        whole = {n: _rows(v, axis, -queries[joined].shape[axis], None) for n, v in whole.items()}
+    return Case(bundle, anchors, [queries], [whole])
+
+
+def assert_agree(actual, expected):
+    """Lists of outputs by name, within the tolerance times each output's largest value."""
+    for found, wanted in zip(actual, expected, strict=True):
+        for name, value in wanted.items():
+            assert np.isfinite(value).all() and value.any()
+            limit = TOLERANCE * np.abs(value).max()
+            np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, strict=True)
+
+
+def _source(name, folder):
+    if name in _WRITTEN:
+        text, roles, shapes = _WRITTEN[name]
+        rng = np.random.default_rng(0)
+        model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 20]>' + text)
+        weight = rng.normal(0, 0.5, (4, 4)).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+        feeds = {n: rng.standard_normal(shape, np.float32) for n, shape in shapes.items()}
+        return model.SerializeToString(), roles, feeds
+    if name == "flow":
+        feeds = flow.sample_feeds(flow.Body(), anchors=96, queries=20, geometry=80, supernodes=24)
+        feeds["surface_queries"] = feeds["surface_queries"][:, :7]
+        return flow.MODEL, {"query": flow.QUERIES}, feeds
+    exported = _export(name, folder)
+    return exported.path, vars(exported.roles), exported.sample
+
+
+def _export(name, folder):
+    from ortkv_models import export_source
+
+    if name == "tabular":
+        return export_source(name, folder / "model.onnx")
+    from models import hf_zoo
+
+    return hf_zoo.export_to(name, folder)
+
+
+def _steps(bundle, feeds, whole, growing):
+    """A prompt, two single rows and then the rest."""
+    total = next(feeds[name].shape[axis] for name, axis in growing.items())
+    spans = [(0, total - 5), (total - 5, total - 4), (total - 4, total - 3), (total - 3, total)]
+    anchors = {name: value for name, value in feeds.items() if name not in growing}
+    calls = [{n: _rows(feeds[n], axis, *span) for n, axis in growing.items()} for span in spans]
+    expected = [{n: _rows(value, 1, *span) for n, value in whole.items()} for span in spans]
+    return Case(bundle, anchors, calls, expected)
+
+
+def _rows(array, axis, start, stop):
+    return np.ascontiguousarray(array[(slice(None),) * axis + (slice(start, stop),)])

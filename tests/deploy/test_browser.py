@@ -1,0 +1,217 @@
+"""The JavaScript runner and its page, in headless Chromium (on PATH, or named by CHROMIUM)."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import onnxruntime
+import pytest
+from deploy_cases import NAMES, assert_agree, case
+
+from ortkv._demo import flow
+from ortkv._web import npm
+from ortkv._web.server import Server
+
+pytestmark = pytest.mark.slow
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+PRELUDE = """
+const ort = await import("/onnxruntime/ort.wasm.min.mjs");
+const { Session } = await import("/runner/ortkv.js");
+ort.env.wasm.numThreads = 1;
+const each = (values, f) => Object.fromEntries(Object.entries(values).map(([k, v]) => [k, f(v)]));
+const tensors = (feeds) => each(feeds, (t) => new ort.Tensor(t.type, t.data, t.dims));
+const plain = (outputs) =>
+  each(outputs, ({ type, data, dims }) => ({ type, dims, data: Array.from(data, Number) }));
+const refusal = (promise) => promise.then(() => "no error", String);
+const session = await Session.load(ort, "/bundle");
+const [anchors, ...calls] = given.map(tensors);
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+    assert chromium, "Install Chromium, or name a browser in CHROMIUM."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        context.set_default_timeout(180_000)
+        yield context.new_page()
+
+
+@contextmanager
+def serving(**folders):
+    with Server(0, {"onnxruntime": npm.onnxruntime_web(), **folders}) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server.url
+        finally:
+            server.shutdown()
+
+
+def evaluate(page, given, script, calls=None, **folders):
+    feeds = [
+        {
+            n: {"type": a.dtype.name, "dims": a.shape, "data": a.ravel().tolist()}
+            for n, a in f.items()
+        }
+        for f in (given.anchors, *(calls or given.calls))
+    ]
+    with serving(**{"bundle": given.bundle.folder} | folders) as url:
+        page.goto(f"{url}page/style.css")
+        return page.evaluate(f"async (given) => {{ {PRELUDE} {script} }}", feeds)
+
+
+def arrays(answers):
+    return [
+        {n: np.array(t["data"], t["type"]).reshape(t["dims"]) for n, t in outputs.items()}
+        for outputs in answers
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_runner_agrees_with_the_original(page, name):
+    given = case(name)
+    chunk = 3 if given.bundle.manifest.chunking.exact else "undefined"
+    script = f"""
+        const cache = await session.prime(anchors), answers = [];
+        for (const feeds of calls) {{
+          const outputs = await session.query(cache, feeds, {{ chunk: {chunk} }});
+          answers.push(plain({"await session.step(cache, feeds)" if given.grows else "outputs"}));
+        }}
+        return answers;
+    """
+    assert_agree(arrays(evaluate(page, given, script)), given.expected)
+
+
+def test_the_default_target_runs_too(page):
+    given = case("flow", "onnxruntime")
+    script = "return [plain(await session.query(await session.prime(anchors), calls[0]))];"
+    assert_agree(arrays(evaluate(page, given, script)), given.expected)
+
+
+def test_a_stream_yields_the_queries_rows(page):
+    given = case("field")
+    script = """
+        const parts = [], cache = await session.prime(anchors);
+        for await (const part of session.stream(cache, calls[0], { chunk: 8 })) parts.push(part);
+        return parts.map(({ outputs }) => plain(outputs));
+    """
+    first, second = arrays(evaluate(page, given, script))
+    joined, probed = given.expected[0]["joined"], given.expected[0]["probed"]
+    expected = [{"joined": joined[:, 5:13], "probed": probed}, {"joined": joined[:, 13:]}]
+    assert [first.keys(), second.keys()] == [part.keys() for part in expected]
+    assert_agree([first, second], expected)
+
+
+def test_a_fork_steps_on_its_own_and_last_gives_one_row(page):
+    given = case("causal")
+    script = """
+        const cache = await session.prime();
+        const last = await session.step(cache, calls[0], { last: true });
+        await session.step(cache.fork(), calls[3]);
+        return [last, await session.step(cache, calls[1])].map(plain);
+    """
+    expected = [{"y": given.expected[0]["y"][:, -1:]}, given.expected[1]]
+    assert_agree(arrays(evaluate(page, given, script)), expected)
+
+
+def test_a_broken_guard_raises_and_leaves_the_cache_usable(page):
+    given = case("guarded")
+    script = """
+        const cache = await session.prime(anchors);
+        const message = await refusal(session.query(cache, calls[0]));
+        return [message, plain(await session.query(cache, calls[1]))];
+    """
+    calls = [{"rows": 1e5 * given.calls[0]["rows"]}, given.calls[0]]
+    message, outputs = evaluate(page, given, script, calls)
+    assert message.startswith("GuardError")
+    assert_agree(arrays([outputs]), given.expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "options", "message"),
+    [
+        ("field", lambda f: {n: a[:1] for n, a in f.items()}, "{}", "must have [2,"),
+        ("field", lambda f: {"points": f["points"]}, "{}", "Missing input 'probes'"),
+        ("field", lambda f: f | {"typo": f["points"]}, "{}", "'typo' is not an input"),
+        ("field", lambda f: f | {"points": f["points"].astype(float)}, "{}", "of float32"),
+        ("field", dict, "{ chunk: 0 }", "from 1 up"),
+        ("coupled", dict, "{ chunk: 2 }", "could change the result"),
+    ],
+)
+def test_the_runner_refuses_bad_calls(page, name, change, options, message):
+    given = case(name)
+    script = f"return refusal(session.query(await session.prime(anchors), calls[0], {options}));"
+    assert message in evaluate(page, given, script, [change(given.calls[0])])
+
+
+def test_the_runner_refuses_a_damaged_file(page, tmp_path):
+    given = case("flow")
+    weights = given.bundle.save(tmp_path / "bundle") / "weights.bin"
+    weights.write_bytes(weights.read_bytes()[::-1])
+    message = evaluate(
+        page, given, "return refusal(session.prime(anchors));", bundle=weights.parent
+    )
+    assert "weights.bin is damaged" in message
+
+
+def test_the_page_fills_both_fields_with_the_originals_numbers(page, tmp_path):
+    """Set ORTKV_SCREENSHOT to keep the picture."""
+    problems = []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    command = [sys.executable, "-m", "ortkv", "serve", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            page.goto(server.stdout.readline().split()[1])
+            page.get_by_role("button", name="Dive").click()
+            page.get_by_label("Pitch").fill("-18")
+            page.get_by_label("Anchors").fill("256")
+            page.wait_for_function(
+                "document.querySelector('#cached progress').value > 0"
+                " || document.body.dataset.state == 'failed'"
+            )
+            assert page.locator("#uncached progress").evaluate("bar => bar.value") < 1
+            page.wait_for_selector("body:not([data-state=running])")
+            page.screenshot(path=os.environ.get("ORTKV_SCREENSHOT", tmp_path / "page.png"))
+            shown = page.evaluate("""async () => {
+                const { race } = await import("/page/main.js");
+                const velocity = ({ field }) =>
+                  field.cells.map((cell) => [...field.velocity.subarray(3 * cell, 3 * cell + 3)]);
+                const lanes = [race.cached, race.uncached].map(velocity);
+                return JSON.stringify([race.anchors, race.points, ...lanes]);
+            }""")
+        finally:
+            server.send_signal(signal.SIGTERM)
+    assert (server.returncode, problems) == (0, [])
+    assert page.locator("#status").inner_text().startswith("Done")
+    assert page.locator("#speedup").inner_text()[0].isdigit()
+
+    anchors, points, *lanes = json.loads(shown)
+    feeds = anchors | {"surface_queries": anchors["geometry"][:1], "volume_queries": points}
+    feeds = {name: np.array([rows], np.float32) for name, rows in feeds.items()}
+    assert feeds["volume_anchors"].shape == (1, 256, 3)
+    (expected,) = onnxruntime.InferenceSession(flow.MODEL).run(["velocity"], feeds)
+    drawn = [{"velocity": np.array([lane], np.float32)} for lane in lanes]
+    assert_agree(drawn, 2 * [{"velocity": expected}])
+    # The page's points must describe the body that its controls show.
+    exact = flow.Body((1.1, 0.3, 0.7), -18).velocity(feeds["volume_queries"])
+    assert flow.relative_l2(expected, exact) < 0.02

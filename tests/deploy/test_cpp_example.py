@@ -1,0 +1,67 @@
+"""Builds examples/cpp against the ONNX Runtime in ORT_PREFIX, as .ci/tests installs it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from deploy_cases import assert_agree, case
+
+from ortkv import _native
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    assert "ORT_PREFIX" in os.environ, "Set ORT_PREFIX, as docs/deploy.md describes."
+    source, build = Path(__file__).parents[2] / "examples/cpp", tmp_path_factory.mktemp("cpp")
+    settings = [f"-DCMAKE_PREFIX_PATH={os.environ['ORT_PREFIX']}"]
+    settings += ["-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"]
+    subprocess.run(["cmake", "-S", source, "-B", build, *settings], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    return build / "run_bundle"
+
+
+def run(program, given, calls, folder, **environment):
+    folders = [folder / str(index) for index in range(1 + len(calls))]
+    for place, feeds in zip(folders, [given.anchors, *calls], strict=True):
+        place.mkdir()
+        for name, array in feeds.items():
+            np.save(place / f"{name}.npy", array)
+    command = [program, given.bundle.folder, *folders]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    outputs = given.bundle.manifest.outputs
+    written = [place / "outputs" for place in folders if (place / "outputs").exists()]
+    return done, [{o.name: np.load(p / f"{i}.npy") for i, o in enumerate(outputs)} for p in written]
+
+
+@pytest.mark.parametrize("target", ["portable", "onnxruntime"])
+@pytest.mark.parametrize("name", ["flow", "field", "guarded"])
+def test_it_agrees_with_the_original(program, name, target, tmp_path):
+    given = case(name, target)
+    done, answers = run(program, given, 2 * given.calls, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert_agree(answers, 2 * given.expected)
+
+
+def test_it_takes_the_native_kernels(program, tmp_path):
+    given, kernels = case("flow", "onnxruntime"), str(_native.library_path())
+    done, answers = run(program, given, given.calls, tmp_path, ORTKV_KERNELS=kernels)
+    assert done.returncode == 0, done.stderr
+    assert_agree(answers, given.expected)
+
+
+def test_it_writes_nothing_for_a_broken_guard(program, tmp_path):
+    given = case("guarded")
+    done, answers = run(program, given, [{"rows": 1e5 * given.calls[0]["rows"]}], tmp_path)
+    assert (done.returncode, answers) == (1, [])
+    assert "breaks a guard" in done.stderr
+
+
+def test_it_refuses_queries_of_another_batch_size(program, tmp_path):
+    given = case("field")
+    done, answers = run(program, given, [{n: a[:1] for n, a in given.calls[0].items()}], tmp_path)
+    assert (done.returncode, answers) == (1, [])
+    assert "needs length 2 on axis 0" in done.stderr
