@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime as ort
 import pytest
 from hard_graphs import CROSS, Compiled, assert_close, graph, joined, original, random_feeds
+from onnx import TensorProto, helper
 
 import ortkv
 
@@ -23,6 +24,14 @@ def library(tmp_path_factory):
     return path
 
 
+def with_rank(model, rank):
+    """The library infers no shapes, so the rank of `c` is known only from an annotation."""
+    model.graph.value_info.append(
+        helper.make_tensor_value_info("c", TensorProto.FLOAT, ["?"] * rank)
+    )
+    return model
+
+
 @pytest.mark.parametrize("opset", [11, 18])
 def test_it_is_taken_to_mix_its_rows(library, opset):
     compiled = Compiled(joined("m = local.Centre(h)", opset=opset), custom_ops=[library])
@@ -32,14 +41,15 @@ def test_it_is_taken_to_mix_its_rows(library, opset):
 
 def test_on_the_anchors_it_runs_in_prime(library):
     body = "c = local.Centre(a)" + CROSS.replace("(a,", "(c,")
-    compiled = Compiled(graph(body), custom_ops=[library]).check_lengths()
+    compiled = Compiled(with_rank(graph(body), 3), custom_ops=[library]).check_lengths()
     assert "Centre" in compiled.operators("prime")
     assert "Centre" not in compiled.operators("query")
     assert compiled.manifest.chunking.exact
 
 
 def test_on_a_weight_the_rows_still_split(library):
-    compiled = Compiled(joined("c = local.Centre(w2)  m = MatMul(h, c)"), custom_ops=[library])
+    model = with_rank(joined("c = local.Centre(w2)  m = MatMul(h, c)"), 2)
+    compiled = Compiled(model, custom_ops=[library])
     assert compiled.check_lengths().manifest.chunking.exact
 
 

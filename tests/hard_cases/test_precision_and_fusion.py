@@ -50,10 +50,8 @@ def test_float16_that_overflows_only_when_stored(body):
     model = graph(body, HALVES, "float16[] y", big=big, scaled=scaled)
     feeds = {"a": np.full((1, 3, 8), 3, "f2"), "q": np.full((1, 3, 8), 1e-3, "f2")}
     compiled = Compiled(model).check(feeds)
-    if np.isfinite(compiled.original.run(None, feeds)[0]).all():
-        assert {slot.dtype for slot in compiled.manifest.cache} <= {"float32", "int64"}
-    else:
-        assert "Concat" in body  # ONNX Runtime itself stores this one in float16
+    assert np.isfinite(compiled.original.run(None, feeds)[0]).all()
+    assert {slot.dtype for slot in compiled.manifest.cache} <= {"float32", "int64"}
 
 
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
@@ -167,7 +165,8 @@ def feed_forward(opset):
 @pytest.mark.parametrize("half", [False, True])
 def test_after_the_transformer_optimizer(opset, half):
     fused = optimize_by_fusion(feed_forward(opset), "bert", num_heads=2, hidden_size=8)
-    if half:
+    if half:  # the converter needs the import that the optimizer leaves out
+        fused.model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
         fused.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
     operators = {node.op_type for node in fused.model.graph.node}
     assert {"LayerNormalization", "SkipLayerNormalization", "BiasGelu"} <= operators
@@ -209,8 +208,6 @@ FUSED = {
         m = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(u, k, v, biases)""",
     "packed causal attention": """
         m = com.microsoft.Attention<num_heads=2, unidirectional=1>(h, packed, biases)""",
-    "grouped causal attention": f"""{QKV} {LENGTH} m, e1, e2 = com.microsoft.GroupQueryAttention
-        <num_heads=1, kv_num_heads=1>(u, k, v, "", "", last, total)""",
     "rotary from an offset": f"m = {ROTARY}(h, i1, cosines, sines)",
     "rotary by position": f"""n = Shape<start=1, end=2>(h)  c = Squeeze(n)  r = Range(s0, c, s1)
         at = Unsqueeze(r, i0)  m = {ROTARY}(h, at, cosines, sines)""",
@@ -220,6 +217,8 @@ FUSED = {
     "fused product": "m = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(h, w2)",
 }
 MIXING = {
+    "grouped causal attention": f"""{QKV} {LENGTH} m, e1, e2 = com.microsoft.GroupQueryAttention
+        <num_heads=1, kv_num_heads=1>(u, k, v, "", "", last, total)""",
     "packed attention": "m = com.microsoft.Attention<num_heads=2>(h, packed, biases)",
     "self-attention": f"{QKV} m = com.microsoft.MultiHeadAttention<num_heads=2>(u, k, v)",
     "dynamic product": "m = com.microsoft.DynamicQuantizeMatMul(h, small, unit)",

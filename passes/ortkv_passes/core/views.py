@@ -269,7 +269,7 @@ def overlaps(x: Tensor, window: Mark) -> list[tuple[Tensor, Mark]] | None:
             return None
         start = window.start if starts_before else span.start
         stop = window.stop if ends_after else span.stop
-        if not (starts_before and ends_after or ordered(start, stop)):
+        if not ((starts_before and ends_after) or ordered(start, stop)):
             return None
         if starts_before and ends_after:
             return [(part, window.between(start - span.start, stop - span.start))]

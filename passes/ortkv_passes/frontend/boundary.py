@@ -42,7 +42,7 @@ def boundaries(
                 numbers += [dim] * (fixed and dim > 1)
             elif dim not in joined.shape and dims.as_atom(dim) == dims.Atom(f"{spec.name}[{axis}]"):
                 found.append((spec.name, axis))
-    found += [n for n in numbers if 0 < n and (not isinstance(total, int) or n < total)]
+    found += [n for n in numbers if n > 0 and (not isinstance(total, int) or n < total)]
     if not found:
         raise CompileError(
             f"Axis {split.axis} of {split.name!r} is fixed at {total}, and the graph does not say "

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from ..core.weights import Weight, byte_count
 from ..errors import CompileError
+from .protos import check_names
 
 _LFS = b"version https://git-lfs"
 _FETCH = "is a Git LFS pointer, not the data. Run `git lfs pull`."
@@ -48,6 +50,7 @@ def read_model(
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph outputs"
         raise CompileError(f"{path or 'The model'} has no {missing}: it is truncated, or not ONNX.")
+    check_names(proto)
     return proto, path
 
 
@@ -66,6 +69,19 @@ def _parse(data: bytes, label: str) -> ModelProto:
     raise CompileError(f"{label} is truncated, or not an ONNX model. Export or download it again.")
 
 
+def _damaged(tensor: TensorProto, how: str) -> CompileError:
+    return CompileError(f"Weight {tensor.name!r} is damaged: {how}. Export or download it again.")
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return (
+            np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, "B")
+        )
+    except OSError as error:
+        raise CompileError(f"Cannot read external data {path}: {error.strerror}.") from error
+
+
 class WeightReader:
     def __init__(self, model_path: Path | None) -> None:
         self._model = model_path
@@ -73,6 +89,8 @@ class WeightReader:
 
     def read(self, tensor: TensorProto) -> Weight:
         shape = tuple(tensor.dims)
+        if tensor.data_type not in helper.get_all_tensor_dtypes() or min(shape, default=0) < 0:
+            raise _damaged(tensor, f"its type is {tensor.data_type} and its shape {list(shape)}")
         size = byte_count(tensor.data_type, math.prod(shape))
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor, size)
@@ -81,19 +99,20 @@ class WeightReader:
         except ValueError:
             raw = b""
         if len(raw) != size:
-            raise CompileError(f"Weight {tensor.name!r} is damaged: {shape} needs {size} bytes.")
+            raise _damaged(tensor, f"{list(shape)} needs {size} bytes")
         return Weight(tensor.data_type, shape, np.frombuffer(raw, np.uint8))
 
     def _external(self, tensor: TensorProto, size: int) -> Weight:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._locate(entries.get("location", ""))
-        if not (text := entries.get("offset", "0")).isdigit():
-            raise CompileError(f"Weight {tensor.name!r} is damaged: its offset is {text!r}.")
+        path = self._locate(str(entries.get("location", "")))
+        if not re.fullmatch("[0-9]{1,99}", text := str(entries.get("offset", "0"))):
+            raise _damaged(tensor, f"its offset is {text!r}")
+        if (length := entries.get("length", "0")) not in ("0", str(size)):
+            raise _damaged(tensor, f"its length is {length!r}, and its shape needs {size} bytes")
         offset = int(text)
         if path not in self._maps:
-            filled = path.stat().st_size > 0
-            self._maps[path] = np.memmap(path, np.uint8, "r") if filled else np.empty(0, np.uint8)
-        data = np.asarray(self._maps[path])
+            self._maps[path] = _mapped(path)
+        data = self._maps[path]
         if data.size < 1024 and data.tobytes().startswith(_LFS):
             raise CompileError(f"External data {path} {_FETCH}")
         if offset + size > data.size:
@@ -112,11 +131,12 @@ class WeightReader:
         # A Hugging Face cache links both the model and its data into one folder of blobs.
         homes = (self._model.parent.resolve(), self._model.resolve().parent)
         escapes = PureWindowsPath(location).anchor or ".." in PureWindowsPath(location).parts
-        if escapes or not any(path.resolve().is_relative_to(home) for home in homes):
+        real = Path(os.path.realpath(str(path).replace("\0", "")))
+        if escapes or not any(real.is_relative_to(home) for home in homes):
             raise CompileError(
                 f"External data {location!r} lies outside the model's folder, so it is not read. "
                 "Save the model again with its data beside it."
             )
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise CompileError(f"External data {path} is missing. Put it beside the model.")
         return path

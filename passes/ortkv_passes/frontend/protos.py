@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from ..errors import CompileError
 from ..limits import MAX_NESTING
@@ -39,6 +39,26 @@ def defined_names(graph: GraphProto) -> list[str]:
     given = [value.name for value in (*graph.input, *graph.initializer)]
     given += [sparse.values.name for sparse in graph.sparse_initializer]
     return given + [name for node in graph.node for name in node.output if name]
+
+
+def check_names(model: ModelProto) -> None:
+    """Protobuf hands over text that is not UTF-8 as bytes. Only a node's label can be mended."""
+    names: list[str | bytes] = [opset.domain for opset in model.opset_import]
+    for value in (*model.graph.input, *model.graph.output):
+        names += [value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)]
+    names += [tensor.name for tensor in model.graph.initializer]
+    for node in all_nodes([*model.graph.node, *(node for f in model.functions for node in f.node)]):
+        if isinstance(label := node.name, bytes):
+            node.name = label.decode(errors="backslashreplace")
+        names += [node.op_type, node.domain, *node.input, *node.output]
+        names += [attribute.name for attribute in node.attribute]
+    if wrong := next((name for name in names if isinstance(name, bytes)), None):
+        raise CompileError(f"The model is damaged: the name {wrong!r} is not UTF-8 text.")
+    made = [name for node in model.graph.node for name in node.output if name]
+    given = {value.name for value in (*model.graph.input, *model.graph.initializer)}
+    for name, count in Counter([*given, *made]).items():
+        if count > 1:
+            raise CompileError(f"The graph is damaged: the value {name!r} is defined twice.")
 
 
 def captures(node: NodeProto) -> list[str]:

@@ -14,7 +14,7 @@ from ..core.attributes import from_proto
 from ..core.build import build
 from ..core.graph import Graph, Node, Origin, Tensor, Type
 from ..errors import CompileError, ShapeError
-from . import respell_indexing, respell_products  # noqa: F401  (they register spellings)
+from . import respell_fused, respell_indexing, respell_products  # noqa: F401  (they register spellings)
 from .model_file import WeightReader
 from .protos import all_nodes, captures, live_nodes, op_name
 from .respell import respell
@@ -38,8 +38,6 @@ class NodeReader:
 
     def _find(self, name: str, scope: Scope) -> Tensor:
         if name not in scope:
-            if name not in self._source.weights:
-                raise CompileError(f"The graph is damaged: nothing defines the value {name!r}.")
             scope[name] = views.constant(self._graph, self._source.weights[name])
         return scope[name]
 

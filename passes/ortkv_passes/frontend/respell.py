@@ -254,7 +254,7 @@ def split(node: Node) -> Result:
         sizes = None if each is None else [each] * (node.output_count - 1)
         sizes = None if sizes is None else [*sizes, length - dims.total(sizes)]
     elif node.op != "Split" and (given is None or given.rank == 0):
-        each = 1 if given is None else sizes and sizes[0] or 0
+        each = 1 if given is None else (sizes or [0])[0]
         if not isinstance(length, int) or not isinstance(each, int) or each < 1:
             return None
         sizes = [min(each, length - start) for start in range(0, length, each)]

@@ -13,10 +13,10 @@ import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ..core.graph import Type
-from ..core.infer import describe_type
 from ..core.weights import Weight
 from ..errors import CompileError
 from ..limits import MAX_NESTING, MAX_NODES
+from .ask_runtime import ask_runtime, has_kernel
 from .model_file import WeightReader, read_model
 from .protos import all_nodes, live_nodes, op_name, subgraphs
 
@@ -40,12 +40,17 @@ class Source:
     def opsets(self) -> dict[str, int]:
         return {opset.domain: opset.version for opset in self.proto.opset_import}
 
-    def open(self, model: bytes | str) -> onnxruntime.InferenceSession:
+    def open(self, model: bytes | str, *, to_run: bool = True) -> onnxruntime.InferenceSession:
         """A session that knows the user's own operators."""
         options = self.options
         if options is None:
             options = onnxruntime.SessionOptions()
             options.log_severity_level = 4
+            if not to_run:
+                options.graph_optimization_level = (
+                    onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+                )
+                options.intra_op_num_threads = 1
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(library))
         return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -76,15 +81,17 @@ def load(
 ) -> Source:
     proto, path = read_model(model)
     _check_size(proto)
-    _name_default_domain(proto)
+    _complete_imports(proto)
     weights = _take_weights(proto, WeightReader(path))
     # A copy frees the bytes of what was removed.
     source = Source(ModelProto.FromString(proto.SerializeToString()), weights, custom_ops, options)
+    if custom_ops or options:
+        _drop_overridden_functions(source)
     if source.proto.functions:
         _transform(source, "inline the model's functions", _inline)
     if source.opsets[""] < LOWEST_OPSET:
         _transform(source, f"raise opset {source.opsets['']} to {LOWEST_OPSET}", _raise_opset)
-    source.foreign_types = _foreign_types(source)
+    source.foreign_types = ask_runtime(source)
     return source
 
 
@@ -110,9 +117,14 @@ def _check_size(proto: ModelProto) -> None:
         )
 
 
-def _name_default_domain(proto: ModelProto) -> None:
+def _complete_imports(proto: ModelProto) -> None:
+    """ONNX Runtime's own tools leave out the imports of the operators that they add."""
+    nodes = list(all_nodes(proto.graph.node))
     versions = {"": LOWEST_OPSET}
+    versions |= {node.domain: 1 for node in nodes if node.domain.startswith("com.microsoft")}
     versions |= {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    for node in (node for node in nodes if node.domain == "ai.onnx"):
+        node.domain = ""
     del proto.opset_import[:]
     proto.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
 
@@ -163,7 +175,21 @@ def _transform(source: Source, purpose: str, change: Callable[[ModelProto], Mode
     source.proto = model
 
 
+def _drop_overridden_functions(source: Source) -> None:
+    """ONNX Runtime prefers a registered kernel to a function. Ours have equal meanings."""
+    functions = source.proto.functions
+    for index, function in reversed(list(enumerate(functions))):
+        if function.domain != "ortkv" and has_kernel(source, function.domain, function.name):
+            del functions[index]
+
+
 def _inline(model: ModelProto) -> ModelProto:
+    # ONNX's inliner forgets the defaults of a function's attributes.
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in all_nodes([*model.graph.node, *(node for f in model.functions for node in f.node)]):
+        given = {attribute.name for attribute in node.attribute}
+        missing = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in missing if attribute.name not in given)
     imported = {opset.domain for opset in model.opset_import}
     for opset in (opset for function in model.functions for opset in function.opset_import):
         if opset.domain not in imported:
@@ -200,36 +226,3 @@ def _on_flattened(node: NodeProto) -> list[NodeProto]:
         helper.make_node(node.op_type, [flat], [result], node.name, axis=-1),
         helper.make_node("Reshape", [result, shape], node.output),
     ]
-
-
-def _foreign_types(source: Source) -> dict[str, Type]:
-    """Ask ONNX Runtime about the outputs of operators that ONNX has no schema for."""
-
-    def foreign(node: NodeProto) -> bool:
-        return not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
-
-    outer = [node for node in source.nodes if any(map(foreign, all_nodes([node])))]
-    names = [name for node in outer for name in node.output if name]
-    if not names:
-        return {}
-    model = source.without_large_weights()
-    annotated = {
-        v.name: describe_type(v.type) for v in (*model.graph.value_info, *model.graph.output)
-    }
-    del model.graph.value_info[:], model.graph.output[:]
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    try:
-        outputs = source.open(model.SerializeToString()).get_outputs()
-    except Exception as error:
-        raise CompileError(
-            f"ONNX Runtime cannot load the model: {error}\n"
-            "If it uses operators of your own, name their library with --custom-ops."
-        ) from error
-    types = {}
-    for output in outputs:
-        kind = output.type.removeprefix("tensor(").removesuffix(")").upper()
-        dtype = TensorProto.DataType.Value(kind) if kind in TensorProto.DataType.keys() else 0  # noqa: SIM118
-        shape = tuple(dim if isinstance(dim, int) else None for dim in output.shape)
-        stated = annotated.get(output.name, (0, None))[1]  # believed for its rank only
-        types[output.name] = Type(dtype, shape or (stated and (None,) * len(stated)))
-    return types

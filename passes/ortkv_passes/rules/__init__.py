@@ -1,6 +1,6 @@
 """Axis rules: all that the compiler knows about an operator's rows."""
 
-from . import elementwise, indexing, linear, reductions, sequences, spatial
+from . import elementwise, indexing, linear, reductions, sequences, spatial, tabular
 from .registry import RULES, Axes, axes_of
 
 __all__ = [
@@ -13,4 +13,5 @@ __all__ = [
     "reductions",
     "sequences",
     "spatial",
+    "tabular",
 ]

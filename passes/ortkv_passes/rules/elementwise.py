@@ -11,6 +11,7 @@ from .registry import Axes, Labels, aligned, all_but, rule
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+    BitCast RegexFullMatch StringConcat
     com.microsoft::Gelu com.microsoft::QuickGelu
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
     LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor
@@ -18,6 +19,20 @@ from .registry import Axes, Labels, aligned, all_but, rule
 def elementwise(node: Node) -> Axes:
     labels = range(max(tensor.rank for tensor in node.operands))
     return Axes(aligned(node, labels), [labels], broadcasts=True, mutual=True)
+
+
+@rule("SwiGLU")
+def of_equal_shapes(node: Node) -> Axes:
+    labels = range(node.operand(0).rank)
+    return Axes([labels, labels], [labels])
+
+
+@rule("com.microsoft::QLinearAdd com.microsoft::QLinearMul com.microsoft::QLinearWhere")
+def quantized_elementwise(node: Node) -> Axes:
+    data = (0, 1, 4) if node.op.endswith("Where") else (0, 3)
+    labels = range(max(node.operand(index).rank for index in data))
+    inputs = [own if index in data else () for index, own in enumerate(aligned(node, labels))]
+    return Axes(inputs, [labels], broadcasts=True)
 
 
 @rule("PRelu")
@@ -28,7 +43,7 @@ def with_broadcast_parameters(node: Node) -> Axes | None:
     return Axes(aligned(node, labels), [labels], broadcasts=True)
 
 
-@rule("Clip")
+@rule("Clip com.microsoft::QLinearLeakyRelu com.microsoft::QLinearSigmoid")
 def with_scalar_parameters(node: Node) -> Axes:
     labels = range(node.operand(0).rank)
     return Axes([labels], [labels])

@@ -21,6 +21,35 @@ def gather(node: Node) -> Axes:
     return Axes([labels, picked], [[*labels[:axis], *picked, *labels[axis + 1 :]]])
 
 
+@rule("com.microsoft::GatherBlockQuantized")
+def gather_quantized(node: Node) -> Axes:
+    rank, picked = node.operand(0).rank, _index_labels(node.operand(1).rank)
+    axis = node.attrs.get("gather_axis", 0) % rank
+    return Axes([[], picked], [[*[None] * axis, *picked, *[None] * (rank - axis - 1)]])
+
+
+@rule("Compress")
+def compress(node: Node) -> Axes | None:
+    if "axis" not in node.attrs:
+        return None
+    labels = all_but(node.operand(0).rank, [node.attrs["axis"]])
+    return Axes([labels], [labels])
+
+
+@rule("TensorScatter")
+def scatter_rows(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [node.attrs.get("axis", -2)])
+    return Axes([labels, labels, [0]], [labels])
+
+
+@rule("CenterCropPad")
+def crop_or_pad(node: Node) -> Axes | None:
+    if not isinstance(axes := node.attrs.get("axes"), tuple):
+        return None
+    labels = all_but(node.operand(0).rank, axes)
+    return Axes([labels], [labels])
+
+
 @rule("GatherElements")
 def gather_elements(node: Node) -> Axes:
     data, indices = node.operand(0), node.operand(1)

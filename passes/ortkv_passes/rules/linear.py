@@ -16,7 +16,7 @@ def _product(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
     return left, right, [*batch, *["m"] * (a.rank > 1), *["n"] * (b.rank > 1)]
 
 
-@rule("MatMul")
+@rule("MatMul com.microsoft::MatMulInteger16")
 def matmul(node: Node) -> Axes:
     left, right, result = _product(node.operand(0), node.operand(1))
     return Axes([left, right], [result], broadcasts=True, mutual=True)
@@ -35,13 +35,13 @@ def quantized_matmul(node: Node) -> Axes | None:
     return Axes([labels], [labels])
 
 
-@rule("com.microsoft::MatMulNBits")
+@rule("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
 def packed_matmul(node: Node) -> Axes:
     labels = all_but(node.operand(0).rank, [-1])
     return Axes([labels], [labels])
 
 
-@rule("com.microsoft::FusedMatMul")
+@rule("com.microsoft::FusedMatMul com.microsoft::TransposeMatMul")
 def fused_matmul(node: Node) -> Axes | None:
     a, b = node.operand(0), node.operand(1)
     if node.attrs.get("transBatchA") or node.attrs.get("transBatchB") or min(a.rank, b.rank) < 2:
@@ -54,10 +54,32 @@ def _flipped(node: Node, attribute: str, labels: Labels) -> Labels:
     return [*labels[:-2], labels[-1], labels[-2]] if node.attrs.get(attribute) else labels
 
 
-@rule("Gemm")
+@rule("Gemm com.microsoft::FusedGemm")
 def gemm(node: Node) -> Axes:
     operands = [_flipped(node, "transA", "mk"), _flipped(node, "transB", "kn")]
     return Axes([*operands, *aligned(node, "mn", 2)], ["mn"], broadcasts=True)
+
+
+@rule("com.microsoft::QGemm")
+def quantized_gemm(node: Node) -> Axes:
+    """The columns stay together, since each may have its own scale."""
+    a, b = _flipped(node, "transA", "mk"), _flipped(node, "transB", ["k", None])
+    return Axes([a, [], [], b, [], [], *aligned(node, ["m", None], 6)[:1]], [["m", None]], True)
+
+
+@rule("com.microsoft::CDist")
+def distances(node: Node) -> Axes:
+    return Axes(["mk", "nk"], ["mn"])
+
+
+@rule("com.microsoft::MoE")
+def experts(node: Node) -> Axes | None:
+    """With a batch, the router's scores have it folded into their rows."""
+    shape = node.operand(0).shape
+    if shape[:-2] not in ((), (1,)):
+        return None
+    labels = [*[None] * (len(shape) - 2), "row", None]
+    return Axes([labels, ["row", None]], [labels])
 
 
 @rule("Einsum")
@@ -90,6 +112,12 @@ def einsum(node: Node) -> Axes | None:
 def determinant(node: Node) -> Axes:
     labels = all_but(node.operand(0).rank, [-1, -2])
     return Axes([labels], [labels[:-2]])
+
+
+@rule("com.microsoft::Inverse")
+def inverse(node: Node) -> Axes:
+    labels = all_but(node.operand(0).rank, [-1, -2])
+    return Axes([labels], [labels])
 
 
 @rule("attention")
@@ -131,3 +159,12 @@ def rotary_embedding(node: Node) -> Axes:
     if node.optional(3):
         return Axes([labels, [], [], ["batch", "row"]], [labels])
     return Axes([labels, ["batch", "row", None], ["batch", "row", None]], [labels])
+
+
+@rule("com.microsoft::RotaryEmbedding")
+def contrib_rotary_embedding(node: Node) -> Axes | None:
+    x, positions = node.operand(0), node.operand(1)
+    if positions.shape != (x.shape[0], x.shape[-2]):  # one position is that of the first row
+        return None
+    labels = ["batch", *[None] * (x.rank - 3), "row", None]
+    return Axes([labels, ["batch", "row"]], [labels])

@@ -51,6 +51,13 @@ def along_axis(node: Node) -> Axes:
     return _mixing(node, [node.attrs.get("axis", -1)])
 
 
+@rule("com.microsoft::QLinearSoftmax")
+def quantized_softmax(node: Node) -> Axes:
+    rank = node.operand(0).rank
+    axis = node.attrs.get("axis", -1) % rank
+    return _mixing(node, range(axis, rank) if node.attrs["opset"] < 13 else [axis])
+
+
 @rule("CumSum CumProd")
 def scan(node: Node) -> Axes | None:
     axes = as_static(node.operand(1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..core.constants import as_static
 from ..core.graph import Node
-from .registry import Axes, all_but, rule
+from .registry import Axes, all_but, only, rule
 
 
 @rule("GRU LSTM RNN")
@@ -36,3 +36,13 @@ def fourier(node: Node) -> Axes | None:
 def short_time_fourier(node: Node) -> Axes:
     signal = ["batch", *[None] * (node.operand(0).rank - 1)]
     return Axes([signal], [["batch", None, None, None]])
+
+
+@rule("CausalConvWithState LinearAttention")
+def with_state(node: Node) -> Axes | None:
+    if node.output_count > 2:
+        return None
+    batched = [only(tensor.rank, 0) if tensor else [] for tensor in node.inputs]
+    if node.op == "CausalConvWithState":
+        return Axes([batched[0], [], [], *batched[3:]], [only(3, 0)] * node.output_count)
+    return Axes(batched, [only(3, 0), only(4, 0)][: node.output_count])

@@ -31,6 +31,19 @@ def convolution(node: Node) -> Axes:
     return Axes([labels, ["out", *[None] * (weight.rank - 1)], ["out"]], [[0, "out", *labels[2:]]])
 
 
+@rule("com.microsoft::FusedConv")
+def fused_convolution(node: Node) -> Axes:
+    labels = [0, None, *_pointwise(node, node.operand(1).shape[2:])]
+    return Axes([labels, [], [], labels], [labels])
+
+
+@rule("com.microsoft::QLinearAveragePool com.microsoft::QLinearGlobalAveragePool")
+def quantized_pool(node: Node) -> Axes:
+    rank = node.operand(0).rank
+    labels = only(rank, 0, rank - 1 if node.attrs.get("channels_last") else 1)
+    return Axes([labels], [labels])
+
+
 @rule("AveragePool LpPool MaxPool")
 def pool(node: Node) -> Axes | None:
     if node.output_count > 1:  # MaxPool's indices count through the whole tensor
@@ -63,7 +76,7 @@ def deformable(node: Node) -> Axes:
     return Axes([labels, [], labels, [], labels], [labels])
 
 
-@rule("GridSample")
+@rule("GridSample com.microsoft::GridSample")
 def grid_sample(node: Node) -> Axes:
     rank = node.operand(0).rank
     return Axes([only(rank, 0, 1), [0, *range(2, rank), None]], [range(rank)])
@@ -72,6 +85,11 @@ def grid_sample(node: Node) -> Axes:
 @rule("RoiAlign")
 def region(node: Node) -> Axes:
     return Axes([only(4, 1), [0, None], [0]], [only(4, 0, 1)])
+
+
+@rule("MaxRoiPool")
+def region_maximum(node: Node) -> Axes:
+    return Axes([only(4, 1), [0, None]], [only(4, 0, 1)])
 
 
 @rule("Resize")

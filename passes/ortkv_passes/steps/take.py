@@ -66,7 +66,7 @@ def _take(x: Tensor, window: Mark) -> Generator[Request, Tensor, Tensor]:
     if x.op == "concat" and (own_axis(node), node.attrs["outer"]) == window[:2]:
         parts = []
         for request in views.overlaps(x, window) or ():
-            parts.append((yield request))  # noqa: PERF401
+            parts.append((yield request))
         if parts:
             return views.concat(parts, window.axis, window.outer)
     if scans_forwards(x, window):

@@ -1,0 +1,129 @@
+"""Fused operators that hide an attention, a position or a Concat."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ..core import dims, views
+from ..core.build import attention, build, cast, op
+from ..core.constants import iota, scalar
+from ..core.graph import BOOL, DOUBLE, FLOAT, Node, Tensor
+from ..core.marks import window
+from .respell import Result, spelling
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    if x.rank == 3:
+        x = views.reshape(x, (*x.shape[:2], heads, dims.floor_divide(x.shape[2], heads)))
+        x = views.transpose(x, (0, 2, 1, 3))
+    return cast(x, FLOAT)
+
+
+def _hide_unless(visible: Tensor) -> Tensor:
+    graph = visible.graph
+    return op("Where", visible, scalar(graph, 0, FLOAT), scalar(graph, -math.inf, FLOAT))
+
+
+def _fused(
+    node: Node, qkv: Sequence[Tensor], heads: tuple[int, int], mask: Tensor | None, causal: bool
+) -> Result:
+    q = _with_heads(qkv[0], heads[0])
+    k, v = (_with_heads(x, heads[1]) for x in qkv[1:])
+    if not isinstance(width := q.shape[3], int):
+        return None
+    rows, columns, bias = q.shape[2], k.shape[2], None
+    if mask is not None:
+        if node.graph.lengths.broadcast(mask.shape[-1], columns) and mask.shape[-1] != columns:
+            return None  # a short mask is padded, not broadcast
+        bias = views.with_rank(_hide_unless(mask) if mask.dtype == BOOL else cast(mask, FLOAT), 4)
+    if causal:
+        own = views.reshape(iota(node.graph, 0, rows), (1, 1, rows, 1))
+        past = _hide_unless(op("LessOrEqual", iota(node.graph, 0, columns), own))
+        bias = past if bias is None else op("Add", bias, past)
+    result = cast(
+        attention(q, k, v, bias, node.attrs.get("scale") or width**-0.5), node.operand(0).dtype
+    )
+    if node.operand(0).rank == 4:
+        return result
+    batch, count, _, width_out = result.shape
+    return views.reshape(views.transpose(result, (0, 2, 1, 3)), (batch, rows, count * width_out))
+
+
+@spelling("Attention")
+def standard_attention(node: Node) -> Result:
+    attrs = node.attrs
+    known = {"q_num_heads", "kv_num_heads", "is_causal", "scale", "softmax_precision"}
+    special = any(value for name, value in attrs.items() if name not in known and value != -1)
+    if special or node.output_count > 1 or any(node.inputs[4:]) or node.operand(0).dtype == DOUBLE:
+        return None
+    heads = attrs.get("q_num_heads", 0), attrs.get("kv_num_heads", 0)
+    return _fused(node, node.operands[:3], heads, node.optional(3), bool(attrs.get("is_causal")))
+
+
+def _parts(x: Tensor, sizes: Sequence[dims.Dim]) -> list[Tensor]:
+    ends = [dims.total(sizes[:count]) for count in range(len(sizes) + 1)]
+    return [views.slice_(x, window(x.rank - 1, *pair)) for pair in pairwise(ends)]
+
+
+def _contrib_attention(node: Node, qkv: Sequence[Tensor]) -> Result:
+    """Both of ONNX Runtime's attentions have their padding mask before the bias, input 5."""
+    padding, bias = node.optional(3 if node.op.endswith("::Attention") else 4), node.optional(5)
+    causal, keys = bool(node.attrs.get("unidirectional")), qkv[1].shape[1]
+    if node.output_count > 1 or any(node.inputs[6:]) or (causal and qkv[0].shape[1] != keys):
+        return None
+    if padding is not None:
+        if padding.rank != 2 or causal:  # the kernel overwrites padding by causality, or not
+            return None
+        node.graph.lengths.equate(padding.shape[1], keys)
+        penalty = scalar(node.graph, node.attrs.get("mask_filter_value", -1e4), FLOAT)
+        seen = op("Greater", padding, scalar(node.graph, 0, padding.dtype))
+        added = op("Where", seen, scalar(node.graph, 0, FLOAT), penalty)
+        added = views.reshape(added, (padding.shape[0], 1, 1, padding.shape[1]))
+        bias = added if bias is None else op("Add", added, cast(bias, FLOAT))
+    return _fused(node, qkv, (node.attrs["num_heads"],) * 2, bias, causal)
+
+
+@spelling("com.microsoft::MultiHeadAttention")
+def multi_head_attention(node: Node) -> Result:
+    qkv = [x for x in node.inputs[:3] if x is not None and x.rank == 3]
+    if len(qkv) < 3 or dims.static(widths := [x.shape[2] for x in qkv]) is None:
+        return None
+    if bias := node.optional(3):
+        qkv = [op("Add", *pair) for pair in zip(qkv, _parts(bias, widths), strict=True)]
+    return _contrib_attention(node, qkv)
+
+
+@spelling("com.microsoft::Attention")
+def packed_attention(node: Node) -> Result:
+    width = node.operand(1).shape[1]
+    if node.optional(4) or node.attrs.get("do_rotary") or not isinstance(width, int):
+        return None
+    packed = op("MatMul", node.operand(0), node.operand(1))
+    packed = op("Add", packed, bias) if (bias := node.optional(2)) else packed
+    sizes = node.attrs.get("qkv_hidden_sizes", (width // 3,) * 3)
+    return _contrib_attention(node, _parts(packed, sizes))
+
+
+@spelling("com.microsoft::RotaryEmbedding")
+def rotary_from_offset(node: Node) -> Result:
+    """One position stands for that of the first row. Give every row its own."""
+    x, first, *tables = node.operands
+    if dims.product(first.shape) != 1:
+        return None
+    rows = x.shape[-2]
+    positions = op("Add", iota(node.graph, 0, rows), views.reshape(first, (1, 1)))
+    positions = views.broadcast(positions, (x.shape[0], rows))
+    return build(node.graph, node.op, [x, positions, *tables], node.attrs)
+
+
+@spelling("com.microsoft::QLinearConcat")
+def quantized_concat(node: Node) -> Result:
+    target, parts = node.operands[:2], []
+    for index in range(2, len(node.inputs), 3):
+        x, *own = node.operands[index : index + 3]
+        parts.append(
+            x if own == target else op("QuantizeLinear", op("DequantizeLinear", x, *own), *target)
+        )
+    return views.concat(parts, node.attrs["axis"] % parts[0].rank)

@@ -1,0 +1,44 @@
+"""Classical machine learning (`ai.onnx.ml`), on tables of `[rows, features]`."""
+
+from __future__ import annotations
+
+from ..core.graph import Node
+from .registry import Axes, all_but, only, rule
+
+
+def _ml(names: str) -> str:
+    return " ".join(f"ai.onnx.ml::{name}" for name in names.split())
+
+
+@rule(_ml("Binarizer CategoryMapper LabelEncoder"))
+def by_entry(node: Node) -> Axes:
+    labels = range(node.operand(0).rank)
+    return Axes([labels], [labels])
+
+
+@rule(_ml("OneHotEncoder"))
+def encoder(node: Node) -> Axes:
+    labels = range(node.operand(0).rank)
+    return Axes([labels], [[*labels, None]])
+
+
+@rule(_ml("ArrayFeatureExtractor"))
+def columns(node: Node) -> Axes | None:
+    labels = all_but(node.operand(0).rank, [-1])
+    return Axes([labels], [labels]) if len(labels) > 1 else None
+
+
+@rule(_ml("FeatureVectorizer Imputer LinearRegressor Normalizer Scaler SVMRegressor"))
+@rule(_ml("TreeEnsemble TreeEnsembleRegressor") + " TfIdfVectorizer")
+def by_row(node: Node) -> Axes | None:
+    """A vector is a single row."""
+    if any(tensor.rank != 2 for tensor in node.operands):
+        return None
+    return Axes([only(2, 0)] * len(node.inputs), [only(2, 0)])
+
+
+@rule(_ml("LinearClassifier SVMClassifier TreeEnsembleClassifier"))
+def classifier(node: Node) -> Axes | None:
+    if node.operand(0).rank != 2:
+        return None
+    return Axes([only(2, 0)], [[0], only(2, 0)][: node.output_count])
