@@ -24,6 +24,7 @@ class Input:
     query_shape: Shape | None = None
     axis: int | None = None
     group: int | None = None
+    columns: int | None = None
     optional: bool = False
     index_limit: int | str | None = None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from ortkv._errors import RunError
 from ortkv._runtime.arrays import duplicate, to_numpy, to_ortvalue
 from ortkv._runtime.device import HOST, Host, Window
 from ortkv._runtime.engine import Graph
-from ortkv._runtime.options import brief
+from ortkv._runtime.options import FATAL_ONLY, brief
+
+_BRIEF_SECONDS = 0.05
 
 
 class Binding:
@@ -24,7 +28,7 @@ class Binding:
     def __init__(
         self, graph: Graph, fetch: Iterable[str], device: Host = HOST, placed: Collection[str] = ()
     ) -> None:
-        self.graph, self._device = graph, device
+        self.graph, self._device, self._created = graph, device, time.monotonic()
         self._held: dict[str, Any] = {}
         self._stale: dict[str, Any] = {}
         self._sinks: dict[str, Any] = {}
@@ -82,6 +86,20 @@ class Binding:
             copy = results[name].copy()
             results[name] = self._device.place(copy) if name in self._placed else copy
         return results
+
+    def release_working_memory(self, arrays: dict[str, Any]) -> None:
+        """Give back the arenas' free regions, if the last run was long enough to have filled any.
+
+        They shrink only as a run ends, so this starts one on `arrays` that is told to stop.
+        """
+        if time.monotonic() - self._created < _BRIEF_SECONDS:
+            return
+        options = ort.RunOptions()
+        options.terminate, options.log_severity_level = True, FATAL_ONLY
+        arenas = "cpu:0" + (f";gpu:{self._device.index}" if self._device.kind == "cuda" else "")
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
+        with suppress(RunError):
+            self.run(arrays, options)
 
     def _bind(self, name: str, value: Any) -> None:
         # The quick way knows neither inputs that have defaults nor types that NumPy lacks.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import threading
 from typing import Any
 
@@ -12,7 +10,11 @@ import onnxruntime as ort
 from ortkv._bundle import Bundle
 from ortkv._runtime.arrays import ELEMENT_TYPES
 from ortkv._runtime.device import HOST, Accelerator, Host
-from ortkv._runtime.options import CPU, CUDA, Opener
+from ortkv._runtime.options import CPU, Opener
+
+# A memory pattern saves a quarter of the time where nodes are tiny. Elsewhere it only doubles the
+# arena, and one is kept for every combination of shapes.
+_PATTERN_PAYS_BELOW = 1 << 20
 
 
 class Graph:
@@ -47,25 +49,12 @@ class Engine:
                     self.graphs[name] = self._open(name)
         return self.graphs[name]
 
-    def prime_options(self) -> ort.RunOptions | None:
-        """Options under which a GPU's arena gives back what `prime` used and did not return."""
-        settings = dict(self.opener.providers).get(CUDA)
-        if settings is None or any("alloc" in key or "mempool" in key for key in settings):
-            return None
-        options = ort.RunOptions()
-        arena = f"gpu:{settings.get('device_id', 0)}"
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
-        return options
-
     def _open(self, name: str) -> Graph:
         attributes: dict[str, Any] = {}
         if self.file_order:
             attributes["execution_order"] = ort.ExecutionOrder.PRIORITY_BASED
-        # A memory pattern is kept for every combination of shapes, and adds a block to the arena.
-        attributes["enable_mem_pattern"] = False
-        if name in ("prime", "whole"):
-            # An arena never shrinks, and a cache would keep all of prime's working memory alive.
-            attributes["enable_cpu_mem_arena"] = False
+        if name != "query" or self.bundle.nbytes > _PATTERN_PAYS_BELOW:
+            attributes["enable_mem_pattern"] = False
         if name != "query":
             attributes["profile_file_prefix"] = f"{self.opener.options.profile_file_prefix}_{name}"
             attributes["optimized_model_filepath"] = ""
@@ -84,9 +73,3 @@ class Engine:
         if not self.opener.cuda or not dtypes <= ELEMENT_TYPES.keys():
             return HOST
         return Accelerator("cuda", int(self.opener.providers[0][1].get("device_id", 0)), scatter)
-
-
-def release_freed_memory() -> None:
-    """glibc keeps freed blocks that lie between live ones, as prime's do between cache tensors."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

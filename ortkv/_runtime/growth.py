@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ortkv._errors import ShapeError
 from ortkv._manifest import Manifest
 from ortkv._runtime.feeds import Symbols, evaluate, symbols_in
 from ortkv._runtime.store import State, build_state
@@ -16,6 +17,7 @@ class Growth:
         self._manifest = manifest
         entries = [entry for entry in manifest.inputs if entry.role == "grow"]
         self.inputs = {entry.name: entry.axis or 0 for entry in entries}
+        self._squares = [(e.name, e.columns) for e in entries if e.columns is not None]
         so_far = [(entry.prime_shape or (), entry.axis or 0) for entry in entries]
         so_far += [(entry.shape or (), entry.grows.axis) for entry in manifest.cache if entry.grows]
         lengths = {s[axis] for s, axis in so_far if -len(s) <= axis < len(s)}
@@ -23,6 +25,15 @@ class Growth:
         self.length_symbols = {symbol for symbol in asked if symbol in lengths}
         """Symbols in a step's shapes that stand for the rows so far."""
         self._persistent = symbols_in(length for s, _ in so_far for length in s) - lengths
+
+    def check_columns(self, arrays: dict[str, Any], total: int) -> None:
+        """A square mask's new rows span all the rows. A narrower one might broadcast silently."""
+        for name, axis in self._squares:
+            if name in arrays and arrays[name].shape[axis] != total:
+                raise ShapeError(
+                    f"Input {name!r} has shape {list(arrays[name].shape)}, but axis {axis} must "
+                    f"have {total} columns: one for each row so far and each new row."
+                )
 
     def first_state(self, empty: State, symbols: Symbols) -> State:
         """An empty cache reshaped for its first step, which settles the batch size."""

@@ -27,7 +27,7 @@ _ATTRIBUTES = (
     "intra_op_num_threads", "log_severity_level", "optimized_model_filepath",
     "profile_file_prefix", "use_deterministic_compute",
 )  # fmt: skip
-_FATAL_ONLY = 4  # ONNX Runtime would log each error that it also raises.
+FATAL_ONLY = 4  # ONNX Runtime would log each error that it also raises.
 _shared_options = threading.RLock()
 
 
@@ -60,7 +60,7 @@ class Opener:
         if threads is not None:
             self._chosen["intra_op_num_threads"] = threads
         if self._chosen["log_severity_level"] < 0:
-            self._chosen["log_severity_level"] = _FATAL_ONLY
+            self._chosen["log_severity_level"] = FATAL_ONLY
 
     def open(self, model: Path | bytes, **attributes: Any) -> ort.InferenceSession:
         """A session on exactly the providers that were asked for."""

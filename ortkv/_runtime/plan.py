@@ -93,6 +93,7 @@ class Plan:
         state = cache._state
         arrays, library = self._inputs.accept(feeds)
         call = self._check(state, arrays, library, extra)
+        self._growth.check_columns(arrays, state.length + call.rows)
         if state.length == 0 and self._growth.inputs:
             state = self._growth.first_state(state, call.symbols)
         worker = self._borrow(state.store, call.key)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnxruntime as ort
 
-from ortkv._errors import RunError
-from ortkv._runtime.arrays import digest, shape_of
+from ortkv._errors import RunError, ShapeError, listing
+from ortkv._runtime.arrays import digest, nbytes_of, shape_of
 from ortkv._runtime.binding import Binding
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.dlpack import on_host
-from ortkv._runtime.engine import Engine, release_freed_memory
+from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds, Inputs, Symbols, bind_symbols
 from ortkv._runtime.results import each
 from ortkv._runtime.store import build_state
 
-_WORTH_TRIMMING = 16 << 20
+# An output pins the region of the arena that it lies in. Copying a large cache out would cost more.
+_COPY_OUT_BELOW = 128 << 20
 
 
 class Anchors(NamedTuple):
@@ -37,6 +39,12 @@ class Primer:
         """Check and convert the anchors. Their digest is taken on the host."""
         arrays, _ = self._inputs.accept(feeds)
         symbols = self._inputs.bind(arrays, {})
+        if 0 in symbols.values():
+            empty = [name for name, array in arrays.items() if 0 in getattr(array, "shape", ())]
+            raise ShapeError(
+                f"Input {listing(empty)} is empty, and a cache is proven only for lengths from 1 "
+                "up. Give it a row, or call run(), which answers without a cache."
+            )
         arrays = self._inputs.conform(each(on_host, arrays))
         return Anchors(arrays, symbols, digest(arrays))
 
@@ -48,8 +56,6 @@ class Primer:
             "With these anchors, the cache tensor", self._fixed, shapes, anchors.symbols
         )
         state = build_state(self._manifest, "query", self._engine.device, tensors, symbols)
-        if state.nbytes >= _WORTH_TRIMMING:
-            release_freed_memory()
         parts = {name: values[name] for name in self._parts}
         return Cache(self._manifest, state, parts, anchors.digest)
 
@@ -60,7 +66,11 @@ class Primer:
         placed = self._fixed.keys() - self._parts
         binding = Binding(engine.graph("prime"), fetch, engine.device, placed)
         try:
-            return binding.run(anchors.arrays, options or engine.prime_options())
+            values = binding.run(anchors.arrays, options)
         except RunError as error:
             hint = self._inputs.explain_failure(anchors.arrays, anchors.symbols)
             raise RunError(f"{error} {hint}") from error
+        if sum(map(nbytes_of, values.values())) < _COPY_OUT_BELOW:
+            values = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
+        binding.release_working_memory(anchors.arrays)
+        return values

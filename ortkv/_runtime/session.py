@@ -169,6 +169,8 @@ class Session:
         arrays, library = self._inputs.accept(input_feed)
         try:
             primed, queried = partition(self.manifest, arrays, anchors)
+            if not self.manifest.chunking.exact and _any_empty(queried):
+                raise ShapeError("There are no queries, which the original graph does not accept.")
             read = self._primer.read(primed)
             cache = self._recent.get(read.digest, lambda: self._primer.prime(read, run_options))
             outputs = self._plan.query(cache, queried, "run", chunk, run_options)
@@ -206,18 +208,18 @@ class Session:
         self, arrays: dict[str, Any], library: Library | None, options: Any, refusal: Error
     ) -> dict[str, Any]:
         """The uncached answer. If the original fails too, the cached path's message is clearer."""
-        # The compiler takes every length to be at least 1. Any other failure would only recur.
-        empty = any(0 in getattr(array, "shape", ()) for array in arrays.values())
-        if isinstance(refusal, RunError) and not empty:
+        # A row invented for an empty input can make a graph fail. Other failures would only recur.
+        if isinstance(refusal, RunError) and not _any_empty(arrays):
             raise refusal
         placed = self._outputs if library and library.resident else ()
         binding = Binding(self._engine.graph("whole"), self._outputs, self._engine.device, placed)
         try:
-            outputs = binding.run(self._inputs.conform(arrays), options)
+            outputs = binding.run(arrays := self._inputs.conform(arrays), options)
         except RunError as error:
             if isinstance(refusal, GuardError):
                 raise GuardError(f"{refusal} But here it cannot. {error}") from error
             raise refusal from None
+        binding.release_working_memory(arrays)
         self.fallbacks += 1
         return outputs
 
@@ -258,3 +260,8 @@ class Session:
                     f"Expected: {listing(self._outputs)}."
                 )
         return names or self._outputs
+
+
+def _any_empty(arrays: dict[str, Any]) -> bool:
+    """The compiler's proofs take every length to be at least 1."""
+    return any(0 in getattr(array, "shape", ()) for array in arrays.values())
