@@ -1,0 +1,102 @@
+"""Causal language models of many families, stepped and compared with their cache-less graphs."""
+
+import hub_families
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from compiled_models import assert_close, columns, compile_recipe, exports, stepped
+
+import ortkv
+from ortkv_models.export import export
+from ortkv_models.tasks import pretrained_recipe
+
+SIZES = [6, 1, 1, 9, 2, 1, 20]
+LENGTH = sum(SIZES)
+NAMES = [name for name in hub_families.DECODERS if name not in ("phi3", "lfm2")]
+QUICK = [(name, "torchscript") for name in NAMES]
+
+
+@pytest.fixture(scope="module", params=exports(NAMES, QUICK, dynamo_only=["cohere"]))
+def decoder(request, tmp_path_factory):
+    name, exporter = request.param
+    model = hub_families.build(name)
+    compiled = compile_recipe(pretrained_recipe(model), exporter, tmp_path_factory)
+    compiled.model = model
+    return compiled
+
+
+def tokens(batch, length=LENGTH, seed=0):
+    ids = np.random.default_rng(seed).integers(3, 97, (batch, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+def check_padded_steps(decoder):
+    feeds = tokens(4)
+    mask = feeds["attention_mask"]
+    mask[1, :3] = mask[2, :8] = mask[3, -7:] = 0  # One is all padding for its first three steps.
+    logits = stepped(decoder.session, decoder.session.prime(), feeds, SIZES)
+    assert_close(logits, decoder.original(feeds)["logits"], keep=mask == 1)
+
+
+def test_steps_of_mixed_sizes(decoder):
+    feeds, cache = tokens(1), decoder.session.prime()
+    assert_close(stepped(decoder.session, cache, feeds, SIZES), decoder.original(feeds)["logits"])
+    assert cache.length == LENGTH
+
+
+def test_batch_padded_on_either_side(decoder):
+    check_padded_steps(decoder)
+
+
+def test_forks_share_a_prefix_and_give_last_rows(decoder):
+    session, prefix = decoder.session, columns(tokens(2), 0, 11)
+    trunk = session.prime()
+    last = session.step(trunk, prefix, last=True)["logits"]
+    assert_close(last, decoder.original(prefix)["logits"][:, -1:])
+    branches = {
+        seed: (cache, tokens(2, 8, seed)) for seed, cache in [(1, trunk.fork()), (2, trunk)]
+    }
+    for stop in (4, 8):
+        for cache, rest in branches.values():
+            last = session.step(cache, columns(rest, stop - 4, stop), last=True)["logits"]
+            whole = {name: np.hstack([prefix[name], rest[name][:, :stop]]) for name in prefix}
+            assert_close(last, decoder.original(whole)["logits"][:, -1:])
+
+
+def test_cache_is_keys_values_and_mask(decoder):
+    feeds, cache = tokens(2), decoder.session.prime()
+    decoder.session.step(cache, feeds)
+    theirs = transformers.DynamicCache()  # With no config it keeps rows outside a window too.
+    with torch.no_grad():
+        decoder.model(torch.from_numpy(feeds["input_ids"]), past_key_values=theirs, use_cache=True)
+    ideal = sum(layer.keys.nbytes + layer.values.nbytes for layer in theirs.layers)
+    # A few numbers a token are allowed for the mask, positions and ALiBi's bias.
+    assert cache.nbytes <= ideal + 32 * feeds["input_ids"].size
+    assert decoder.work_left < 1.5 / 513
+
+
+@pytest.mark.slow
+def test_long_rope_is_right_on_both_sides_of_its_switch(tmp_path_factory):
+    recipe = pretrained_recipe(hub_families.build("phi3"))
+    phi = compile_recipe(recipe, "dynamo", tmp_path_factory)
+    check_padded_steps(phi)
+    switch = hub_families.LONG_ROPE_SWITCH
+    feeds, cache = tokens(1, switch + 5), phi.session.prime()
+    expected = phi.original(feeds)["logits"]
+    assert_close(stepped(phi.session, phi.session.prime(), feeds, [switch + 2, 1, 2]), expected)
+    phi.session.step(cache, columns(feeds, 0, switch))
+    with pytest.raises(ortkv.GuardError):  # Crossing the switch changes every earlier key.
+        phi.session.step(cache, columns(feeds, switch, switch + 1))
+    assert cache.length == switch
+    assert_close(phi.session.run(None, feeds)[0], expected)
+
+
+@pytest.mark.parametrize("case", exports(["bert"], quick=[("bert", "torchscript")]))
+def test_bidirectional_model_is_refused_by_node(case, tmp_path):
+    recipe = pretrained_recipe(hub_families.build("bert"))
+    path = export(recipe, tmp_path / "model.onnx", exporter=case[1]).path
+    with pytest.raises(ortkv.Error, match="not causal") as refusal:
+        ortkv.optimize(path, grow=["input_ids:1", "attention_mask:1"], check=False)
+    assert any(f"'{node.name}'" in str(refusal.value) for node in onnx.load(path).graph.node)
