@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MANIFEST = "manifest.json"
 _USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "weights.bin"}
-_USUAL_FILES |= {"compress.onnx", "compressed.onnx"}
+_USUAL_FILES |= {"compress.onnx", "compressed.onnx", "float16.onnx"}
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
 _rescuing = threading.Lock()
@@ -69,7 +69,7 @@ class Bundle:
         return json.loads(json.dumps(self._data))
 
     def graph_path(self, graph: str) -> Path:
-        """The file of `prime`, `query`, `whole` or `compressed`."""
+        """The file of `prime`, `query`, `whole`, `compressed` or `float16`."""
         name = self.manifest.graphs.get(graph)
         if name is None or name not in self.manifest.files:
             raise Error(f"The bundle has no {graph!r} graph.")

@@ -90,6 +90,10 @@ def summarise(manifest: Manifest, brief: bool = True) -> None:
         say(printable(f"Chunking: not exact, so queries run whole: {chunking.get('reason') or ''}"))
     if guards := manifest.get("guards"):
         say(f"Guards: {len(guards)}, checked on every call.")
+    if stored := manifest.get("compression"):
+        from ortkv._compression.settings import describe
+
+        say(f"Stored setting, lossy and used only on request: {describe(stored['setting'])}.")
     say(_check_line(report))
     notes = [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]
     for text in notes + (report.get("check") or {}).get("notes", []):

@@ -10,6 +10,7 @@ import numpy as np
 from ortkv._bundle import Bundle
 from ortkv._cli import terminal
 from ortkv._cli.selection import Selection
+from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
 from ortkv._io import outputs
 from ortkv._io.arrays import release
@@ -39,7 +40,11 @@ class Job:
         cache_file: Path | None,
         anchors: int | None,
         cluster: Cluster | None = None,
+        setting: Compression | None = None,
     ) -> None:
+        self._setting = setting
+        self.compression: dict[str, Any] | None = None
+        """After `run`, how the cache that gave the results was compressed."""
         manifest = bundle.manifest
         self._bundle, self._files, self._output = bundle, files, output
         self._cache_file, self._anchor_rows, self._cluster = cache_file, anchors, cluster
@@ -87,11 +92,26 @@ class Job:
 
     def _get_cache(self, session: Session) -> Cache:
         if self._cache_file is not None and self._cache_file.exists():
-            return session.load_cache(self._cache_file, self._anchors)
+            return self._compressed(session, session.load_cache(self._cache_file, self._anchors))
         with terminal.working("Priming"):
             cache = session.prime(self._anchors)
+        cache = self._compressed(session, cache)
         if self._cache_file is not None:
             cache.save(self._cache_file)
+        return cache
+
+    def _compressed(self, session: Session, cache: Cache) -> Cache:
+        if (setting := self._setting) is None:
+            return cache
+        if cache.compression is None:
+            watches = setting.policy_for(ordered=False, observed=False).needs_queries
+            with terminal.working("Compressing"):
+                return session.compress(cache, setting, sample=self._queries if watches else None)
+        if describe(cache.compression) != describe(setting.to_json()):
+            raise Error(
+                f"The cache '{self._cache_file}' was made with {describe(cache.compression)}, not "
+                f"{describe(setting.to_json())}. Delete it, or name another file."
+            )
         return cache
 
     def _run_cached(
@@ -106,6 +126,7 @@ class Job:
         }
         with open_journal(self._output, identity, restart) as journal:
             self._query_all(session, cache, journal, chunk)
+            self.compression = cache.compression
             queried = {key: journal.read(i) for i, key in enumerate(self._selection.queried)}
             return self._write(self._selection.results(cache.parts, queried))
 

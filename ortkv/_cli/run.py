@@ -1,11 +1,12 @@
 """`ortkv run`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 import ortkv
-from ortkv._cli import options, terminal
+from ortkv._cli import lossy, options, terminal
 
 
 @click.command()
@@ -30,6 +31,7 @@ from ortkv._cli import options, terminal
     metavar="FILE",
     help="Load the cache from this file, or save it there if there is none.",
 )
+@lossy.options
 @options.anchors
 @click.option(
     "--only",
@@ -76,6 +78,7 @@ def run(
     decimal: str | None,
     threads: int | None,
     custom_ops: tuple[str, ...],
+    **compression: Any,
 ) -> None:
     """Prime once, and run all the queries in chunks.
 
@@ -91,14 +94,17 @@ def run(
         raise click.UsageError("--workers needs --ray. For one process, use --threads.")
     cluster = Cluster(ray, workers) if ray else None
     loaded = ortkv.Bundle.load(bundle)
+    setting = lossy.chosen(loaded, **compression)
     primed = cache_file is not None and cache_file.exists()
     entries = loaded.to_json()["inputs"]
     files = read_feeds(inputs, entries, decimal=decimal, draws=draw, seed=seed, primed=primed)
-    job = Job(loaded, files, output, only, cache_file, anchors, cluster)
+    job = Job(loaded, files, output, only, cache_file, anchors, cluster, setting)
     for warning in range_warnings(files.feeds, loaded.manifest.report.get("ranges", {})):
         terminal.warn(warning)
     results = job.run(chunk, restart, providers=device, threads=threads, custom_ops=custom_ops)
     terminal.say(f"Wrote {output}.")
+    if job.compression:
+        terminal.say(lossy.notice(job.compression))
     terminal.say_table(
         ["output", "type", "shape"], [(r.name, r.dtype, terminal.shape(r.shape)) for r in results]
     )

@@ -15,7 +15,7 @@ from ortkv import _twinkv
 if TYPE_CHECKING:
     import onnx
 
-FLOAT, INT64, BOOL = 1, 7, 9  # TensorProto.DataType
+FLOAT, INT64, BOOL, FLOAT16 = 1, 7, 9, 10  # TensorProto.DataType
 Signature = tuple[int, int]
 """An element type and a rank."""
 

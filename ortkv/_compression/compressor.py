@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,11 @@ import numpy as np
 from ortkv._bundle import Bundle
 from ortkv._compression.graph import ROLES, Method, grows
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
-from ortkv._compression.runner import Runner
+from ortkv._compression.runner import Runner, overflow
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
 from ortkv._manifest import Attention
-from ortkv._runtime.arrays import shape_of
+from ortkv._runtime.arrays import shape_of, to_host
 from ortkv._runtime.cache import Cache, compressed
 from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds
@@ -41,6 +42,10 @@ class Compressor:
         self._manifest = manifest = engine.bundle.manifest
         self._fixed = [pair for pair in manifest.attention if not grows(pair)]
         self._growing = [pair for pair in manifest.attention if grows(pair)]
+        self._stored = [name for pair in manifest.attention for name in (pair.keys, pair.values)]
+        self._new_rows = {
+            e.grows.rows: e.name for e in manifest.cache if e.grows and e.name in self._stored
+        }
 
     def checked(self, setting: object) -> Compression:
         return checked(self._engine.bundle, setting)
@@ -49,20 +54,26 @@ class Compressor:
         self, cache: Cache, setting: Compression, sample: Feeds | None, *, standing: bool
     ) -> Cache:
         """A smaller cache. A `budget` stands through later steps, and so may `keep`."""
-        limits = {"keep": standing and setting.keep, "budget": setting.budget}
+        if cache._state.store.graph == "float16":
+            setting = replace(setting, float16=True)
+        limits = {
+            "keep": standing and setting.keep,
+            "budget": setting.budget,
+            "float16": setting.float16,
+        }
         stands = [name for name, limit in limits.items() if limit and self._growing]
         with cache._stepping:
             state = cache._state
-            tensors = self._tensors(state)
+            tensors = self._tensors(state, self._manifest.attention)
             counts = self._runner.share_budget(
                 {pair: (tensors[pair.keys], tensors[pair.values]) for pair in self._fixed}, setting
             )
             target = self._target(setting, state.length, state.held, first=not self._fixed)
             counts |= dict.fromkeys(self._growing, target)
             counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
-            if not counts and not stands:
+            if not counts and not stands and not setting.float16:
                 return cache._with(state.forked(), _record(setting, stands, Counter()))
-            whole = self._whole(tensors)
+            whole = tensors | self._whole(tensors)
             seen: dict[str, Any] = {}
             if counts and (sample is not None or any(map(hides_by_bias, counts))):
                 ready = compressed(cache, whole, {})._state
@@ -70,7 +81,7 @@ class Compressor:
             if sample is None:
                 seen = {name: seen[name] for p in counts if (name := p.bias or "") in seen}
             smaller, receipts = self._run(setting, counts, tensors, seen)
-            return compressed(cache, whole | smaller, _record(setting, stands, receipts))
+            return self._store(cache, whole | smaller, _record(setting, stands, receipts))
 
     def step(self, plan: Plan, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         """A step, and then an eviction if the cache has become too long."""
@@ -85,16 +96,32 @@ class Compressor:
             keeps="keep" in record["standing"],
             spare=rows < _ENOUGH_TO_OBSERVE,
         )
-        if target == held + rows:
-            return plan.step(cache, feeds, "query", last=last)
-        extra = observed_outputs(self._growing)
-        outputs = plan.step(cache, feeds, "query", last=last, extra=extra)
+        evicts = target < held + rows
+        rounded = self._new_rows if setting.float16 else {}
+        extra = (*rounded, *(observed_outputs(self._growing) if evicts else ()))
+        policy = setting.policy_for(ordered=True, observed=True)
+        watched = policy.observed if evicts and policy.needs_queries else 1
+        outputs = plan.step(cache, feeds, "query", last=last, extra=extra, watched=watched)
         seen = {name: outputs.pop(name) for name in extra}
+        for output, name in rounded.items():
+            if np.isinf(to_host(seen[output])).any():
+                raise overflow(name)
+        if not evicts:
+            return outputs
         counts = dict.fromkeys(self._growing, target)
-        smaller, receipts = self._run(setting, counts, self._tensors(cache._state), seen, rows)
+        tensors = self._tensors(cache._state, self._growing)
+        smaller, receipts = self._run(setting, counts, tensors, seen, rows)
         receipts.update(record["receipts"])
-        compressed(cache, smaller, _record(setting, record["standing"], receipts), in_place=True)
+        self._store(cache, smaller, _record(setting, record["standing"], receipts), in_place=True)
         return outputs
+
+    def _store(
+        self, cache: Cache, tensors: dict[str, Any], record: Record, in_place: bool = False
+    ) -> Cache:
+        if not record["float16"]:
+            return compressed(cache, tensors, record, in_place=in_place)
+        halves = {n: self._runner.narrow(tensors[n], n) for n in self._stored if n in tensors}
+        return compressed(cache, tensors | halves, record, in_place=in_place, graph="float16")
 
     def _target(
         self,
@@ -126,10 +153,16 @@ class Compressor:
                     break
         return 0
 
-    def _tensors(self, state: State) -> dict[str, Any]:
-        """Fixed tensors where they lie, and the rows in use of growing ones on the host."""
+    def _tensors(self, state: State, pairs: Sequence[Attention]) -> dict[str, Any]:
+        """Fixed tensors where they lie, and the rows in use of growing ones on the host.
+
+        The keys and values of `pairs` come as float32.
+        """
         growing = state._replace(store=replace(state.store, fixed={})).tensors()
-        return state.store.fixed | growing
+        tensors = state.store.fixed | growing
+        for pair in pairs if state.store.graph == "float16" else ():
+            tensors |= {n: self._runner.widen(tensors[n]) for n in (pair.keys, pair.values)}
+        return tensors
 
     def _whole(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """The positions and counts that make an exact cache run on the compressed graph."""
@@ -187,6 +220,8 @@ def checked(bundle: Bundle, setting: object) -> Compression:
             "This bundle's cache has no attention keys and values, so there is nothing to "
             "compress. `ortkv explain` lists what it holds."
         )
+    if setting.float16 and "float16" not in manifest.graphs:
+        raise Error("This bundle has no graph for a float16 cache. Run `ortkv optimize` again.")
     if setting.merge and all(map(grows, manifest.attention)):
         raise Error("A growing cache cannot be merged, only evicted from. Leave out `merge`.")
     return setting

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ortkv import _twinkv
-from ortkv._compression.builder import BOOL, FLOAT, INT64, Builder, Signature, Value
+from ortkv._compression.builder import BOOL, FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression.merge import merge, weights_of
 from ortkv._compression.policies import Policy
 from ortkv._compression.settings import Compression, TwinKV
@@ -23,7 +23,7 @@ SIGNATURES: dict[str, Signature] = {
 }
 ROLES = ("keys", "values", "key_bias", "positions", "log_counts", "queries", "bias")
 """The inputs that the manifest names."""
-NON_FINITE_KEY, NAN_SCORE = int(_twinkv.Status.NON_FINITE_KEY), 12
+NON_FINITE_KEY, NAN_SCORE, OVERFLOW = int(_twinkv.Status.NON_FINITE_KEY), 12, 13
 _DOUBLE = 11
 _HIDDEN = -5e3  # As in the compiler: some models mask with only -1e4.
 _FAINTEST = -30.0
@@ -102,6 +102,13 @@ def add_pair(op: Builder, method: Method, given: Mapping[str, Value]) -> dict[st
         if log_counts is None
         else op.GatherElements(log_counts, kept, axis=2),
     }
+
+
+def narrowed(op: Builder, x: Value) -> tuple[Value, Value]:
+    """x as float16, and a status of shape [1]."""
+    half = op.Cast(x, to=FLOAT16)
+    lost = op.Cast(op.IsInf(op.Cast(half, to=FLOAT)) & ~op.IsInf(x), to=FLOAT)
+    return half, op.Where(op.ReduceSum(lost, keepdims=0) > 0.0, [OVERFLOW], [0])
 
 
 def share_budget(op: Builder, lengths: Value, widths: Value, keep: Value, budget: Value) -> Value:

@@ -19,6 +19,8 @@ class Policy(ABC):
     """Scores the tokens of one attention, in ONNX operators. The highest in each head stay."""
 
     needs_queries: ClassVar[bool] = False
+    observed: int = 32
+    """With `needs_queries`, how many of a step's last queries it must see."""
 
     @abstractmethod
     def scores(self, op: Builder, tokens: Tokens) -> Value:

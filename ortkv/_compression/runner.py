@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ortkv._compression import graph
-from ortkv._compression.builder import FLOAT, INT64, Builder
+from ortkv._compression.builder import FLOAT, FLOAT16, INT64, Builder
 from ortkv._compression.graph import SIGNATURES, Method
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
@@ -58,10 +59,7 @@ class Runner:
         self, method: Method, given: dict[str, Any], count: int, name: str
     ) -> dict[str, Any]:
         """The outputs of `graph.add_pair`. Those that join the cache stay on its device."""
-        feeds = {
-            role: np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x
-            for role, x in given.items()
-        }
+        feeds = {role: _contiguous(x) for role, x in given.items()}
         feeds["count"] = np.array([count], np.int64)
         loaded = self._graph(method, tuple(feeds))
         placed = [f"kept_{role}" for role in _CACHED]
@@ -75,6 +73,32 @@ class Runner:
             raise Error(f"The policy {method.policy!r} scored a key of {name!r} as NaN.")
         raise_for_status(status, f"the keys {name!r}")
         return results
+
+    def narrow(self, x: Any, name: str) -> Any:
+        """float32 keys or values as float16."""
+        results = self._convert(self._narrowing, x)
+        if results["status"].any():
+            raise overflow(name)
+        return results["y"]
+
+    def widen(self, x: Any) -> Any:
+        return self._convert(self._widening, x)["y"]
+
+    @cached_property
+    def _narrowing(self) -> Graph:
+        op = Builder()
+        half, status = graph.narrowed(op, op.input("x", FLOAT, 4))
+        return self._open(op.model({"y": (half, (FLOAT16, 4)), "status": (status, (INT64, 1))}))
+
+    @cached_property
+    def _widening(self) -> Graph:
+        op = Builder()
+        wide = op.Cast(op.input("x", FLOAT16, 4), to=FLOAT)
+        return self._open(op.model({"y": (wide, (FLOAT, 4))}))
+
+    def _convert(self, loaded: Graph, x: Any) -> dict[str, Any]:
+        fetch = [output.name for output in loaded.session.get_outputs()]
+        return Binding(loaded, fetch, self._engine.device, ["y"]).run({"x": _contiguous(x)})
 
     def _graph(self, method: Method, roles: tuple[str, ...]) -> Graph:
         # A policy's attributes may have changed since its graph was built.
@@ -94,3 +118,11 @@ class Runner:
     def _open(self, model: Any) -> Graph:
         session = self._engine.opener.probe(model.SerializeToString(), enable_mem_pattern=False)
         return Graph("compression", session)
+
+
+def overflow(name: str) -> Error:
+    return Error(f"{name!r} holds a value that is too large for float16. Leave out `float16`.")
+
+
+def _contiguous(x: Any) -> Any:
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x

@@ -54,6 +54,7 @@ class Compression:
     `keep` is the fraction of their bytes that stays. `budget` is the most tokens that a head may
     hold, and stands while a cache grows. `policy` and `merge` default to the best measured for the
     kind of cache. `rounds` of k-means go into merging: by default 5, falling to 1 for many keys.
+    `float16` stores what stays in half the bytes; the arithmetic is still float32.
     """
 
     keep: float | None = None
@@ -62,9 +63,13 @@ class Compression:
     merge: bool | None = None
     budget: int | None = None
     rounds: int | None = None
+    float16: bool = False
 
     def __post_init__(self) -> None:
-        if self.keep is None and self.budget is None:
+        if not isinstance(self.float16, bool):
+            raise Error(f"`float16` is True or False, not {self.float16!r}.")
+        refined = self.policy or self.repair or self.merge or self.rounds
+        if not self.evicts and (refined or not self.float16):
             raise Error("Say how much stays: Compression(keep=0.25), or Compression(budget=512).")
         if self.keep is not None:
             if not _is_number(self.keep) or not 0 < self.keep <= 1:
@@ -85,6 +90,10 @@ class Compression:
         if not isinstance(self.merge, bool | None):
             raise Error(f"`merge` is True, False or None, not {self.merge!r}.")
 
+    @property
+    def evicts(self) -> bool:
+        return self.keep is not None or self.budget is not None
+
     def policy_for(self, *, ordered: bool, observed: bool) -> Policy:
         if self.policy is not None:
             return BUILT_IN[self.policy]() if isinstance(self.policy, str) else self.policy
@@ -104,7 +113,7 @@ class Compression:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Compression:
-        given = {name: data.get(name) for name in cls.__dataclass_fields__}
+        given = {n: data.get(n, field.default) for n, field in cls.__dataclass_fields__.items()}
         if isinstance(policy := given["policy"], dict):
             if "class" in policy:
                 raise Error(
@@ -123,6 +132,7 @@ def describe(data: dict[str, Any]) -> str:
     shown = {name: data.get(name) for name in Compression.__dataclass_fields__}
     if isinstance(policy, dict):
         shown["policy"] = policy.get("name") or policy.get("class")
+    shown["float16"] = shown["float16"] or None
     texts = {name: repr(value) for name, value in shown.items() if value is not None}
     if repair:
         usual = asdict(TwinKV())

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shutil
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ortkv._bundle import Bundle, discard_with, seal, temporary_folder
-from ortkv._compression.builder import Builder, Signature, Value
+from ortkv._compression.builder import FLOAT16, Builder, Signature, Value
 from ortkv._compression.compressor import checked
-from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, share_budget
+from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, narrowed, share_budget
 from ortkv._compression.observe import hides_by_bias
 from ortkv._compression.runner import NO_BUDGET
 from ortkv._compression.settings import Compression
@@ -43,7 +44,9 @@ def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, d
     """Fixed attentions are compressed once. Only where there are none does it take growing ones."""
     pairs = [pair for pair in manifest.attention if not grows(pair)] or list(manifest.attention)
     op = Builder()
-    methods = [Method.of(setting, manifest, pair, observed=grows(pair)) for pair in pairs]
+    # Where nothing is evicted, the cheapest policy keeps every token.
+    choice = setting if setting.evicts else replace(setting, keep=1, policy="uniform", merge=False)
+    methods = [Method.of(choice, manifest, pair, observed=grows(pair)) for pair in pairs]
     inputs = [_inputs(op, pair, method) for pair, method in zip(pairs, methods, strict=True)]
     counts = share_budget(
         op,
@@ -57,10 +60,15 @@ def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, d
     for slot, (pair, method, given) in enumerate(zip(pairs, methods, inputs, strict=True)):
         results = add_pair(op, method, given | {"count": op.Gather(counts, [slot])})
         statuses.append(op.Reshape(results["status"], [-1]))
+        kinds = dict(SIGNATURES)
+        for role in ("keys", "values") if setting.float16 else ():
+            results[role], status = narrowed(op, results[role])
+            kinds[role] = FLOAT16, 4
+            statuses.append(status)
         for role in ("keys", "values", "positions", "log_counts"):
             if name := getattr(pair, role):
                 names[name] = f"kept/{name}"
-                outputs[names[name]] = results[role], SIGNATURES[role]
+                outputs[names[name]] = results[role], kinds[role]
     status = op.ReduceMax(op.Concat(*statuses, axis=0), keepdims=0)
     model = op.model(outputs | {"kept/status": (status, (SIGNATURES["status"][0], 0))})
     if manifest.target == "portable":
@@ -68,7 +76,9 @@ def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, d
 
         model = onnx.inliner.inline_local_functions(model)
         del model.opset_import[1:]
-    return model, {"setting": setting.to_json(), "outputs": names, "status": "kept/status"}
+    reader = "float16" if setting.float16 else "compressed"
+    entry = {"setting": setting.to_json(), "graph": reader}
+    return model, entry | {"outputs": names, "status": "kept/status"}
 
 
 def _inputs(op: Builder, pair: Attention, method: Method) -> dict[str, Value]:

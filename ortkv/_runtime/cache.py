@@ -92,7 +92,8 @@ class Cache:
 
     def __repr__(self) -> str:
         rows = f", {self.length} rows" if self._manifest.mode == "grow" else ""
-        return f"<ortkv.Cache of {self.nbytes} bytes{rows}, for {self.fingerprint[:12]}>"
+        lossy = ", lossy" if self.compression else ""
+        return f"<ortkv.Cache of {self.nbytes} bytes{rows}{lossy}, for {self.fingerprint[:12]}>"
 
     def _with(self, state: State, compression: dict[str, Any] | None) -> Cache:
         return Cache(self._manifest, state, self._parts, self.anchors_digest, compression)
@@ -108,8 +109,9 @@ def compressed(
     settings: dict[str, Any],
     *,
     in_place: bool = False,
+    graph: str = "compressed",
 ) -> Cache:
-    """`cache` with some tensors swapped or added, to run on the `compressed` graph.
+    """`cache` with some tensors swapped or added, to run on the `compressed` or `float16` graph.
 
     `tensors` holds the shorter keys and values, and the `positions` and `log_counts` that the
     manifest's `attention` names; the cache takes them over. Growing keys must all have the same
@@ -124,7 +126,7 @@ def compressed(
         expected = {*(entry.name for entry in manifest.cache), *extras}
         if wrong := sorted(expected ^ merged.keys()):
             raise Error(f"A compressed cache lacks, or cannot hold, {listing(wrong)}.")
-        state = build_state(manifest, "compressed", store.device, merged, store.symbols, length)
+        state = build_state(manifest, graph, store.device, merged, store.symbols, length)
         if not in_place:
             return cache._with(state, settings)
         cache._state, cache.compression = state, settings

@@ -87,9 +87,13 @@ class Plan:
         last: bool = False,
         extend: bool = True,
         extra: tuple[str, ...] = (),
+        watched: int = 1,
         options: ort.RunOptions | None = None,
     ) -> dict[str, Any]:
-        """Run once, unchunked. The result also holds the graph's `extra` outputs, by name."""
+        """Run once, unchunked. The result also holds the graph's `extra` outputs, by name.
+
+        With `last`, those still cover the `watched` last rows.
+        """
         state = cache._state
         arrays, library = self._inputs.accept(feeds)
         call = self._check(state, arrays, library, extra)
@@ -97,13 +101,14 @@ class Plan:
         if state.length == 0 and self._growth.inputs:
             state = self._growth.first_state(state, call.symbols)
         worker = self._borrow(state.store, call.key)
-        tail = 1 if last else call.rows
+        tail = min(watched, call.rows) if last else call.rows
         try:
             values = worker.step(state, self._inputs.conform(arrays), call.rows, tail, options)
         except RunError as error:
             raise self._explained(error, arrays, call, state.length) from error
-        if last and not self._manifest.controls.get("tail"):
-            values = self._last_rows(self._uploaded(values, library), call.rows)
+        computed = tail if self._manifest.controls.get("tail") else call.rows
+        if last and computed > 1:
+            values = self._last_rows(self._uploaded(values, library), computed)
         outputs = self._assemble(cache, self._layouts[view], values, library)
         for name in extra:
             outputs[name] = values[name]

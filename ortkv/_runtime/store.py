@@ -125,7 +125,7 @@ def build_state(
         entry.name: (entry.grows.axis, entry.grows.rows) for entry in manifest.cache if entry.grows
     }
     evicting: set[str | None] = set()
-    for attention in manifest.attention if graph == "compressed" else ():
+    for attention in manifest.attention if graph != "query" else ():
         if attention.keys in growing:
             evicting |= {attention.keys, attention.values, attention.positions}
             if attention.positions:

@@ -238,6 +238,7 @@ def test_a_users_policy(session):
     ("call", "message"),
     [
         (lambda _: Compression(), "how much stays"),
+        (lambda _: Compression(policy="knorm", float16=True), "how much stays"),
         (lambda _: Compression(25), "`keep` is a fraction"),
         (lambda _: Compression(float("nan")), "`keep` is a fraction"),
         (lambda _: Compression(budget=0), "`budget` must be"),

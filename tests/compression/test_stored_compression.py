@@ -25,9 +25,9 @@ def compress(folder, known):
     return known | kept, results[entry["status"]]
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
-def test_another_runtime_gets_the_same_answer(tmp_path, target):
-    setting = Compression(0.25, repair=TwinKV(0.7))
+@pytest.mark.parametrize(("target", "half"), [("onnxruntime", False), ("portable", True)])
+def test_another_runtime_gets_the_same_answer(tmp_path, target, half):
+    setting = Compression(0.25, repair=TwinKV(0.7), float16=half)
     folder = bundle("masked field", target).with_compression(setting).save(tmp_path / "bundle")
     anchors = {"anchors": normal(2, 60, 8), "bias": np.float32(np.arange(60) > [[30], [50]]) * -1e9}
     points = {"points": normal(2, 9, 8)}
@@ -35,7 +35,7 @@ def test_another_runtime_gets_the_same_answer(tmp_path, target):
     session = ortkv.Session(folder, threads=1)
     small = session.prime(anchors, "stored")
     assert status == 0 and small.compression["receipts"]["swaps"] > 0
-    actual = run(folder, "compressed", known | points)["y"]
+    actual = run(folder, session.bundle.to_json()["compression"]["graph"], known | points)["y"]
     np.testing.assert_allclose(actual, session.query(small, points)["y"], atol=1e-5)
     assert session.prime(anchors).compression is None
 
@@ -46,6 +46,16 @@ def test_another_runtime_gets_the_same_answer(tmp_path, target):
     assert bool(model.functions) == (target != "portable")
     anchors["anchors"][0, 3] = np.nan
     assert compress(folder, run(folder, "prime", anchors))[1] == 10
+
+
+def test_float16_alone_keeps_every_key_and_reports_overflow(tmp_path):
+    folder = bundle("field").with_compression(Compression(float16=True)).save(tmp_path / "bundle")
+    exact = run(folder, "prime", {"anchors": normal(2, 60, 8)})
+    known, status = compress(folder, exact)
+    assert status == 0
+    for name, value in exact.items():
+        np.testing.assert_array_equal(known[name], value.astype(np.float16), strict=True)
+    assert compress(folder, {name: 1e5 * value for name, value in exact.items()})[1] == 13
 
 
 def test_a_stored_setting_for_a_growing_cache(tmp_path):

@@ -149,7 +149,7 @@ export class Session {
     const { graphs, files, controls } = this.manifest;
     const read = (name) => readChecked(this.#read, this.manifest, name);
     this.#weights ??= files[WEIGHTS] ? [{ path: WEIGHTS, data: await read(WEIGHTS) }] : [];
-    const fed = graph === "query" || graph === "compressed" ? Object.values(controls) : [];
+    const fed = graph === "prime" || graph === "whole" ? [] : Object.values(controls);
     const model = withoutDefaults(await read(graphs[graph]), fed);
     const options = { ...this.#options, externalData: this.#weights };
     return this.#ort.InferenceSession.create(model, options);

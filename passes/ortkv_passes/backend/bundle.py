@@ -22,6 +22,7 @@ from ..steps.prune import prune
 from ..steps.rotary import fuse_rotary
 from .describe import describe_inputs, dtype_name, length_entry, shape_entry
 from .emit import Emission, declare, save_whole
+from .float16 import save_float16
 from .names import Names
 from .probe import all_true
 from .report import Report
@@ -29,6 +30,7 @@ from .weights_file import WeightsFile
 
 Named = dict[str, Tensor]
 _TOKEN_AXIS = 2
+_LOSSY_GRAPHS = ("compressed", "float16")
 
 
 class BundleWriter:
@@ -58,9 +60,13 @@ class BundleWriter:
         }
         with program.graph.lengths.read_from(self._cut.length_sources):
             cache, pairs, extras = self._write_query()
+        if tokens := [x for pair in pairs for x in (pair.keys, pair.values)]:
+            stored = {name for x in tokens for name in (self._given[x], appended.get(x)) if name}
+            source, path = (self._folder / f"{name}.onnx" for name in _LOSSY_GRAPHS)
+            save_float16(source, path, stored, self._names)
         self._write_prime(cache)
         save_whole(self._folder / "whole.onnx", program.source, self._weights)
-        graphs = ["prime", "query", "whole", *["compressed"] * bool(pairs)]
+        graphs = ["prime", "query", "whole", *_LOSSY_GRAPHS * bool(pairs)]
         return {
             "target": self._target,
             "mode": program.mode,

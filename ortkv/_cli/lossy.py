@@ -1,0 +1,77 @@
+"""The options that choose a lossy cache, and the words that say a result is lossy."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+import ortkv
+
+if TYPE_CHECKING:
+    from ortkv import Bundle, Compression
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+FRACTION = click.FloatRange(0, 1, min_open=True)
+_OPTIONS = (
+    click.option(
+        "--keep",
+        type=FRACTION,
+        metavar="FRACTION",
+        help="Lossy: keep this share of the cached keys and values. See `ortkv tune`.",
+    ),
+    click.option("--policy", metavar="NAME", help="For --keep: how the keys are chosen."),
+    click.option("--repair", is_flag=True, help="For --keep: repair the choice with TwinKV."),
+    click.option(
+        "--merge/--no-merge", default=None, help="For --keep: merge the others, or drop them."
+    ),
+    click.option("--float16", is_flag=True, help="Lossy: store keys and values as float16."),
+    click.option("--stored", is_flag=True, help="Lossy: use the setting that tune stored."),
+)
+
+
+def options(command: Command) -> Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def chosen(bundle: "Bundle", stored: bool, **given: Any) -> "Compression | None":
+    """The setting that those options stand for, in a run of this bundle."""
+    refined = given["policy"] is not None or given["repair"] or given["merge"] is not None
+    asked = given["keep"] is not None or given["float16"]
+    if stored and (asked or refined):
+        raise click.UsageError("--stored is a whole setting. Leave out the other lossy options.")
+    if refined and given["keep"] is None:
+        raise click.UsageError("--policy, --repair and --merge need --keep.")
+    if not stored and not asked:
+        return None
+    from ortkv._compression.compressor import checked
+    from ortkv._compression.graph import grows
+
+    setting = checked(bundle, "stored" if stored else ortkv.Compression(**given))
+    if all(map(grows, bundle.manifest.attention)):
+        raise ortkv.Error(
+            "`run` takes a growing sequence as one step, so no cache is held that could shrink. "
+            "Compress between steps in Python: session.prime(compress=...)."
+        )
+    return setting
+
+
+def as_options(setting: "Compression") -> str:
+    """The inverse of `chosen`, for the settings that `tune` tries."""
+    words = ["--float16"] * setting.float16
+    if setting.keep is not None:
+        words += [f"--keep {setting.keep:g} --policy {setting.policy}"]
+        words += ["--repair"] * bool(setting.repair) + [f"--{'no-' * (not setting.merge)}merge"]
+    return " ".join(words)
+
+
+def notice(record: dict[str, Any]) -> str:
+    """`record` is a `Cache.compression`."""
+    from ortkv._compression.settings import describe
+
+    return (
+        f"These results are lossy: the cache was made with {describe(record)}. "
+        "`ortkv tune` measures the error."
+    )
