@@ -11,7 +11,19 @@ from collections.abc import Sequence
 import click
 
 import ortkv
-from ortkv._cli import bench, demo, doctor, explain, export, optimize, run, serve, terminal, verify
+from ortkv._cli import (
+    bench,
+    demo,
+    doctor,
+    explain,
+    export,
+    optimize,
+    run,
+    serve,
+    terminal,
+    tune,
+    verify,
+)
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -32,6 +44,7 @@ for command in (
     explain.explain,
     verify.verify,
     run.run,
+    tune.tune,
     bench.bench,
     serve.serve,
     doctor.doctor,

@@ -104,9 +104,9 @@ class Job:
         if (setting := self._setting) is None:
             return cache
         if cache.compression is None:
-            watches = setting.policy_for(ordered=False, observed=False).needs_queries
+            sample = self._queries if setting.needs_queries else None
             with terminal.working("Compressing"):
-                return session.compress(cache, setting, sample=self._queries if watches else None)
+                return session.compress(cache, setting, sample=sample)
         if describe(cache.compression) != describe(setting.to_json()):
             raise Error(
                 f"The cache '{self._cache_file}' was made with {describe(cache.compression)}, not "

@@ -94,6 +94,10 @@ class Compression:
     def evicts(self) -> bool:
         return self.keep is not None or self.budget is not None
 
+    @property
+    def needs_queries(self) -> bool:
+        return self.policy_for(ordered=False, observed=False).needs_queries
+
     def policy_for(self, *, ordered: bool, observed: bool) -> Policy:
         if self.policy is not None:
             return BUILT_IN[self.policy]() if isinstance(self.policy, str) else self.policy

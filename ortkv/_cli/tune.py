@@ -1,0 +1,207 @@
+"""`ortkv tune`"""
+
+import math
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ortkv
+from ortkv._cli import lossy, options, terminal
+
+if TYPE_CHECKING:
+    from ortkv._tune.search import Trial
+
+_DEFAULT_PLOT = Path("tune.png")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+@click.command()
+@click.argument("bundle")
+@click.argument("inputs", nargs=-1, required=True)
+@click.option(
+    "--max-error",
+    required=True,
+    type=click.FloatRange(0),
+    metavar="E",
+    help="The relative L2 error that the worst output may have: 0.01 is 1%.",
+)
+@click.option(
+    "--keep",
+    "keeps",
+    multiple=True,
+    type=lossy.FRACTION,
+    metavar="FRACTION",
+    help="A share to try. Default: 0.25, and for the best methods also 0.75, 0.5 and 0.125.",
+)
+@click.option("--policy", "policies", multiple=True, metavar="NAME", help="Default: all.")
+@click.option("--chunk", type=click.IntRange(1), metavar="N", help="Query rows to judge and time.")
+@click.option(
+    "--plot",
+    type=click.Path(path_type=Path, dir_okay=False),
+    metavar="FILE",
+    help=f"A .png, .svg or .pdf file. Default: {_DEFAULT_PLOT}, or none with --json.",
+)
+@click.option("--store", is_flag=True, help="Store the recommended setting in the bundle.")
+@options.anchors
+@options.device
+@options.threads
+@options.custom_ops
+@options.decimal
+@options.as_json
+def tune(
+    bundle: str,
+    inputs: tuple[str, ...],
+    max_error: float,
+    keeps: tuple[float, ...],
+    policies: tuple[str, ...],
+    chunk: int | None,
+    plot: Path | None,
+    store: bool,
+    anchors: int | None,
+    device: str,
+    threads: int | None,
+    custom_ops: tuple[str, ...],
+    decimal: str | None,
+    as_json: bool,
+) -> None:
+    """Measure lossy caches on your inputs, and recommend one.
+
+    INPUTS are all of the model's inputs, as for `run`.
+    """
+    from ortkv._compression.compressor import checked
+    from ortkv._io.feeds import read_feeds
+    from ortkv._io.parts import by_part
+    from ortkv._tune.search import Search, recommend
+    from ortkv._tune.workload import divide
+
+    if math.isnan(max_error):
+        raise click.UsageError("--max-error must be a number from 0 up.")
+    loaded = ortkv.Bundle.load(bundle)
+    for keep in keeps or [1]:
+        for policy in policies or [None]:
+            checked(loaded, ortkv.Compression(keep, policy))
+    plot = _plot_file(plot, loaded.folder, as_json)
+    feeds = read_feeds(inputs, loaded.to_json()["inputs"], decimal=decimal).feeds
+    # Part by part, so that the anchors' exact rows do not dilute an output's error.
+    session = ortkv.Session(by_part(loaded), device, threads, custom_ops=custom_ops)
+    with terminal.working("Priming"):
+        workload = divide(session, feeds, anchors, chunk)
+        search = Search(workload, lambda s: terminal.note(f"Trying {lossy.as_options(s)}"))
+    trials = sorted(search.run(keeps, policies), key=lambda trial: (-trial.nbytes, trial.error))
+    if not trials:
+        raise ortkv.Error(f"No setting could be tried. {next(iter(search.refused.values()))}")
+    for setting, reason in search.refused.items():
+        terminal.warn(f"Left out {lossy.as_options(setting)}: {reason}")
+    best, exact_bytes = recommend(trials, max_error), workload.exact.nbytes
+
+    if as_json:
+        terminal.say_json(
+            {
+                "lossy": True,
+                "judged_on": workload.description,
+                "exact": {"bytes": exact_bytes, "seconds": search.exact_seconds},
+                "trials": [_as_json(trial) for trial in trials],
+                "recommended": best and _as_json(best),
+            }
+        )
+    else:
+        call = "step" if loaded.manifest.mode == "grow" else "chunk"
+        terminal.say(
+            f"The exact cache holds {terminal.size(exact_bytes)}, and a {call} takes "
+            f"{terminal.duration(search.exact_seconds)}. Every setting below is lossy.\n"
+            f"Errors are the worst output's on {workload.description}, which no policy saw."
+        )
+        _say_trials(trials, best, call)
+        _say_recommendation(trials, best, max_error, call, loaded)
+    if plot:
+        from ortkv._tune.plot import plot as draw
+
+        draw(plot, trials, exact_bytes, max_error, best)
+        terminal.note(f"Wrote {plot}.")
+    if store and best is None:
+        raise ortkv.CheckError("Nothing was stored, since no setting is within --max-error.")
+    if store and best:
+        loaded.with_compression(best.setting).save(bundle)
+        terminal.note(f"Stored it in {bundle}. Caches saved earlier no longer fit that bundle.")
+
+
+def _plot_file(chosen: Path | None, bundle: Path, as_json: bool) -> Path | None:
+    """Checked before the long work."""
+    if chosen is None and as_json:
+        return None
+    path, problem = chosen or _DEFAULT_PLOT, None
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        problem = f"its name must end in one of {', '.join(_PLOT_SUFFIXES)}"
+    elif not path.resolve().parent.is_dir():
+        problem = "its folder does not exist"
+    elif path.resolve().is_relative_to(bundle.resolve()):
+        problem = "it is inside the bundle, which owns its folder"
+    elif find_spec("matplotlib") is None:
+        problem = "that needs matplotlib, from `pip install 'ortkv[plot]'`"
+    if problem and chosen:
+        raise ortkv.Error(f"Cannot draw {path}: {problem}.")
+    if problem:
+        terminal.warn(f"{path} will not be drawn: {problem}.")
+    return None if problem else path
+
+
+def _say_trials(trials: "list[Trial]", best: "Trial | None", call: str) -> None:
+    header = ["", "keep", "policy", "repair", "merge", "float16", "error", "bytes", "speed-up"]
+    terminal.say_table(
+        [*header, "compressing", f"{call}s to pay back"],
+        [
+            (
+                "*" * (trial is best),
+                f"{setting.keep or 1:g}",
+                setting.policy or "",
+                *("yes" * bool(on) for on in (setting.repair, setting.merge, setting.float16)),
+                _percent(trial.error),
+                terminal.size(trial.nbytes),
+                f"{trial.speedup:.2f}x",
+                terminal.duration(trial.compress_seconds),
+                trial.payback or "never",
+            )
+            for trial in trials
+            for setting in [trial.setting]
+        ],
+    )
+
+
+def _say_recommendation(
+    trials: "list[Trial]", best: "Trial | None", limit: float, call: str, bundle: "ortkv.Bundle"
+) -> None:
+    from ortkv._compression.settings import describe
+
+    if best is None:
+        terminal.say(
+            f"No setting is within {_percent(limit)}: the least error is "
+            f"{_percent(min(trial.error for trial in trials))}. Use the exact cache."
+        )
+        return
+    gain = "It is no faster than the exact cache, so use it only to save memory"
+    if best.payback:
+        calls = f"{best.payback} {call}{'s' * (best.payback != 1)}"
+        gain = f"It is {best.speedup:.2f} times as fast, and pays for itself after {calls}"
+    terminal.say(f"Recommended (*), with an error of {_percent(best.error)}. {gain}.")
+    sample = ", sample=queries" * (best.setting.needs_queries and call == "chunk")
+    setting = describe(best.setting.to_json()).replace("TwinKV", "ortkv.TwinKV")
+    terminal.say(f"  session.prime(anchors, compress=ortkv.{setting}{sample})")
+    if bundle.manifest.mode != "grow":
+        terminal.say(f"  ortkv run ... {lossy.as_options(best.setting)}")
+
+
+def _as_json(trial: "Trial") -> dict[str, Any]:
+    return {
+        "setting": trial.setting.to_json(),
+        "error": trial.error if math.isfinite(trial.error) else None,
+        "bytes": trial.nbytes,
+        "speedup": trial.speedup,
+        "compress_seconds": trial.compress_seconds,
+        "payback_calls": trial.payback,
+    }
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if share < 10 else f"{100 * share:.0f}%"

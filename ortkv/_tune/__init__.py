@@ -1,0 +1,1 @@
+"""Measures lossy settings on a user's own inputs, for `ortkv tune`."""

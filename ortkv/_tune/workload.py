@@ -1,0 +1,122 @@
+"""A user's inputs as an exact cache, queries that a policy may see, and others to judge it on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortkv._errors import Error
+from ortkv._manifest import Manifest
+from ortkv._runtime import Cache, Session
+from ortkv._runtime.feeds import Inputs
+from ortkv._verify.calls import sequence_length, step_feeds
+
+Feeds = dict[str, Any]
+
+_SEEN_QUERIES, _MOST_JUDGED_QUERIES = 256, 2048
+_SEEN_ROWS, _JUDGED_ROWS, _SHORTEST_SEQUENCE = 16, 64, 8
+_MASK_SIZED = 1e9
+
+
+@dataclass(frozen=True)
+class Workload:
+    session: Session
+    exact: Cache
+    seen: Feeds | None
+    """None where the queries cannot be divided."""
+    judged: Feeds
+    call: Feeds
+    """The chunk or step that is timed."""
+    description: str
+
+    def answers(self, cache: Cache) -> Feeds:
+        """The judged rows' outputs. In a sequence they come after the rows that were seen."""
+        if self.session.manifest.mode == "grow" and self.seen is not None:
+            cache = cache.fork()
+            self.session.step(cache, self.seen, last=True)
+        return self.session.query(cache, self.judged)
+
+
+def divide(session: Session, feeds: Feeds, anchors: int | None, chunk: int | None) -> Workload:
+    manifest = session.manifest
+    if chunk is not None:
+        session._check_chunk(chunk)
+    primed, queries = session.partition(feeds, anchors)
+    if manifest.mode == "grow":
+        return _sequence(session, primed, queries)
+    rows = _rows(manifest, queries) if manifest.chunking.exact else {}
+    if empty := [name for name, array in queries.items() if 0 in np.shape(array)]:
+        raise Error(f"Input {empty[0]!r} is empty. Give queries like those to come, to judge on.")
+    exact = session.prime(primed)
+    if not rows:
+        return Workload(session, exact, None, queries, queries, "all the queries at once")
+    size = chunk or min(session.default_chunk or _MOST_JUDGED_QUERIES, _MOST_JUDGED_QUERIES)
+    seen, judged = {}, {}
+    for group, count in rows.items():
+        spare = min(_SEEN_QUERIES, (count + 2) // 4)
+        drawn = np.random.default_rng(group).choice(count, min(count, spare + size), replace=False)
+        seen[group], judged[group] = np.sort(drawn[:spare]), np.sort(drawn[spare:])
+    sample = _taken(manifest, queries, seen) if all(map(len, seen.values())) else None
+    call = _taken(manifest, queries, judged)
+    counts = " + ".join(f"{len(chosen):,}" for chosen in judged.values())
+    return Workload(session, exact, sample, call, call, f"a chunk of {counts} queries")
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """Relative L2 error. For integers, booleans and text, the share of entries that differ."""
+    if isinstance(expected, list):
+        same = len(actual) == len(expected)
+        return max(map(relative_error, actual, expected), default=0.0) if same else np.inf
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape:
+        return np.inf
+    if expected.dtype.kind in "biuOSU":
+        return float(np.count_nonzero(actual != expected) / max(expected.size, 1))
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    # Masked logits would swamp the norm, and hide any error in the others.
+    hidden = ~np.isfinite(expected) | ((expected <= -_MASK_SIZED) & (actual == expected))
+    difference = np.linalg.norm(actual[~hidden] - expected[~hidden])
+    if difference == 0:
+        return 0.0
+    scale = np.linalg.norm(expected[~hidden])
+    return float(difference / scale) if scale and np.isfinite(difference) else np.inf
+
+
+def _sequence(session: Session, anchors: Feeds, feeds: Feeds) -> Workload:
+    manifest = session.manifest
+    if missing := [e.name for e in manifest.inputs if e.role == "grow" and e.name not in feeds]:
+        raise Error(f"Missing input {missing[0]!r}. Give a whole sequence of every growing input.")
+    total = sequence_length(manifest, feeds)
+    if total < _SHORTEST_SEQUENCE:
+        raise Error(
+            f"The sequence has {total} rows, and judging on its end needs {_SHORTEST_SEQUENCE}. "
+            "Give one as long as those to come."
+        )
+    judged = total - min(_JUDGED_ROWS, total // 4)
+    seen = judged - min(_SEEN_ROWS, total // 8)
+    exact = session.prime(anchors)
+    session.step(exact, step_feeds(manifest, feeds, 0, seen), last=True)
+    return Workload(
+        session,
+        exact,
+        step_feeds(manifest, feeds, seen, judged),
+        step_feeds(manifest, feeds, judged, total),
+        step_feeds(manifest, feeds, seen, seen + 1),
+        f"the last {total - judged} rows, after compressing the first {seen:,}",
+    )
+
+
+def _rows(manifest: Manifest, queries: Feeds) -> dict[int, int]:
+    """The rows in each group. Inputs that share rows are checked to have as many."""
+    takes = Inputs(manifest, "query")
+    takes.bind(takes.accept(queries)[0], {})
+    given = [entry for entry in manifest.inputs if entry.name in queries]
+    return {e.group: queries[e.name].shape[e.axis] for e in given if e.group is not None}
+
+
+def _taken(manifest: Manifest, queries: Feeds, rows: dict[int, np.ndarray]) -> Feeds:
+    return queries | {
+        entry.name: queries[entry.name].take(rows[entry.group], entry.axis)
+        for entry in manifest.inputs
+        if entry.name in queries and entry.group is not None
+    }
