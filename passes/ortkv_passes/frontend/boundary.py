@@ -16,6 +16,7 @@ from .read import read
 from .source import Source
 
 _MAX_CANDIDATES = 6
+_MAX_GUESSED_ROWS = 1 << 16  # Each is probed at its size. Larger ones tend to mean "no limit".
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
@@ -35,7 +36,8 @@ def boundaries(
     fixed = isinstance((split.declared or ())[split.axis or 0], int)
     found: list[Boundary] = [] if fixed else [None]
     numbers = [anchors] if anchors is not None else []
-    numbers += [n for node in Topology(program.original).nodes for n in _offsets(node, total)]
+    offsets = [n for node in Topology(program.original).nodes for n in _offsets(node, total)]
+    numbers += [n for n in offsets if fixed or n <= _MAX_GUESSED_ROWS]
     for spec in program.inputs:
         for axis, dim in enumerate(spec.anchors.known_shape or () if spec.anchors else ()):
             if isinstance(dim, int):
