@@ -1,0 +1,40 @@
+"""The gate of tools/protocol.py, and a short run of the tool."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+TOOLS = Path(__file__).parents[2] / "tools"
+
+
+@pytest.mark.parametrize(
+    ("gains", "control", "seconds", "verdict"),
+    [
+        ([1.0, 1.2, 0.8], 0.005, 1, "pass"),
+        ([1.0, 3.0, -1.0], 0.005, 1, "no gain"),
+        ([0.0, 0.0, 0.0], 0.0, 1, "no gain"),
+        ([-1.0, -1.2, -0.8], 0.005, 1, "worse"),
+        ([1.0, 1.2, 0.8], 0.02, 1, "control"),
+        ([1.0, 1.2, 0.8], 0.005, 3, "slow"),
+    ],
+)
+def test_the_gate(gains, control, seconds, verdict):
+    gate = runpy.run_path(TOOLS / "protocol_report.py")["gate"]
+    assert gate(np.array(gains), control, seconds, saved=2) == verdict
+
+
+@pytest.mark.slow
+def test_the_protocol_runs_on_fields_and_resumes(tmp_path):
+    command = [sys.executable, TOOLS / "protocol.py", tmp_path, "--only=fields", "--samples=2"]
+    first, second = (
+        subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)
+    )
+    assert "fields-costs" in first.stderr and "fields-" not in second.stderr
+    assert second.stdout == first.stdout
+    rows = [line.split("|")[1:] for line in first.stdout.splitlines() if "±" in line]
+    errors = {row[0].strip(): float(row[5].split()[0]) for row in rows if row}
+    assert errors["farthest merged"] < errors["fewer anchors"] < errors["knorm"]
