@@ -1,6 +1,7 @@
 """`ortkv tune`"""
 
 import math
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,7 +88,9 @@ def tune(
     # Part by part, so that the anchors' exact rows do not dilute an output's error.
     session = ortkv.Session(by_part(loaded), device, threads, custom_ops=custom_ops)
     with terminal.working("Priming"):
+        start = time.perf_counter()
         workload = divide(session, feeds, anchors, chunk)
+        priming = time.perf_counter() - start
         search = Search(workload, lambda s: terminal.note(f"Trying {lossy.as_options(s)}"))
     trials = sorted(search.run(keeps, policies), key=lambda trial: (-trial.nbytes, trial.error))
     if not trials:
@@ -102,6 +105,7 @@ def tune(
                 "lossy": True,
                 "judged_on": workload.description,
                 "exact": {"bytes": exact_bytes, "seconds": search.exact_seconds},
+                "prime_seconds": priming,
                 "trials": [_as_json(trial) for trial in trials],
                 "recommended": best and _as_json(best),
             }
@@ -109,9 +113,10 @@ def tune(
     else:
         call = "step" if loaded.manifest.mode == "grow" else "chunk"
         terminal.say(
-            f"The exact cache holds {terminal.size(exact_bytes)}, and a {call} takes "
-            f"{terminal.duration(search.exact_seconds)}. Every setting below is lossy.\n"
-            f"Errors are the worst output's on {workload.description}, which no policy saw."
+            f"The exact cache holds {terminal.size(exact_bytes)}. Loading and priming took "
+            f"{terminal.duration(priming)}, and a {call} {terminal.duration(search.exact_seconds)}."
+            "\nEvery setting below is lossy. Its error is the worst output's, on queries that no "
+            f"policy saw: {workload.description}."
         )
         _say_trials(trials, best, call)
         _say_recommendation(trials, best, max_error, call, loaded)
@@ -139,7 +144,7 @@ def _plot_file(chosen: Path | None, bundle: Path, as_json: bool) -> Path | None:
     elif path.resolve().is_relative_to(bundle.resolve()):
         problem = "it is inside the bundle, which owns its folder"
     elif find_spec("matplotlib") is None:
-        problem = "that needs matplotlib, from `pip install 'ortkv[plot]'`"
+        problem = 'that needs matplotlib, from `pip install ".[plot]"` in a clone of ortkv'
     if problem and chosen:
         raise ortkv.Error(f"Cannot draw {path}: {problem}.")
     if problem:

@@ -26,10 +26,14 @@ def merge(
 
     def means(x: Value, labels: Value, total: Value) -> Value:
         share = weights / op.Max(op.GatherElements(total, labels, axis=2), 1 / FAR)
-        zeros = op.Expand(0.0, op.shape(op.Shape(kept), op.length(x, 3)))
-        spread = op.Expand(op.Unsqueeze(labels, [3]), op.Shape(x))
-        parts = x * op.Unsqueeze(share, [3])
-        return op.ScatterElements(zeros, spread, parts, axis=2, reduction="add")
+        # ScatterElements is twice as fast on one axis as on four.
+        leading, width = op.Shape(x, end=2), op.length(x, 3)
+        head = op.Reshape(op.count_to(op.ReduceProd(leading)), op.shape(leading, 1))
+        places = op.Unsqueeze((head * count + labels) * width, [3]) + op.count_to(width)
+        shape = op.shape(leading, count, width)
+        parts = (op.Reshape(t, [-1]) for t in (places, x * op.Unsqueeze(share, [3])))
+        sums = op.ScatterElements(op.Expand(0.0, op.ReduceProd(shape)), *parts, reduction="add")
+        return op.Reshape(sums, shape)
 
     def reassign(_: Value, labels: Value) -> list[Value]:
         total = totals(labels)

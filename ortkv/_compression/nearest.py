@@ -6,7 +6,7 @@ from ortkv._compression.builder import FLOAT, INT64, Builder, Value
 from ortkv._compression.tokens import FAR, Tokens
 
 _TILE_SCORES = 1 << 20
-_LANES = 32
+_LANES = 8
 _CELL_DISTANCES = 1 << 23
 _SMALLEST_CELL, _LARGEST_CELL = 128, 1024
 
@@ -33,9 +33,10 @@ def nearest(op: Builder, points: Value, centres: Value, usable: Value, metric: V
         # ArgMax is scalar code and ReduceMax is not, so most of the scores see only the latter.
         lane = op.ArgMax(op.ReduceMax(scores, [3]), axis=4)
         member = op.ArgMax(op.GatherElements(scores, op.Expand(lane, members), axis=4), axis=3)
-        return [op.Squeeze(member * lanes + lane, [3, 4])]
+        return [op.Reshape(member * lanes + lane, [-1])]  # Some runtimes stack only vectors.
 
-    (tiles,) = op.loop(_ceiling(n, tile), body, stacked=[(INT64, 3)])
+    (tiles,) = op.loop(_ceiling(n, tile), body, stacked=[(INT64, 1)])
+    tiles = op.Reshape(tiles, op.shape(-1, leading, tile))
     joined = op.Reshape(op.Transpose(tiles, perm=[1, 2, 0, 3]), op.shape(leading, -1))
     return op.Min(op.Slice(joined, [0], n, [2]), count - 1)
 

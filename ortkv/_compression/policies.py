@@ -11,7 +11,7 @@ from ortkv._compression.nearest import farthest_point_gaps
 from ortkv._compression.tokens import FAR, Tokens
 from ortkv._errors import Error
 
-_GOLDEN_TURN, _TURN = 2654435769, 1 << 32
+_GOLDEN_TURN, _TURN = 2584, 4181  # Small, since some runtimes multiply integers in float32.
 _OBSERVED_IN_A_SET = 256
 
 
@@ -32,7 +32,7 @@ class Uniform(Policy):
     """Tokens spread evenly by the golden ratio, which no regular mesh order aliases with."""
 
     def scores(self, op: Builder, tokens: Tokens) -> Value:
-        return -op.Cast(op.Mod(tokens.rank * _GOLDEN_TURN, _TURN), to=FLOAT)
+        return -op.Cast(op.Mod(op.Mod(tokens.rank, _TURN) * _GOLDEN_TURN, _TURN), to=FLOAT)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from ortkv._atomic import atomic_file
 from ortkv._compression import Compression, TwinKV
@@ -26,17 +26,19 @@ def plot(
     sizes, speeds = figure.subplots(1, 2, sharey=True)
     for trial in trials:
         error = max(trial.error, _SMALLEST_ERROR)
-        for axes, x in ((sizes, trial.nbytes / 1e6), (speeds, trial.speedup)):
+        for axes, x in ((sizes, trial.nbytes), (speeds, trial.speedup)):
             if np.isfinite(error):
                 axes.plot(x, error, **_style(trial.setting))
             if trial is best:
                 axes.plot(x, error, "o", markersize=18, color="black", fillstyle="none")
-    for axes, exact in ((sizes, exact_bytes / 1e6), (speeds, 1)):
+    for axes, exact in ((sizes, exact_bytes), (speeds, 1)):
         axes.axhline(max(max_error, _SMALLEST_ERROR), color="crimson", linestyle="--")
         axes.axvline(exact, color="grey", linestyle=":")
         axes.grid(alpha=0.2)
-    sizes.set(xlabel="cache, MB", ylabel="relative L2 error of the worst output", yscale="log")
+    sizes.set(xlabel="cache", ylabel="relative L2 error of the worst output", yscale="log")
     sizes.set_xlim(left=0)
+    sizes.xaxis.set_major_formatter(EngFormatter("B"))
+    sizes.locator_params(axis="x", nbins=5)
     sizes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: f"{100 * error:g}%"))
     speeds.set(xlabel="speed-up of a call")
     figure.legend(handles=_legend(trials), loc="outside right center", frameon=False)

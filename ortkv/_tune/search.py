@@ -14,7 +14,7 @@ from ortkv._runtime import Cache
 from ortkv._tune.workload import Workload, relative_error
 
 _FIRST_KEEP, _OTHER_KEEPS, _FINALISTS = 0.25, (0.75, 0.5, 0.125), 3
-_FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 100, 0.3
+_ENOUGH_ROUNDS, _SHORTEST_TIMING, _LONGEST_TIMING = 5, 0.3, 3.0
 _TIMING_NOISE = 0.03
 
 
@@ -84,9 +84,10 @@ class Search:
     def _speedup(self, cache: Cache) -> float:
         """The two caches take turns, so that a busy moment costs both alike."""
         rounds: list[tuple[float, float]] = []
-        deadline = time.perf_counter() + _TIMING_SECONDS
-        while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
+        spent = 0.0
+        while spent < (_LONGEST_TIMING if len(rounds) < _ENOUGH_ROUNDS else _SHORTEST_TIMING):
             rounds.append((self._seconds(self._workload.exact), self._seconds(cache)))
+            spent += sum(rounds[-1])
         exact, lossy = map(min, zip(*rounds, strict=True))
         self.exact_seconds = min(self.exact_seconds, exact)
         return exact / lossy

@@ -75,7 +75,7 @@ def _best_twins(unit, kept, positions, valid, window):
     window = op.Cast(op.Min(window, LARGEST_POSITION), to=INT32)
     kept_positions = op.Unsqueeze(_at(positions, kept), [2])
     kept_valid = op.Unsqueeze(_at(valid, kept), [2])
-    tile = op.Min(op.Max(op.Div(TILE_SCORES, op.Size(kept)), [16]), [256])
+    tile = op.Min(op.Max(op.Div(TILE_SCORES, op.ReduceProd(op.Shape(kept))), [16]), [256])
     twin = op.ConstantOfShape(op.Concat(heads, [0], axis=0), value=ZERO)
     best = op.Cast(twin, to=FLOAT)
     for index in range(op.Squeeze((n + tile - 1) / tile)):

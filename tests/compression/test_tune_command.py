@@ -24,7 +24,7 @@ SEQUENCE = {"x": normal(1, 80, 8), "mask": np.ones((1, 80), np.int64)}
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(search, "_SHORTEST_TIMING", 0)
     bundle("field").save("field")
     np.savez("in.npz", **ANCHORS, **POINTS)
 
