@@ -6,38 +6,51 @@ SymPy does the same some hundred times slower, and every tile of every tensor co
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 
-@dataclass(frozen=True, order=True)
-class Atom:
-    """A non-negative unknown: a named length, or `min`, `max`, `div` or `broadcast` of two."""
+class Atom(str):
+    """A non-negative unknown: a named length, or `min`, `max`, `div` or `broadcast` of two.
 
-    text: str
-    kind: str = field(default="length", compare=False)
-    args: tuple[Dim, ...] = field(default=(), compare=False)
+    It is its own text, because strings are compared and hashed fastest.
+    """
+
+    kind: str
+    args: tuple[Dim, ...]
+
+    def __new__(cls, text: str, kind: str = "length", args: tuple[Dim, ...] = ()) -> Atom:
+        atom = super().__new__(cls, text)
+        atom.kind, atom.args = kind, args
+        return atom
+
+    @property
+    def text(self) -> str:
+        return str(self)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
+_polynomials: WeakValueDictionary[Terms, Poly] = WeakValueDictionary()
+_polynomials_lock = threading.RLock()
 
 
 class Poly:
-    """A polynomial that is not constant. Constants are plain `int`."""
+    """A polynomial that is not constant. Constants are plain `int`. Equal ones are one object."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("__weakref__", "terms")
+    terms: Terms
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms = terms
-        self._hash = hash(terms)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Poly) and self._hash == other._hash and self.terms == other.terms
+    def __new__(cls, terms: Terms) -> Poly:
+        with _polynomials_lock:
+            poly = _polynomials.get(terms)
+            if poly is None:
+                poly = _polynomials[terms] = super().__new__(cls)
+                poly.terms = terms
+            return poly
 
     def __add__(self, other: Dim) -> Dim:
         return _add(self, other)
@@ -70,7 +83,7 @@ Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+def terms(dim: Dim) -> Terms:
     """The terms, highest first."""
     if isinstance(dim, Poly):
         return dim.terms
@@ -97,10 +110,12 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     return _from_terms((tuple(sorted(m + n)), c * d) for m, c in terms(a) for n, d in terms(b))
 
 
+@lru_cache(1 << 14)
 def of(atom: Atom) -> Poly:
     return Poly((((atom,), 1),))
 
 
+@lru_cache(1 << 14)
 def as_atom(dim: Dim) -> Atom | None:
     match terms(dim):
         case (((atom,), 1),):
@@ -248,6 +263,8 @@ _COMPOUNDS: dict[str, Callable[[Dim, Dim], Dim]] = {
 def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     if isinstance(dim, int) or not values:
         return dim
+    if (atom := as_atom(dim)) and not atom.args:
+        return values.get(atom, dim)
 
     def value(atom: Atom) -> Dim:
         if atom in values:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 import onnxruntime
@@ -53,15 +53,21 @@ def fold_constants(node: Node, types: Sequence[Type]) -> list[Tensor] | None:
     graph = helper.make_graph([proto], "fold", [], outputs, constants)
     opsets = [helper.make_opsetid("", node.graph.opset)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
-    try:
-        session = onnxruntime.InferenceSession(model, quiet_options(), ["CPUExecutionProvider"])
-        values = session.run(None, {})
-    except Exception:  # no kernel, or an error that belongs to run time: leave the node
+    if (values := _run(model)) is None:
         return None
     wanted = [helper.tensor_dtype_to_np_dtype(kind.dtype) if kind.dtype else None for kind in types]
     if any(v.dtype != w or v.dtype.kind not in "biuf" for v, w in zip(values, wanted, strict=True)):
         return None
     return [views.constant(node.graph, value) for value in values]
+
+
+@lru_cache(256)  # a graph is read several times, and a session takes a millisecond to open
+def _run(model: bytes) -> list[np.ndarray] | None:
+    try:
+        session = onnxruntime.InferenceSession(model, quiet_options(), ["CPUExecutionProvider"])
+        return session.run(None, {})
+    except Exception:  # no kernel, or an error that belongs to run time: leave the node
+        return None
 
 
 def _quotient(lengths: Lengths, a: Dim, b: Dim) -> Dim | None:

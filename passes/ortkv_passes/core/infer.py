@@ -20,6 +20,7 @@ from .attributes import split_op, to_protos
 from .constants import as_list, as_static
 from .dims import Dim
 from .graph import INT32, INT64, Node, Tensor, Type
+from .lengths import END
 
 
 def label_lengths(node: Node) -> dict[Hashable, Dim]:
@@ -175,5 +176,21 @@ def _padded(node: Node) -> dict[int, Dim]:
     return {a % x.rank: x.shape[a] + dims.total(pads[i :: len(axes)]) for i, a in enumerate(axes)}
 
 
+def _strided(node: Node) -> dict[int, Dim]:
+    x, lengths, found = node.operand(0), node.graph.lengths, {}
+    starts, stops, axes, steps = (as_static(node.optional(index)) for index in range(1, 5))
+    if not (starts and stops and axes and steps):
+        return {}
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        length = x.shape[axis]
+        if (start, step) == (-1, -1) and stop <= -END:
+            found[axis % x.rank] = length
+        first, last = (lengths.clamped(end, length) if step > 0 else None for end in (start, stop))
+        if first is not None and last is not None:
+            span = lengths.maximum(last - first, 0)
+            found[axis % x.rank] = lengths.resolve(dims.floor_divide(span + step - 1, step))
+    return found
+
+
 # Symbolic lengths that ONNX's inference has no arithmetic for.
-_COMPUTED = {"Conv": _convolved, "TopK": _top, "Pad": _padded}
+_COMPUTED = {"Conv": _convolved, "TopK": _top, "Pad": _padded, "Slice": _strided}

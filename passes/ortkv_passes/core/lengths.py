@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -21,10 +22,26 @@ STEP_LENGTHS = 4  # lengths that no step changes, but that prime is not told: a 
 RANDOM = 8
 QUERIES = ~(ANCHORS | OLD_ROWS | STEP_LENGTHS)
 
+END = 2**31 - 1  # exporters write this, or more, for "to the end"
+
 
 def query_bits(index: int) -> tuple[int, int]:
     """The bits for the values, and for the lengths, of one query input."""
     return 16 << 2 * index, 32 << 2 * index
+
+
+@lru_cache(1 << 14)
+def _enough_for_nonnegative(
+    dim: Dim, sums: tuple[tuple[Atom, ...], ...]
+) -> tuple[tuple[Atom, ...], ...]:
+    """Those of the sums whose being at least 1 proves it. Empty if they all do not."""
+    for assumed in [*((atoms,) for atoms in sums), sums]:
+        cases: list[Dim] = [dim]
+        for atoms in assumed:
+            cases = [dims.substitute(c, {a: dims.of(a) + 1}) for c in cases for a in atoms]
+        if all(map(dims.nonnegative, cases)):
+            return assumed
+    return ()
 
 
 class Lengths:
@@ -83,15 +100,10 @@ class Lengths:
         if any(dims.nonnegative(dim - slack) for slack in self._slack):
             return True
         present = set(dims.leaves(dim))
-        sums = [atoms for atoms in self.presumed_nonempty if present.intersection(atoms)]
-        for assumed in [[atoms] for atoms in sums] + [sums]:
-            cases: list[Dim] = [dim]
-            for atoms in assumed:
-                cases = [dims.substitute(c, {a: dims.of(a) + 1}) for c in cases for a in atoms]
-            if all(map(dims.nonnegative, cases)):
-                self.used_nonempty.update(dict.fromkeys(assumed))
-                return True
-        return False
+        sums = tuple(atoms for atoms in self.presumed_nonempty if present.intersection(atoms))
+        needed = _enough_for_nonnegative(dim, sums)
+        self.used_nonempty.update(dict.fromkeys(needed))
+        return bool(needed)
 
     def ordered(self, a: Dim, b: Dim) -> bool:
         return self.nonnegative(b - a)
@@ -105,6 +117,14 @@ class Lengths:
         if self.ordered(b, a):
             return a
         return b if self.ordered(a, b) else self.resolve(dims.maximum(a, b))
+
+    def clamped(self, index: Dim, length: Dim) -> Dim | None:
+        """Where a forward Slice's start or stop lies, if its sign is known."""
+        if isinstance(index, int) and abs(index) >= END:
+            return length if index > 0 else 0
+        if self.nonnegative(index):
+            return self.minimum(index, length)
+        return self.maximum(length + index, 0) if self.nonnegative(-index - 1) else None
 
     def equate(self, a: Dim, b: Dim) -> Dim:
         """Lengths that the original graph fails without being equal. Returns the steadier."""
@@ -130,11 +150,11 @@ class Lengths:
             for above, below in product(dims.leaves(a), dims.leaves(b)):
                 same = {below: dims.of(above)}
                 exact = dims.divide(dims.substitute(a, same), dims.substitute(b, same))
-                if exact is not None and self.labels.get(above, 0) == self.labels.get(below, 1):
-                    if self.may_tie(*(pair := (dims.of(above), dims.of(below)))) and self._tie(
-                        *pair
-                    ):
-                        return exact
+                if exact is None or self.labels.get(above, 0) != self.labels.get(below, 1):
+                    continue
+                pair = dims.of(above), dims.of(below)
+                if self.may_tie(*pair) and self._tie(*pair):
+                    return exact
         return self.resolve(dims.floor_divide(a, b))
 
     def _steadier(self, a: Dim, b: Dim) -> Dim:

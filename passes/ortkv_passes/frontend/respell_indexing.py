@@ -8,20 +8,9 @@ from ..core import dims, views
 from ..core.constants import as_list, as_static
 from ..core.dims import Dim
 from ..core.graph import Node, Tensor
-from ..core.lengths import Lengths
 from ..core.marks import Mark, window
 from ..limits import MAX_LENGTH_TEXT
 from .respell import Result, spelling
-
-_END = 2**31 - 1  # exporters write this, or more, for "to the end"
-
-
-def _clamped(lengths: Lengths, index: Dim, length: Dim) -> Dim | None:
-    if isinstance(index, int) and abs(index) >= _END:
-        return length if index > 0 else 0
-    if lengths.nonnegative(index):
-        return lengths.minimum(index, length)
-    return lengths.maximum(length + index, 0) if lengths.nonnegative(-index - 1) else None
 
 
 @spelling("Slice")
@@ -35,7 +24,7 @@ def slice_(node: Node) -> Result:
     if axes is None or steps is None or any(step != 1 for step in steps):
         return None
     for axis, *ends in zip(axes, starts, stops, strict=True):
-        start, stop = (_clamped(lengths, end, x.shape[axis]) for end in ends)
+        start, stop = (lengths.clamped(end, x.shape[axis]) for end in ends)
         if start is None or stop is None or len(repr((start, stop))) > MAX_LENGTH_TEXT:
             return None
         x = views.slice_(x, window(axis % x.rank, start, lengths.maximum(start, stop)))
