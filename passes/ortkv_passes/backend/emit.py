@@ -14,6 +14,7 @@ from ..core.topology import Topology
 from ..core.weights import Weight
 from ..frontend.protos import defined_names, subgraphs
 from ..frontend.source import Source
+from ..steps.quirks import work_around_quirks
 from ..steps.schedule import schedule
 from .functions import definition
 from .names import Names
@@ -45,6 +46,7 @@ class Emission:
         input_name: Callable[[Tensor], str],
         portable: bool,
     ) -> None:
+        outputs = dict(zip(outputs, work_around_quirks([*outputs.values()]), strict=True))
         self.read: dict[Tensor, str] = {}
         self._outputs, self._names, self._input_name = outputs, names, input_name
         self._portable = portable

@@ -10,17 +10,28 @@ from ..core.graph import Node, Tensor
 from ..core.infer import label_lengths
 from ..core.weights import byte_count
 
-_CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
-_MATMULS = {
-    *("MatMul", "MatMulInteger", "QLinearMatMul", "com.microsoft::MatMulNBits"),
-    "com.microsoft::MatMulIntegerToFloat",
+
+def _contrib(names: str) -> list[str]:
+    return [f"com.microsoft::{name}" for name in names.split()]
+
+
+# With the position of the weight.
+_CONVOLUTIONS = {
+    **dict.fromkeys(["Conv", "ConvTranspose", "ConvInteger", *_contrib("FusedConv")], 1),
+    "QLinearConv": 3,
 }
-_BY_LABELS = {"Gemm", "Einsum", "com.microsoft::FusedMatMul"}
-_ATTENTIONS = {"attention", "Attention", "com.microsoft::MultiHeadAttention"}
+_MATMULS = {
+    *("MatMul", "MatMulInteger", "QLinearMatMul"),
+    *_contrib("MatMulNBits MatMulBnb4 MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul"),
+}
+_BY_LABELS = {"Gemm", "Einsum", *_contrib("FusedMatMul TransposeMatMul FusedGemm")}
+_QUANTIZED_GEMM = "com.microsoft::QGemm"
+_ATTENTIONS = {"attention", "Attention", *_contrib("MultiHeadAttention GroupQueryAttention")}
+_PRODUCTS = {*_CONVOLUTIONS, *_MATMULS, *_BY_LABELS, _QUANTIZED_GEMM, *_ATTENTIONS}
 
 
 def is_product(node: Node) -> bool:
-    return any(node.op in kind for kind in (_CONVOLUTIONS, _MATMULS, _BY_LABELS, _ATTENTIONS))
+    return node.op in _PRODUCTS
 
 
 def _flops(node: Node) -> Dim:
@@ -34,6 +45,8 @@ def _flops(node: Node) -> Dim:
     entries = dims.product(node.outputs[0].shape)
     if node.op in _MATMULS:
         return 2 * entries * node.operand(0).shape[-1]
+    if node.op == _QUANTIZED_GEMM:
+        return 2 * entries * node.operand(0).shape[0 if node.attrs.get("transA") else 1]
     if node.op in _CONVOLUTIONS:
         per_entry = dims.product(node.operand(_CONVOLUTIONS[node.op]).shape[1:])
         return 2 * per_entry * (dims.product(node.operand(0).shape) if "Tr" in node.op else entries)

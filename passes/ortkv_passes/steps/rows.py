@@ -18,6 +18,7 @@ from ..core.lengths import QUERIES, RANDOM
 from ..core.marks import Mark
 from ..core.topology import Topology
 from ..program import Input
+from ..rules import RULES
 
 
 class Rows(NamedTuple):
@@ -100,6 +101,8 @@ def _follow(proof: Proof, node: Node) -> None:
     if node.op == "concat" and all(rows.mark.axis == node.attrs["axis"] for _, rows in carried):
         proof.stacked[node.outputs[0]] = owners[0]
         return
+    if node.op in RULES and any(tensor.known_shape is None for tensor in node.operands):
+        raise Mixed(f"{node.origin} reads a value of unknown rank, so it may mix rows", owners)
     moved = [forward(node, index, rows.mark) for index, rows in carried]
     if moved[0] is None or any(marks != moved[0] for marks in moved):
         what = (

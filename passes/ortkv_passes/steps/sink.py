@@ -45,7 +45,9 @@ class Sinker:
 
     def sunk(self, x: Tensor, given: Sequence[Tensor | None], depth: int = 0) -> Tensor:
         """x, just built on operands that are already sunk."""
-        if x in given or not x.node.inputs or not x.varies & ~ANCHORS:
+        # In a fixed-length export, the anchors' scores keep constant columns for the queries.
+        masked = x.op == "Softmax" and self._anchor_tiles
+        if x in given or not x.node.inputs or not (masked or x.varies & ~ANCHORS):
             return x
         if x.op in ("repeat", "reshape") and depth < 8:  # these may wrap the operator itself
             source = self.sunk(x.source, given, depth + 1)
@@ -118,6 +120,8 @@ class Sinker:
         if node.op == "MatMul" and node.operand(0).on_queries and not node.operand(0).joined:
             return None  # query rows that read keys or values, as in attention
         if any(map(has_anchor_tile, node.operands)):
+            if any(tensor.known_shape is None for tensor in node.operands):
+                return "an operand has an unknown rank, so it is taken to mix rows"
             if node.axes is None and not node.op.islower():
                 return "nothing is known of this operator's rows, so it is taken to mix them"
             return "it mixes anchor rows with query rows"
