@@ -31,7 +31,7 @@ def has_kernel(source: Source, domain: str, name: str) -> bool:
     try:
         source.open(model.SerializeToString(), to_run=False)
     except Exception as error:
-        return f"({name}" in str(error) and not any(t in str(error) for t in _UNKNOWN_OPERATOR)
+        return name in str(error) and not any(t in str(error) for t in _UNKNOWN_OPERATOR)
     return True
 
 

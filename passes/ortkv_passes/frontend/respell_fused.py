@@ -11,6 +11,7 @@ from ..core.build import attention, build, cast, op
 from ..core.constants import iota, scalar
 from ..core.graph import BOOL, DOUBLE, FLOAT, Node, Tensor
 from ..core.marks import window
+from ..rules.linear import has_window
 from .respell import Result, spelling
 
 
@@ -55,7 +56,8 @@ def _fused(
 def standard_attention(node: Node) -> Result:
     attrs = node.attrs
     known = {"q_num_heads", "kv_num_heads", "is_causal", "scale", "softmax_precision"}
-    special = any(value for name, value in attrs.items() if name not in known and value != -1)
+    others = (value for name, value in attrs.items() if name not in known and value != -1)
+    special = any(others) or has_window(node)
     if special or node.output_count > 1 or any(node.inputs[4:]) or node.operand(0).dtype == DOUBLE:
         return None
     heads = attrs.get("q_num_heads", 0), attrs.get("kv_num_heads", 0)

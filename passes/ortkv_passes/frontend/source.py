@@ -22,6 +22,7 @@ from .protos import all_nodes, live_nodes, op_name, subgraphs
 
 # From here on Reshape can make an empty tensor, and Softmax has its present meaning.
 LOWEST_OPSET = 14
+_SET_ASIDE = "ortkv.set_aside"
 
 
 @dataclass
@@ -200,10 +201,9 @@ def _inline(model: ModelProto) -> ModelProto:
 
 def _raise_opset(model: ModelProto) -> ModelProto:
     """ONNX's converter needs sorted nodes, and forgets that Hardmax changed with Softmax."""
-    coupled = model.opset_import[0].version < 13
-    nodes = []
+    version, nodes = model.opset_import[0].version, []
     for node in live_nodes(model.graph):
-        if coupled and op_name(node) in ("Softmax", "LogSoftmax", "Hardmax"):
+        if version < 13 and op_name(node) in ("Softmax", "LogSoftmax", "Hardmax"):
             nodes += _on_flattened(node)
         else:
             nodes.append(node)
@@ -212,7 +212,17 @@ def _raise_opset(model: ModelProto) -> ModelProto:
     for output in model.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
-    return onnx.version_converter.convert_version(model, LOWEST_OPSET)
+    # It also stops at the operators that ONNX Runtime adds to the default domain.
+    for node in all_nodes(model.graph.node):
+        if not node.domain and not onnx.defs.has(node.op_type, version):
+            node.domain = _SET_ASIDE
+    model.opset_import.append(helper.make_opsetid(_SET_ASIDE, 1))
+    model = onnx.version_converter.convert_version(model, LOWEST_OPSET)
+    for node in all_nodes(model.graph.node):
+        if node.domain == _SET_ASIDE:
+            node.domain = ""
+    del model.opset_import[-1]
+    return model
 
 
 def _on_flattened(node: NodeProto) -> list[NodeProto]:

@@ -21,12 +21,6 @@ def elementwise(node: Node) -> Axes:
     return Axes(aligned(node, labels), [labels], broadcasts=True, mutual=True)
 
 
-@rule("SwiGLU")
-def of_equal_shapes(node: Node) -> Axes:
-    labels = range(node.operand(0).rank)
-    return Axes([labels, labels], [labels])
-
-
 @rule("com.microsoft::QLinearAdd com.microsoft::QLinearMul com.microsoft::QLinearWhere")
 def quantized_elementwise(node: Node) -> Axes:
     data = (0, 1, 4) if node.op.endswith("Where") else (0, 3)

@@ -130,13 +130,18 @@ def attention(node: Node) -> Axes:
     return Axes(inputs, [["batch", head, "row", None]], broadcasts=True)
 
 
+def has_window(node: Node) -> bool:
+    """A size of 0 is a window too: it leaves a row nothing on that side."""
+    return any(node.attrs.get(f"{side}_window_size", -1) != -1 for side in ("left", "right"))
+
+
 @rule("Attention")
 def standard_attention(node: Node) -> Axes | None:
     """What could not be respelled as our attention: soft caps, for one."""
     queries, mask = node.operand(0), node.optional(3)
     if node.output_count > 1 or any(node.inputs[4:]):
         return None
-    row = None if node.attrs.get("is_causal") or mask else "row"
+    row = None if node.attrs.get("is_causal") or mask or has_window(node) else "row"
     labels = ["batch", None, row, None] if queries.rank == 4 else ["batch", row, None]
     others = ["batch", *[None] * (queries.rank - 1)]
     masks = aligned(node, ["batch", None, None, None], 3)
