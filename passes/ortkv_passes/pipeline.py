@@ -24,6 +24,7 @@ from .steps.chunking import prove_chunking
 from .steps.cost import is_product
 from .steps.cut import Cut, route_anchor_lengths
 from .steps.grow import close_loop
+from .steps.mask_forms import simplify_masks
 from .steps.nonempty import guard_nonempty
 from .steps.prune import prune
 from .steps.separate import separate
@@ -82,6 +83,7 @@ def separated(
             program = read(source, inputs, sample, boundary, anchors, hiding)
             if not hiding and any(spec.columns is not None for spec in program.inputs):
                 readings += [(None, 1), (None, 2)]
+            simplify_masks(program)
             recognise_attention(program)
             separate(program)
             programs.append(program)

@@ -146,6 +146,11 @@ def _evaluate(node: Node, arrays: list[np.ndarray], dtype: int) -> np.ndarray | 
         axis, indices = node.attrs.get("axis", 0), arrays[1].astype(np.int64)
         inside = (-first.shape[axis] <= indices) & (indices < first.shape[axis])
         return np.array(np.take(first, indices, axis), object) if inside.all() else None
+    if node.op == "OneHot" and dims.static([*first.flat, *arrays[1].flat]) is not None:
+        depth, (off, on) = arrays[1].item(), arrays[2]
+        hot = [[on if n in (i, i + depth) else off for n in range(depth)] for i in first.flat]
+        result = np.array(hot, object).reshape(*first.shape, depth)
+        return np.moveaxis(result, -1, node.attrs.get("axis", -1))
     if node.op == "Slice" and len(arrays) == 5 and dims.static(np.concatenate(arrays[1:])):
         for start, stop, axis, step in zip(*arrays[1:], strict=True):
             first = first[(slice(None),) * (axis % first.ndim) + (slice(start, stop, step),)]

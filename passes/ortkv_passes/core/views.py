@@ -218,8 +218,10 @@ def concat(parts: Sequence[Tensor], axis: int, outer: Dim = 1) -> Tensor:
 
 
 def joins_sides(parts: Sequence[Tensor]) -> bool:
-    """Padding is on no side: there is nothing to save by keeping it apart."""
+    """Padding is on no side, unless it stands in for the queries beside rows of anchors."""
     sides = {side(part) for part in parts if part.fill is None}
+    if any(part.varies and not part.on_queries for part in parts if part.fill is None):
+        sides |= {side(part) for part in parts if part.on_queries}
     return len(sides) > 1 or any(part.joined for part in parts)
 
 

@@ -230,7 +230,7 @@ def pad(node: Node) -> Result:
     axes = as_static(node.optional(3)) if node.optional(3) else range(x.rank)
     if pads is None or axes is None or node.attrs.get("mode", b"constant") != b"constant":
         return None
-    if not all(node.graph.lengths.nonnegative(count) for count in pads):
+    if not all(isinstance(n, int) or node.graph.lengths.nonnegative(n) for n in pads):
         return None
     given = node.optional(2)
     if given is not None and dims.product(given.shape) != 1:
@@ -238,6 +238,11 @@ def pad(node: Node) -> Result:
     value = views.reshape(given, ()) if given else scalar(node.graph, 0, x.dtype)
     for index, axis in enumerate(axis % x.rank for axis in axes):
         counts = pads[index :: len(axes)]
+        cropped = [-n if isinstance(n, int) and n < 0 else 0 for n in counts]
+        if not node.graph.lengths.ordered(sum(cropped), x.shape[axis]):
+            return None
+        x = views.slice_(x, window(axis, cropped[0], x.shape[axis] - cropped[1]))
+        counts = [n + crop for n, crop in zip(counts, cropped, strict=True)]
         before, after = (views.broadcast(value, with_length(x.shape, axis, n)) for n in counts)
         x = views.concat([before, x, after], axis) if counts != [0, 0] else x
     return x

@@ -8,6 +8,7 @@ from ..core import dims, views
 from ..core.constants import as_list, as_static
 from ..core.dims import Dim
 from ..core.graph import Node, Tensor
+from ..core.lengths import OLD_ROWS
 from ..core.marks import Mark, window
 from ..limits import MAX_LENGTH_TEXT
 from .respell import Result, spelling
@@ -24,11 +25,21 @@ def slice_(node: Node) -> Result:
     if axes is None or steps is None or any(step != 1 for step in steps):
         return None
     for axis, *ends in zip(axes, starts, stops, strict=True):
+        _presume_within_table(node, ends[0])
         start, stop = (lengths.clamped(end, x.shape[axis]) for end in ends)
         if start is None or stop is None or len(repr((start, stop))) > MAX_LENGTH_TEXT:
             return None
         x = views.slice_(x, window(axis % x.rank, start, lengths.maximum(start, stop)))
     return x
+
+
+def _presume_within_table(node: Node, start: Dim) -> None:
+    """In `table[size - rows:]`, take it that a growing axis stays within the size. It is guarded."""
+    lengths = node.graph.lengths
+    size = dims.substitute(start, dict.fromkeys(dims.leaves(start), 0))
+    counts_back = isinstance(size, int) and size > 0 and dims.nonnegative(size - start)
+    if counts_back and lengths.varies(start) & OLD_ROWS and not lengths.nonnegative(start):
+        lengths.equate(dims.maximum(start, 0), start)
 
 
 def _first_of_range(indices: Tensor) -> Dim | None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from itertools import dropwhile
+
 from ..core import views
 from ..core.build import op
-from ..core.graph import DOUBLE, FLOAT, Node
+from ..core.graph import DOUBLE, FLOAT, Node, Tensor
 from ..rules import axes_of
 from .respell import Result, spelling
 
@@ -20,16 +23,24 @@ def einsum(node: Node) -> Result:
     rows = [label for label in result if label not in right]
     columns = [label for label in result if label not in left]
     summed = [label for label in left if label not in result]
-    if None in left + right or not len(rows) == len(columns) == len(summed) == 1:
+    if None in left + right or len(summed) != 1 or not rows or not columns:
         return None
-    orders = batch + rows + summed, batch + summed + columns
-    if set(left) != set(orders[0]) or set(right) != set(orders[1]):
+    if set(left) != {*batch, *rows, *summed} or set(right) != {*batch, *summed, *columns}:
         return None
-    a = views.transpose(node.operand(0), [left.index(label) for label in orders[0]])
-    b = views.transpose(node.operand(1), [right.index(label) for label in orders[1]])
+    batch += rows[:-1] + columns[:-1]  # the other operand broadcasts along these
+    a = _arranged(node.operand(0), left, [*batch, rows[-1], *summed])
+    b = _arranged(node.operand(1), right, [*batch, *summed, columns[-1]])
     if a.dtype not in (FLOAT, DOUBLE) or (a.shape[-1] == 1) != (b.shape[-2] == 1):
         return None
-    return views.transpose(op("MatMul", a, b), [(batch + rows + columns).index(x) for x in result])
+    order = [*batch, rows[-1], columns[-1]]
+    return views.transpose(op("MatMul", a, b), [order.index(label) for label in result])
+
+
+def _arranged(x: Tensor, labels: list[Hashable], order: list[Hashable]) -> Tensor:
+    """x with its axes in that order, and an axis of length 1 for each inner label that it lacks."""
+    order = list(dropwhile(lambda label: label not in labels, order))
+    moved = views.transpose(x, [labels.index(label) for label in order if label in labels])
+    return views.reshape(moved, [x.shape[labels.index(n)] if n in labels else 1 for n in order])
 
 
 @spelling("Gemm")

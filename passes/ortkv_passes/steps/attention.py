@@ -17,6 +17,7 @@ from ..core.graph import FLOAT, HALVES, Node, Tensor
 from ..core.rewrite import Rewrite
 from ..program import Program
 from .masks import HIDDEN, LOWEST, as_bias
+from .softmax import plain_softmax
 
 _SINGLE = (FLOAT, *HALVES)
 _MAX_STEPS = 12  # between the softmax and either product
@@ -25,6 +26,7 @@ _MAX_STEPS = 12  # between the softmax and either product
 def recognise_attention(program: Program) -> None:
     def visit(node: Node, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         found = _attention(outputs[0]) if outputs[0].op == node.op == "MatMul" else None
+        found = found or plain_softmax(outputs[0])
         return [found] if found else outputs
 
     program.replace_roots(Rewrite().run(program.roots, visit))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+
 from ..core import views
 from ..core.build import cast, op
 from ..core.constants import scalar
-from ..core.graph import BOOL, FLOAT, Tensor
+from ..core.graph import BOOL, FLOAT, FLOATS, Tensor
+from .cost import is_product
 
 LOWEST = -1e30  # -inf or a type's minimum: no finite score outweighs it
 HIDDEN = -5e3  # masks of -1e4 with a bias added; assumed to outweigh every score
 _HALF_MINIMUM = -65504.0
+_MAX_DEPTH = 6
 
 
 def as_bias(x: Tensor) -> tuple[Tensor, Tensor, float] | None:
@@ -40,21 +44,35 @@ def _has_lowest_term(x: Tensor, depth: int = 0) -> bool:
     if x.fill is not None:
         return float(x.fill) <= LOWEST
     sums = ("Add", "repeat", "reshape", "transpose")
-    return (
-        depth < 6 and x.op in sums and any(_has_lowest_term(t, depth + 1) for t in x.node.operands)
-    )
+    terms = x.node.operands if x.op in sums and depth < _MAX_DEPTH else []
+    return any(_has_lowest_term(term, depth + 1) for term in terms)
 
 
-def mask_in(scores: Tensor) -> Tensor | None:
-    """The mask that was added to a block of scores, or that chose between them and a constant."""
-    if scores.fill is not None:
-        return scores
-    if scores.op == "Where" and (masked := as_bias(scores)):
-        return masked[1]
-    if scores.op == "Cast":
-        return mask_in(scores.source) if scores.source.op != "Cast" else None
-    if scores.op != "Add":
+def mask_in(scores: Tensor, depth: int = 0) -> Tensor | None:
+    """All that was added to a block of scores, or that chose between them and a constant."""
+    if not _holds_scores(scores):
+        return cast(scores, FLOAT)
+    if depth == _MAX_DEPTH:
         return None
-    return min(
-        reversed(scores.node.operands), key=lambda term: (term.fill is None, term.op != "Where")
-    )
+    operands, terms = scores.node.operands, []
+    if scores.op == "Where" and (masked := as_bias(scores)):
+        terms = [masked[1], mask_in(masked[0], depth + 1)]
+    elif scores.op == "Add" or (scores.op == "Cast" and scores.source.dtype in FLOATS):
+        terms = [mask_in(x, depth + 1) for x in operands]
+    elif scores.op == "Max" and len(operands) == 2 and _has_lowest_term(operands[1]):
+        terms = [mask_in(operands[0], depth + 1)]
+    elif scores.op == "Sub" and not _holds_scores(operands[1]):
+        terms = [mask_in(operands[0], depth + 1), op("Neg", cast(operands[1], FLOAT))]
+    found = [term for term in terms if term is not None]
+    return functools.reduce(lambda a, b: op("Add", a, b), found) if found else None
+
+
+def _holds_scores(x: Tensor) -> bool:
+    """Whether a product lies a few operators behind x. A guard must not compute one."""
+    level = {x}
+    for _ in range(2 * _MAX_DEPTH):
+        level = {t for t in level if t.fill is None and t.varies and t.dtype in FLOATS}
+        if any(is_product(t.node) for t in level):
+            return True
+        level = {operand for t in level for operand in t.node.operands}
+    return False

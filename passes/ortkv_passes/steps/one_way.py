@@ -15,7 +15,7 @@ from ..core.lengths import OLD_ROWS, RANDOM
 from ..core.marks import Mark, window, with_length
 from .masks import mask_in
 from .take import scans_forwards
-from .tiles import cut_along, cuts
+from .tiles import cut_along, cuts, holds_anchors
 
 if TYPE_CHECKING:
     from .sink import Sinker
@@ -50,31 +50,76 @@ def _masked_attention(sinker: Sinker, node: Node) -> Tensor | None:
 def _masked_softmax(sinker: Sinker, node: Node) -> Tensor | None:
     """Attention that was not recognised: a hidden block of scores becomes zeros."""
     x = node.operand(0)
-    if not x.joined or (cut := cut_along(x, node.attrs.get("axis", -1) % x.rank)) is None:
+    if x.op != "concat":
+        return None
+    axis, (*scores, last) = node.attrs.get("axis", -1) % x.rank, x.node.operands
+    cut = cut_along(x, axis)
+    if cut is None and last.fill is not None and all(map(holds_anchors, scores)):
+        cut = views.concat_mark(x)  # the mask's own value, where it was proven to hide
+    if cut is None or cut[:2] != (axis, 1):
         return None
     parts = [views.slice_(x, columns) for columns in cut.windows()]
-    rows, count = min(map(views.side, parts)), len(parts)
-    while count > 1 and (mask := mask_in(parts[count - 1])):
-        if not sinker.assumptions.hidden(mask, _guess(sinker, rows, views.side(parts[count - 1]))):
-            break
-        count -= 1
-    if count == len(parts):
+    rows, kept = min(map(views.side, parts)), list(range(len(parts)))
+    for index in kept[::-1]:
+        guess = _guess(sinker, rows, views.side(parts[index]))
+        mask = mask_in(parts[index]) if len(kept) > 1 else None
+        if mask is not None and sinker.assumptions.hidden(mask, guess):
+            kept.remove(index)
+    if len(kept) == len(parts):
         return None
-    visible = views.concat(parts[:count], cut.axis)
-    zeros = [views.full(node.graph, 0, x.dtype, part.shape) for part in parts[count:]]
-    return views.concat([sinker.sunk(remake(node, [visible])[0], [visible]), *zeros], cut.axis)
+    visible = views.concat([parts[index] for index in kept], axis)
+    weights, start = sinker.sunk(remake(node, [visible])[0], [visible]), dims.total([])
+    tiles = [views.full(node.graph, 0, x.dtype, part.shape) for part in parts]
+    for index in kept:
+        tiles[index] = views.slice_(weights, window(axis, start, start + parts[index].shape[axis]))
+        start = start + parts[index].shape[axis]
+    return views.concat(tiles, axis)
+
+
+def _times_zero(sinker: Sinker, node: Node) -> Tensor | None:
+    """A mask may also be a factor. Finite values times a block of zeros need not be computed."""
+    result = node.outputs[0]
+    if not result.on_queries or result.known_shape is None:
+        return None
+    masked = any(x.fill is not None and x.fill == 0 for x in node.operands)
+    old_rows = set(dims.leaves(dims.product(result.shape))) & set(
+        dims.leaves(sinker.program.rows[0])
+    )
+    return views.full(node.graph, 0, result.dtype, result.shape) if masked and old_rows else None
 
 
 def _product_without_zeros(sinker: Sinker, node: Node) -> Tensor | None:
     """And the values that those zeros would multiply are not read."""
     a, b = node.operands
+    if a.op == "Softmax":
+        return _product_with_masked_scores(sinker, a, b)
     if a.op != "concat" or node.axes is None or views.concat_mark(a)[:2] != (a.rank - 1, 1):
         return None
-    last, summed = a.node.operands[-1], max(b.rank - 2, 0)
-    if last.fill != 0 or a.shape[-1] != b.shape[summed]:
+    spans, summed = views.concat_mark(a).windows(), max(b.rank - 2, 0)
+    kept = [(x, w) for x, w in zip(a.node.operands, spans, strict=True) if x.fill != 0]
+    if len(kept) in (0, len(spans)) or a.shape[-1] != b.shape[summed]:
         return None
-    kept = window(a.rank - 1, 0, a.shape[-1] - last.shape[-1])
-    operands = [views.slice_(a, kept), sinker.take(b, kept.on(summed))]
+    operands = [
+        views.concat([x for x, _ in kept], a.rank - 1),
+        views.concat([sinker.take(b, span.on(summed)) for _, span in kept], summed),
+    ]
+    return sinker.sunk(op("MatMul", *operands), operands)
+
+
+def _product_with_masked_scores(sinker: Sinker, weights: Tensor, values: Tensor) -> Tensor | None:
+    """A query's scores are all on one side, so only the values show where the columns divide."""
+    if not values.joined or values.rank < 2 or not weights.known_shape:
+        return None
+    axis, cut = weights.rank - 1, cut_along(values, values.rank - 2)
+    if cut is None or weights.node.attrs.get("axis", -1) % weights.rank != axis:
+        return None
+    last = cut.windows()[-1].on(axis)
+    mask = mask_in(sinker.take(weights.source, last)) if weights.shape[axis] == cut.stop else None
+    if mask is None or last.start == 0 or not sinker.assumptions.hidden(mask, None):
+        return None
+    kept = last.between(0, last.start)
+    visible = remake(weights.node, [sinker.take(weights.source, kept)])[0]
+    operands = [visible, sinker.take(values, kept.on(cut.axis))]
     return sinker.sunk(op("MatMul", *operands), operands)
 
 
@@ -112,10 +157,31 @@ def _sliding_convolution(sinker: Sinker, node: Node) -> Tensor | None:
     return views.concat(tiles, 2)
 
 
+def _shifted_rows(sinker: Sinker, node: Node) -> Tensor | None:
+    """Padding, and then all but the last rows: each row is an earlier one of the source."""
+    (*front, rest), axis, result = node.operands, node.attrs["axis"], node.outputs[0]
+    perm = rest.node.attrs["perm"] if rest.op == "transpose" else range(rest.rank)
+    rest = rest.source if rest.op == "transpose" else rest
+    if rest.op != "slice" or node.attrs["outer"] != 1 or any(x.fill is None for x in front):
+        return None
+    read, cut = rest.node.attrs["window"], cut_along(rest.source, perm[axis])
+    if cut is None or read[:2] != cut[:2] or read.start != 0:
+        return None
+    gain = result.shape[axis] - cut.stop
+    if not isinstance(gain, int) or gain < 0:
+        return None
+    source = sinker.sunk(views.transpose(rest.source, perm), [rest.source])
+    padded = views.concat([*front, source], axis)
+    ends = Mark(axis, 1, (0, *(offset + gain for offset in cut.offsets[1:])))
+    return views.concat([sinker.take(padded, rows) for rows in ends.windows()], axis)
+
+
 ONE_WAY: dict[str, Callable[[Sinker, Node], Tensor | None]] = {
     "attention": _masked_attention,
     "Softmax": _masked_softmax,
     "MatMul": _product_without_zeros,
+    "Mul": _times_zero,
+    "concat": _shifted_rows,
     "CumSum": _running_sum,
     "CumProd": _running_sum,
     "Conv": _sliding_convolution,
