@@ -7,6 +7,7 @@ Graph N is a function of N alone, so a failure is repeated, with its graph, by -
 """
 
 import argparse
+import gc
 import multiprocessing
 import random
 import sys
@@ -45,6 +46,8 @@ def main() -> int:
     if args.show is not None:
         tally = run(args.show, show=True)
     else:
+        run(0)  # finishes the imports, which the collector then need not walk again
+        gc.freeze()
         with multiprocessing.Pool(args.jobs, maxtasksperchild=20) as pool:
             numbers = range(args.first, args.first + args.graphs)
             tally = sum(pool.imap_unordered(run, numbers, 50), Counter())
