@@ -11,6 +11,7 @@ from ortkv._compression.builder import FLOAT16, Builder, Signature, Value
 from ortkv._compression.compressor import checked
 from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, narrowed, share_budget
 from ortkv._compression.observe import hides_by_bias
+from ortkv._compression.portable import portable
 from ortkv._compression.runner import NO_BUDGET
 from ortkv._compression.settings import Compression
 from ortkv._manifest import Attention, Manifest
@@ -72,10 +73,7 @@ def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, d
     status = op.ReduceMax(op.Concat(*statuses, axis=0), keepdims=0)
     model = op.model(outputs | {"kept/status": (status, (SIGNATURES["status"][0], 0))})
     if manifest.target == "portable":
-        import onnx.inliner
-
-        model = onnx.inliner.inline_local_functions(model)
-        del model.opset_import[1:]
+        model = portable(model)
     reader = "float16" if setting.float16 else "compressed"
     entry = {"setting": setting.to_json(), "graph": reader}
     return model, entry | {"outputs": names, "status": "kept/status"}

@@ -115,7 +115,7 @@ def test_a_stored_setting_for_a_growing_cache(tmp_path):
     (pair,) = session.manifest.attention
     prompt = {"x": normal(1, 80, 8), "mask": np.int64([np.arange(80) > 4])}
     empty = run(folder / "prime.onnx", {}) | {pair.positions: np.zeros((1, 2, 0), np.int64)}
-    known = run(folder / "compressed.onnx", empty | prompt)
+    known = run(folder / "compressed.onnx", empty | prompt | {"length": np.array(0)})
     known |= {e.name: known[e.grows.rows] for e in session.manifest.cache if e.grows}
     known, status = compress(folder, known | {pair.positions: np.tile(np.arange(80), (1, 2, 1))})
     cache = session.prime({}, "stored")

@@ -1,7 +1,7 @@
 """The bundles that every runtime is tested on, with calls and the original graph's answers."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
+from compression import attention_models
 
 import ortkv
+from ortkv import Compression, TwinKV
 from ortkv._demo import flow
 
 TOLERANCE = 1e-4
@@ -85,7 +87,21 @@ _WRITTEN = {
     ),
 }
 EXPORTED = ["tabular", "sam", "gpt2", "llama", "mistral", "t5"]
-NAMES = [*_WRITTEN, "flow", *(pytest.param(name, marks=pytest.mark.slow) for name in EXPORTED)]
+# The graph in tests/compression, and the setting to store.
+_LOSSY = {
+    "merged": ("masked field", Compression(0.25, repair=TwinKV(0.7))),
+    "halved": ("field", Compression(0.5, "uniform", merge=False, float16=True)),
+    "evicted": ("decoder", Compression(0.5, "knorm", TwinKV(0.7, window=4, recent=8))),
+    "observed": ("decoder", Compression(0.75, "snapkv")),
+}
+# These run on the compressed graph with every key kept, so the original still gives the answers.
+_ALL_KEPT = ["flow, all kept", "mistral, all kept", "t5, all kept"]
+NAMES = [
+    *_WRITTEN,
+    *_LOSSY,
+    "flow",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in [*EXPORTED, *_ALL_KEPT]),
+]
 
 
 @dataclass
@@ -95,14 +111,26 @@ class Case:
     calls: list
     """The feeds of each query, or of each step."""
     expected: list
+    compressed_at: int | None = None
+    """The call before which the stored setting is applied, with that call's feeds as the sample."""
 
     @property
     def grows(self):
         return self.bundle.manifest.mode == "grow"
 
 
-@cache
 def case(name, target="portable"):
+    return _case(name, target)
+
+
+@cache
+def _case(name, target):
+    if name in _LOSSY:
+        return _lossy(*_LOSSY[name], target)
+    if name in _ALL_KEPT:
+        exact = case(name.partition(",")[0], target)
+        bundle = exact.bundle.with_compression(Compression(1, "uniform", merge=False))
+        return replace(exact, bundle=bundle, compressed_at=int(name.startswith("mistral")))
     with tempfile.TemporaryDirectory() as folder:
         model, roles, feeds = _source(name, Path(folder))
         bundle = ortkv.optimize(model, **roles, sample=feeds, target=target, check=False)
@@ -125,6 +153,33 @@ def assert_agree(actual, expected):
             assert np.isfinite(value).all() and value.any()
             limit = TOLERANCE * np.abs(value).max()
             np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, strict=True)
+
+
+def _lossy(kind, setting, target):
+    """The answers are Python's, which tests/compression holds to float64 references."""
+    bundle, normal = attention_models.bundle(kind, target), attention_models.normal
+    grows = bundle.manifest.mode == "grow"
+    if grows:
+        x, mask = normal(2, 96, 8), np.int64(np.arange(96) >= [[0], [5]])
+        spans = [slice(0, 80), slice(80, 90), slice(90, 91), slice(91, 96)]
+        anchors, calls = {}, [{"x": x[:, s].copy(), "mask": mask[:, s].copy()} for s in spans]
+    else:
+        anchors, calls = {"anchors": normal(2, 60, 8)}, [{"points": normal(2, 9, 8)}]
+    if kind == "masked field":
+        anchors["bias"] = np.float32(np.arange(60) > [[30], [50]]) * -1e9
+    if setting.float16:
+        # Sums of two weights are the same in every runtime, so they round to the same float16.
+        anchors["anchors"] = np.float32(anchors["anchors"].argsort(-1) < 2)
+    session = ortkv.Session(bundle.with_compression(setting), threads=1)
+    answer = session.step if grows else session.query
+    exact = session.prime(anchors)
+    expected = [answer(exact, feeds) for feeds in calls[:grows]]
+    small = session.compress(exact, "stored", sample=calls[1] if grows else None)
+    assert setting.repair is None or small.compression["receipts"]["swaps"] > 0
+    expected += [answer(small, feeds) for feeds in calls[grows:]]
+    lost = np.abs(session.query(exact, calls[grows])["y"] - expected[grows]["y"]).max()
+    assert lost > 100 * TOLERANCE, "a runner that skipped compression would pass"
+    return Case(session.bundle, anchors, calls, expected, int(grows))
 
 
 def _source(name, folder):

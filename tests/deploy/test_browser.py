@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
 
 import numpy as np
 import onnxruntime
 import pytest
 from deploy_cases import NAMES, assert_agree, case
 
+import ortkv
 from ortkv._demo import flow
 from ortkv._web import npm
 from ortkv._web.server import Server
@@ -56,27 +56,30 @@ def page(browser):
         yield context.new_page()
 
 
-@contextmanager
-def serving(**folders):
-    with Server(0, {"onnxruntime": npm.onnxruntime_web(), **folders}) as server:
+@pytest.fixture(scope="module")
+def evaluate(browser):
+    """Runs a script on a case. One page serves all, since compiling WebAssembly takes seconds."""
+
+    def evaluate(given, script, calls=None, bundle=None, cache=None):
+        files = {f"/bundle/{f.name}": f for f in (bundle or given.bundle.folder).iterdir()}
+        server.files |= files | {"/cache": cache}
+        feeds = [
+            {
+                n: {"type": a.dtype.name, "dims": a.shape, "data": a.ravel().tolist()}
+                for n, a in f.items()
+            }
+            for f in (given.anchors, *(calls or given.calls))
+        ]
+        code = f"async (text) => {{ const given = JSON.parse(text); {PRELUDE} {script} }}"
+        return page.evaluate(code, json.dumps(feeds))
+
+    with Server(0, {"onnxruntime": npm.onnxruntime_web()}) as server, browser.new_page() as page:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            yield server.url
+            page.goto(f"{server.url}page/style.css")
+            yield evaluate
         finally:
             server.shutdown()
-
-
-def evaluate(page, given, script, calls=None, **folders):
-    feeds = [
-        {
-            n: {"type": a.dtype.name, "dims": a.shape, "data": a.ravel().tolist()}
-            for n, a in f.items()
-        }
-        for f in (given.anchors, *(calls or given.calls))
-    ]
-    with serving(**{"bundle": given.bundle.folder} | folders) as url:
-        page.goto(f"{url}page/style.css")
-        return page.evaluate(f"async (given) => {{ {PRELUDE} {script} }}", feeds)
 
 
 def arrays(answers):
@@ -87,41 +90,68 @@ def arrays(answers):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_runner_agrees_with_the_original(page, name):
+def test_the_runner_gives_the_right_answers(evaluate, name):
     given = case(name)
     chunk = 3 if given.bundle.manifest.chunking.exact else "undefined"
     script = f"""
-        const cache = await session.prime(anchors), answers = [];
-        for (const feeds of calls) {{
+        let cache = await session.prime(anchors), answers = [];
+        for (const [index, feeds] of calls.entries()) {{
+          if (index === {json.dumps(given.compressed_at)}) cache = await session.compress(cache, feeds);
           const outputs = await session.query(cache, feeds, {{ chunk: {chunk} }});
           answers.push(plain({"await session.step(cache, feeds)" if given.grows else "outputs"}));
         }}
         return answers;
     """
-    assert_agree(arrays(evaluate(page, given, script)), given.expected)
+    assert_agree(arrays(evaluate(given, script)), given.expected)
 
 
-def test_the_default_target_runs_too(page):
+@pytest.mark.parametrize("name", ["merged", "halved", "evicted"])
+def test_it_loads_a_cache_that_python_compressed(evaluate, name, tmp_path):
+    given = case(name)
+    session, first = ortkv.Session(given.bundle, threads=1), given.compressed_at
+    cache = session.prime(given.anchors)
+    for feeds in given.calls[:first]:
+        session.step(cache, feeds)
+    sample = given.calls[first] if given.grows else None
+    session.compress(cache, "stored", sample=sample).save(tmp_path / "cache")
+    script = f"""
+        const cache = session.loadCache(await (await fetch("/cache")).arrayBuffer()), answers = [];
+        for (const feeds of calls) {{
+          answers.push(plain(await session.{"step" if given.grows else "query"}(cache, feeds)));
+        }}
+        return answers;
+    """
+    answers = evaluate(given, script, given.calls[first:], cache=tmp_path / "cache")
+    assert_agree(arrays(answers), given.expected[first:])
+
+
+@pytest.mark.parametrize(("name", "message"), [("field", "stores no"), ("observed", "`sample`")])
+def test_compressing_says_what_it_lacks(evaluate, name, message):
+    script = "return refusal(session.compress(await session.prime(anchors)));"
+    assert message in evaluate(case(name), script)
+
+
+def test_the_default_target_runs_too(evaluate):
     given = case("flow", "onnxruntime")
     script = "return [plain(await session.query(await session.prime(anchors), calls[0]))];"
-    assert_agree(arrays(evaluate(page, given, script)), given.expected)
+    assert_agree(arrays(evaluate(given, script)), given.expected)
 
 
-def test_a_stream_yields_the_queries_rows(page):
+def test_a_stream_yields_the_queries_rows(evaluate):
     given = case("field")
     script = """
         const parts = [], cache = await session.prime(anchors);
         for await (const part of session.stream(cache, calls[0], { chunk: 8 })) parts.push(part);
         return parts.map(({ outputs }) => plain(outputs));
     """
-    first, second = arrays(evaluate(page, given, script))
+    first, second = arrays(evaluate(given, script))
     joined, probed = given.expected[0]["joined"], given.expected[0]["probed"]
     expected = [{"joined": joined[:, 5:13], "probed": probed}, {"joined": joined[:, 13:]}]
     assert [first.keys(), second.keys()] == [part.keys() for part in expected]
     assert_agree([first, second], expected)
 
 
-def test_a_fork_steps_on_its_own_and_last_gives_one_row(page):
+def test_a_fork_steps_on_its_own_and_last_gives_one_row(evaluate):
     given = case("causal")
     script = """
         const cache = await session.prime();
@@ -130,10 +160,10 @@ def test_a_fork_steps_on_its_own_and_last_gives_one_row(page):
         return [last, await session.step(cache, calls[1])].map(plain);
     """
     expected = [{"y": given.expected[0]["y"][:, -1:]}, given.expected[1]]
-    assert_agree(arrays(evaluate(page, given, script)), expected)
+    assert_agree(arrays(evaluate(given, script)), expected)
 
 
-def test_a_broken_guard_raises_and_leaves_the_cache_usable(page):
+def test_a_broken_guard_raises_and_leaves_the_cache_usable(evaluate):
     given = case("guarded")
     script = """
         const cache = await session.prime(anchors);
@@ -141,7 +171,7 @@ def test_a_broken_guard_raises_and_leaves_the_cache_usable(page):
         return [message, plain(await session.query(cache, calls[1]))];
     """
     calls = [{"rows": 1e5 * given.calls[0]["rows"]}, given.calls[0]]
-    message, outputs = evaluate(page, given, script, calls)
+    message, outputs = evaluate(given, script, calls)
     assert message.startswith("GuardError")
     assert_agree(arrays([outputs]), given.expected)
 
@@ -157,19 +187,17 @@ def test_a_broken_guard_raises_and_leaves_the_cache_usable(page):
         ("coupled", dict, "{ chunk: 2 }", "could change the result"),
     ],
 )
-def test_the_runner_refuses_bad_calls(page, name, change, options, message):
+def test_the_runner_refuses_bad_calls(evaluate, name, change, options, message):
     given = case(name)
     script = f"return refusal(session.query(await session.prime(anchors), calls[0], {options}));"
-    assert message in evaluate(page, given, script, [change(given.calls[0])])
+    assert message in evaluate(given, script, [change(given.calls[0])])
 
 
-def test_the_runner_refuses_a_damaged_file(page, tmp_path):
+def test_the_runner_refuses_a_damaged_file(evaluate, tmp_path):
     given = case("flow")
     weights = given.bundle.save(tmp_path / "bundle") / "weights.bin"
     weights.write_bytes(weights.read_bytes()[::-1])
-    message = evaluate(
-        page, given, "return refusal(session.prime(anchors));", bundle=weights.parent
-    )
+    message = evaluate(given, "return refusal(session.prime(anchors));", bundle=weights.parent)
     assert "weights.bin is damaged" in message
 
 

@@ -1,6 +1,7 @@
 """Portable bundles in other runtimes, through a runner that follows docs/bundle.md alone."""
 
 import json
+import math
 import sys
 from functools import cache
 
@@ -56,42 +57,74 @@ class BrokenGuard(Exception):
 
 class Runner:
     def __init__(self, folder, runtime):
-        self.folder, self.runtime = folder, runtime
+        self.folder, self.runtime, self.opened = folder, runtime, {}
         self.manifest = json.loads((folder / "manifest.json").read_text())
+        self.growing = [entry for entry in self.manifest["cache"] if entry["grows"]]
 
-    def open(self, graph):
-        model = onnx.load(self.folder / self.manifest["graphs"][graph])
-        run, names = self.runtime(model), [output.name for output in model.graph.output]
-        return lambda feeds: dict(zip(names, run(feeds), strict=True))
+    def run(self, graph, known):
+        if graph not in self.opened:
+            model = onnx.load(self.folder / self.manifest["graphs"][graph])
+            self.opened[graph] = model.graph, self.runtime(model)
+        declared, run = self.opened[graph]
+        values = run({x.name: known[x.name] for x in declared.input if x.name in known})
+        return dict(zip((x.name for x in declared.output), values, strict=True))
 
-    def answers(self, anchors, calls):
-        primed, query = self.open("prime")(anchors), self.open("query")
+    def answers(self, anchors, calls, compressed_at=None):
+        primed, graph, length = self.run("prime", anchors), "query", 0
         cache = {entry["name"]: primed[entry["name"]] for entry in self.manifest["cache"]}
-        growing = [entry for entry in self.manifest["cache"] if entry["grows"]]
-        for entry in growing:
-            cache[entry["name"]] = self.empty(entry, cache[entry["name"]], calls[0])
-        for feeds in calls:
-            results = query(cache | feeds)
+        cache |= {entry["name"]: self.empty(entry, calls[0]) for entry in self.growing}
+        for index, feeds in enumerate(calls):
+            counted = feeds | {self.manifest["controls"].get("length"): np.array(length)}
+            if index == compressed_at:
+                cache, graph = self.compress(cache, counted), self.manifest["compression"]["graph"]
+            results = self.run(graph, cache | (feeds if graph == "query" else counted))
             if not all(results[guard["name"]] for guard in self.manifest["guards"]):
                 raise BrokenGuard
-            for entry in growing:
-                rows = cache[entry["name"]], results[entry["grows"]["rows"]]
-                cache[entry["name"]] = np.concatenate(rows, entry["grows"]["axis"])
+            length += self.extend(cache, results, length)
             yield primed | results
 
-    def empty(self, entry, guess, feeds):
+    def empty(self, entry, feeds):
         """A growing tensor with no rows, and the first step's batch size."""
         symbols = {}
         for given in self.manifest["inputs"]:
             if given["name"] in feeds:
                 symbols |= zip(given["query_shape"], feeds[given["name"]].shape, strict=True)
-        shape = [
-            np.prod([symbols.get(f, f) for f in (length if type(length) is list else [length])])
-            if length and axis != entry["grows"]["axis"]
-            else guess.shape[axis]
-            for axis, length in enumerate(entry["shape"])
-        ]
-        return np.zeros(shape, guess.dtype)
+        shape = [length if type(length) is list else [length] for length in entry["shape"]]
+        shape[entry["grows"]["axis"]] = [0]
+        return np.zeros([math.prod(symbols.get(f, f) for f in n) for n in shape], entry["dtype"])
+
+    def extend(self, cache, results, length):
+        """Append a step's rows, and return their number."""
+        rows = 0
+        for entry in self.growing:
+            name, axis, new = entry["name"], entry["grows"]["axis"], results[entry["grows"]["rows"]]
+            cache[name], rows = np.concatenate([cache[name], new], axis), new.shape[axis]
+            for pair in self.manifest["attention"]:
+                if pair["keys"] == name and (held := pair["positions"]) in cache:
+                    cache[held] = np.concatenate([cache[held], length + positions_of(new)], 2)
+        return rows
+
+    def compress(self, cache, sample):
+        entry, cache = self.manifest["compression"], dict(cache)
+        for pair in self.manifest["attention"]:
+            keys = cache[pair["keys"]]
+            cache[pair["positions"]] = positions_of(keys)
+            cache[pair["log_counts"]] = np.zeros(keys.shape[:3], np.float32)
+        cache.pop(None, None)
+        results = self.run("compress", self.run("compressed", cache | sample) | cache)
+        assert results[entry["status"]] == 0
+        return cache | {name: results[output] for name, output in entry["outputs"].items()}
+
+
+def positions_of(keys):
+    return np.zeros(keys.shape[:3], np.int64) + np.arange(keys.shape[2])
+
+
+def nodes_in(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes_in(attribute.g)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -101,16 +134,16 @@ def test_graphs_are_valid_and_hold_standard_operators_only(name):
         onnx.checker.check_model(bundle.graph_path(graph))
         model = onnx.load(bundle.graph_path(graph))
         assert not model.functions
-        assert {node.domain for node in model.graph.node} <= {""}
+        assert {node.domain for node in nodes_in(model.graph)} <= {""}
         assert [opset.domain for opset in model.opset_import] == [""]
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("name", NAMES)
-def test_a_runtime_agrees_with_the_original(name, runtime):
+def test_a_runtime_gives_the_right_answers(name, runtime):
     given = case(name)
-    answers = Runner(given.bundle.folder, runtime).answers(given.anchors, given.calls)
-    assert_agree(answers, given.expected)
+    runner = Runner(given.bundle.folder, runtime)
+    assert_agree(runner.answers(given.anchors, given.calls, given.compressed_at), given.expected)
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)

@@ -4,7 +4,7 @@
 import { BundleError, GuardError } from "./errors.js";
 import { fetchFrom, parseCache, readChecked, readManifest, withoutDefaults } from "./files.js";
 import { bind, checkFeeds, countRows, evaluate, factors } from "./shapes.js";
-import { concat, scalar, slice, zeros } from "./tensors.js";
+import { concat, countFrom, scalar, slice, zeros, zerosOf } from "./tensors.js";
 
 export { BundleError, GuardError };
 
@@ -76,6 +76,43 @@ export class Session {
     return new Cache({ ...saved, symbols: new Map(Object.entries(saved.symbols)) });
   }
 
+  /**
+   * A smaller, lossy copy of a cache, by the setting that the bundle stores. `sample` holds
+   * queries like those to come. A growing cache needs it, and its rows do not join the cache.
+   */
+  async compress(cache, sample) {
+    const { compression, attention } = this.manifest;
+    this.#checkOwner(cache);
+    if (!compression) {
+      throw new BundleError("This bundle stores no compression. Run `ortkv tune --store` first.");
+    }
+    if (cache.graph === "float16") throw new BundleError("A float16 cache cannot shrink again.");
+    const tensors = { ...cache.tensors };
+    for (const { keys, positions, log_counts } of attention) {
+      const dims = tensors[keys].dims.slice(0, 3);
+      if (positions) tensors[positions] ??= countFrom(0, dims);
+      if (log_counts) tensors[log_counts] ??= zerosOf("float32", dims);
+    }
+    const { inputNames } = await this.open("compress");
+    let known = tensors;
+    if (inputNames.some((name) => !tensors[name])) {
+      if (!sample) throw new BundleError("This setting looks at queries. Pass some as `sample`.");
+      const { values } = await this.#call({ ...cache, tensors, graph: "compressed" }, sample);
+      known = { ...values, ...tensors };
+    }
+    const values = await this.#run("compress", pick(known, inputNames));
+    const status = Number(values[compression.status].data[0]);
+    if (status) throw new BundleError(`Cannot compress this cache: status ${status}.`);
+    for (const [name, output] of Object.entries(compression.outputs)) tensors[name] = values[output];
+    // An encoder-decoder's growing tensors are not evicted from, but share the graph's type.
+    for (const name of compression.graph === "float16" ? attention.flatMap((a) => [a.keys, a.values]) : []) {
+      if (tensors[name].type === "float16") continue;
+      if (cache.length) throw new BundleError("Compress to float16 before the first step.");
+      tensors[name] = zerosOf("float16", tensors[name].dims);
+    }
+    return new Cache({ ...cache, tensors, graph: compression.graph });
+  }
+
   /** Every output of the original graph. Along a split or growing axis, the new rows. */
   async query(cache, feeds, { chunk } = {}) {
     if (chunk === undefined && !this.manifest.chunking.exact) {
@@ -112,9 +149,8 @@ export class Session {
       tensors[name] = concat([tensors[name], values[grows.rows]], grows.axis);
       const { positions } = attention.find(({ keys }) => keys === name) ?? {};
       if (!tensors[positions]) continue;
-      const added = zeros(tensors[positions], [...tensors[name].dims.slice(0, 2), rows]);
-      added.data = added.data.map((_, index) => BigInt(length + (index % rows)));
-      tensors[positions] = length ? concat([tensors[positions], added], 2) : added;
+      const added = countFrom(length, [...tensors[name].dims.slice(0, 2), rows]);
+      tensors[positions] = concat([tensors[positions], added], 2);
     }
     // The first step settles the batch size. The number of new rows may change with each.
     const lasting = [...inputs.map((e) => e.prime_shape), ...growing.map((e) => e.shape)].flat(2);
@@ -129,7 +165,7 @@ export class Session {
     return this.#run("whole", feeds);
   }
 
-  /** Load `prime`, `query`, `whole` or `compressed` now, and not at its first use. */
+  /** Load one of the manifest's `graphs` now, and not at its first use. */
   open(graph) {
     if (!this.#graphs.has(graph)) {
       const opening = this.#create(graph);
@@ -178,10 +214,14 @@ export class Session {
     return new this.#ort.Tensor(type, data, dims);
   }
 
-  #check(cache, feeds) {
+  #checkOwner(cache) {
     if (cache?.fingerprint !== this.manifest.fingerprint) {
       throw new BundleError("The first argument must be a cache that this bundle primed.");
     }
+  }
+
+  #check(cache, feeds) {
+    this.#checkOwner(cache);
     const entries = this.manifest.inputs.filter(({ role }) => role !== "anchor");
     checkFeeds(entries, feeds);
     const known = new Map(cache.symbols);
@@ -201,6 +241,8 @@ export class Session {
       const guess = tensors[name].dims;
       const dims = shape.map((n, axis) => (factors(n).length && evaluate(n, symbols)) || guess[axis]);
       tensors[name] = zeros(tensors[name], dims.with(grows.axis, 0));
+      const { positions } = this.manifest.attention.find(({ keys }) => keys === name) ?? {};
+      if (tensors[positions]) tensors[positions] = countFrom(0, tensors[name].dims.slice(0, 3));
     }
     const rows = groups.get("grow");
     const controls = rows ? { length: cache.length, held: -1, tail: last ? 1 : rows } : {};

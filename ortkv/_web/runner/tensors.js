@@ -21,6 +21,14 @@ export const product = (lengths) => lengths.reduce((a, b) => a * b, 1);
 
 export const scalar = (value) => ({ type: "int64", data: BigInt64Array.of(BigInt(value)), dims: [] });
 
+export const zerosOf = (type, dims) => ({ type, data: new ARRAYS[type](product(dims)), dims });
+
+/** Positions that count from `first` along the last axis. */
+export function countFrom(first, dims) {
+  const data = BigInt64Array.from({ length: product(dims) }, (_, i) => BigInt(first + (i % dims.at(-1))));
+  return { type: "int64", data, dims };
+}
+
 export function zeros({ type, data }, dims) {
   return { type, data: new data.constructor(product(dims)), dims };
 }
