@@ -8,12 +8,13 @@ import click
 import ortkv
 from ortkv._cli import options, terminal
 
-_LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxscript")
+_LIBRARIES = ("numpy", "onnx")
 _ENGINES = ("onnxruntime", "onnxruntime-gpu")
 _EXTRAS = {
-    "export": ("torch", "transformers"),
+    "export": ("torch", "transformers", "onnxscript"),
     "mesh": ("pyvista",),
     "parquet": ("pyarrow",),
+    "plot": ("matplotlib",),
     "ray": ("ray",),
 }
 

@@ -12,6 +12,7 @@ from ortkv._errors import Error
 
 LOCAL = "local"
 _PRIVATE = {
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, other programs starve the workers.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
 }

@@ -66,7 +66,8 @@ def test_a_split_input(placement, known, new):
     assert_same(session.run(None, feeds), wanted)
     anchors, queries = session.partition(feeds)
     assert_same(session.query(session.prime(anchors), queries), {"y": wanted["y"][known:]})
-    assert session.fallbacks == 0
+    # These rows are coupled, and the proofs take every length to be at least 1.
+    assert session.fallbacks == (new == 0)
 
 
 def test_a_boundary_that_contradicts_the_graph():
