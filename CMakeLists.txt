@@ -75,7 +75,7 @@ check_cxx_source_compiles([[
   int main() {}
 ]] ORTKV_X86_VARIANTS)
 if(ORTKV_X86_VARIANTS)
-  ortkv_instruction_set(avx2 -mavx2 -mfma)
+  ortkv_instruction_set(avx2 -mavx2 -mfma -mf16c)
   ortkv_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
   target_compile_definitions(ortkv_cpu PRIVATE ORTKV_X86_VARIANTS)
 endif()

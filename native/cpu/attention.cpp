@@ -52,8 +52,8 @@ class Tiling {
     }
     const bool bias_by_head = a_.bias_strides[1] != 0 && a_.bias_strides[2] == 0;
     // A bias that all the rows of a tile share is nearly free, so full tiles keep to one head.
-    group_ = bias_by_head && a_.tokens >= kernels.panel ? 1 : a_.heads / a_.kv_heads;
-    tiles_per_head_ = ceil_div(a_.tokens * group_, kernels.panel);
+    group_ = bias_by_head && a_.tokens >= kMaxPanel ? 1 : a_.heads / a_.kv_heads;
+    tiles_per_head_ = ceil_div(a_.tokens * group_, kMaxPanel);
     tiles_ = a_.batch * (a_.heads / group_) * tiles_per_head_;
     spans_ = std::clamp<int64_t>(blocks_ / kFewestBlocksInSpan, 1, ceil_div(kEnoughTasks, tiles_));
   }
@@ -68,7 +68,7 @@ class Tiling {
     const double reads = Workers::kElementCost * static_cast<double>(tiles_);
     const double cost = (rows + reads) * static_cast<double>(keys_) * (a_.d + a_.dv);
     const int64_t pieces = tiles_ * spans_;
-    const int64_t per_task = std::clamp<int64_t>(kPairsInTask / kernels_.panel / keys_, 1,
+    const int64_t per_task = std::clamp<int64_t>(kPairsInTask / kMaxPanel / keys_, 1,
                                                  ceil_div(pieces, kEnoughTasks));
     workers.run(ceil_div(pieces, per_task), cost, [&](int64_t task) {
       const Scratch scratch(attention_scratch(a_.d, a_.dv));
@@ -83,7 +83,7 @@ class Tiling {
 
  private:
   void attend(int64_t index, int64_t span, float* scratch) {
-    const int64_t first = index % tiles_per_head_ * kernels_.panel;
+    const int64_t first = index % tiles_per_head_ * kMaxPanel;
     const int64_t first_head = index / tiles_per_head_ * group_ % a_.heads;
     const int64_t batch = index / tiles_per_head_ * group_ / a_.heads;
     const int64_t kv_head = first_head / (a_.heads / a_.kv_heads);
@@ -91,7 +91,7 @@ class Tiling {
     int64_t rows[kMaxPanel];
 
     AttentionTile tile;
-    tile.rows = static_cast<int>(std::min<int64_t>(kernels_.panel, a_.tokens * group_ - first));
+    tile.rows = static_cast<int>(std::min<int64_t>(kMaxPanel, a_.tokens * group_ - first));
     tile.d = a_.d;
     tile.dv = a_.dv;
     tile.scale = a_.scale;

@@ -15,11 +15,12 @@ extern const Kernels generic_kernels, avx2_kernels, avx512_kernels;
 #ifdef ORTKV_X86_VARIANTS
 namespace {
 
-// 0 for neither, 1 for AVX2 with FMA, 2 for AVX-512 F and DQ. The system must save the registers.
+// 1 for AVX2, FMA and F16C, 2 for AVX-512 F and DQ, else 0. The system must save the registers.
 int x86_level() {
   unsigned a = 0, b = 0, c = 0, d = 0, saved = 0;
   const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !all(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return 0;
+  const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !all(c, basics)) return 0;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !all(b, bit_AVX2) || !all(saved, 0x06)) return 0;
   return all(b, bit_AVX512F | bit_AVX512DQ) && all(saved, 0xe6) ? 2 : 1;

@@ -6,6 +6,7 @@
 namespace ortkv::cpu {
 
 constexpr int kKeyBlock = 64;  // Keys in one step of the softmax.
+constexpr int kMaxLanes = 16;
 constexpr int kMaxPanel = 64;  // The widest Kernels::panel.
 
 // The best twins of one panel of keys.
@@ -32,7 +33,7 @@ struct Softmax {
   float peak, total;
 };
 
-// Up to Kernels::panel query rows against some blocks of the keys of one head.
+// Up to kMaxPanel query rows against some blocks of the keys of one head.
 struct AttentionTile {
   int rows;
   int64_t d, dv;
@@ -63,16 +64,40 @@ struct RotaryRows {
   bool interleaved;
 };
 
-constexpr int kWeightPanel = 64;  // Columns in one panel of Wp.
+enum class Activation { kNone, kRelu, kGelu, kTanhGelu, kSilu };
 
-// Some rows of X against whole panels of the weights.
-struct LinearBlock {
-  const float* x;        // [rows, k]
-  const float* weights;  // [ceil(n / kWeightPanel), k, kWeightPanel]
-  const float* bias;     // [n]
-  float* y;              // [rows, n]
-  int64_t rows, k, n, first_column, end_column;
-  bool gelu;
+// y = activation(x weights + bias) * factor + residual, where the last three may be null.
+struct Linear {
+  int64_t rows, k, n;
+  const float* x;       // [rows, k]
+  const void* weights;  // [k, n], or [n, k] if transposed
+  const float* bias;    // [n]
+  const float* factor;  // [rows, n], like the residual and y
+  const float* residual;
+  float* y;
+  bool transposed;
+  Activation activation;
+};
+
+// Of y.
+struct Region {
+  int64_t first_row, end_row, first_column, end_column;
+};
+
+// Of the weights. Transposed ones are shared out by columns only.
+struct Share {
+  int64_t first_input, end_input, first_column, end_column;
+};
+
+constexpr int kFewRows = 8;
+// A region's greatest size, and the inputs in one step through it.
+constexpr int kLinearRows = 384, kLinearColumns = 64, kLinearDepth = 384;
+constexpr int kLinearRowUnit = 6;  // The height of a register tile.
+constexpr int kLinearScratch = (kLinearDepth + kLinearRows) * kLinearColumns;
+
+struct LinearKernels {
+  void (*many_rows)(const Linear&, const Region&, float* scratch);
+  void (*few_rows)(const Linear&, const Share&, float* sums);  // Sums are [rows, n].
 };
 
 struct Kernels {
@@ -81,7 +106,9 @@ struct Kernels {
   void (*find_twins)(const TwinSearch&);
   void (*attend)(const AttentionTile&);
   void (*rotate)(const RotaryRows&);
-  void (*linear)(const LinearBlock&);
+  LinearKernels float_weights, half_weights, bfloat_weights;
+  // Writes a region of y from its products, whose rows are `stride` apart.
+  void (*finish_linear)(const Linear&, const Region&, const float* sums, int64_t stride);
   double (*fma_burst)(int64_t rounds);
 };
 

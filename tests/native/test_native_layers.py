@@ -3,9 +3,11 @@
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from one_node import INSTRUCTION_SETS, cpu_library, node_model, open_session
+from onnx import numpy_helper
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
@@ -195,36 +197,62 @@ def test_rotary(isa, interleaved):
         assert_close(run(isa, "Rotary", feeds, threads=2, interleaved=interleaved), expected)
 
 
-def linear_feeds(x, weights, bias):
-    k, n = weights.shape
-    panels = -(-n // 64)
-    packed = np.pad(weights, [(0, 0), (0, panels * 64 - n)]).reshape(k, panels, 64).swapaxes(0, 1)
-    return {"X": x, "Wp": np.ascontiguousarray(packed), "bias": bias}
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
 
 
-def exact_gelu(x):
-    return x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+ACTIVATIONS = [
+    lambda x: x,
+    lambda x: np.maximum(x, 0),
+    lambda x: x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2,
+    lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
+    lambda x: x * sigmoid(x),
+]
 
 
-@pytest.mark.parametrize("gelu", [0, 1])
-def test_linear(isa, gelu):
-    leading = [(), (0,), (1, 1), (2,), (5,), (3, 3), (2, 53)]
-    for seed in range(60):
+def linear(isa, x, weights, threads=1, activation=0, transposed=0, **added):
+    """The weight is an initializer, as in a bundle, and NumPy feeds cannot be bfloat16."""
+    feeds = {"X": x} | added
+    attributes = {"activation": activation, "transposed": transposed}
+    model = node_model("Linear", feeds, {"Y": np.dtype("f4")}, **attributes)
+    ports = ("X", "W", "bias", "factor", "residual")
+    model.graph.node[0].input[:] = [port if port in {*feeds, "W"} else "" for port in ports]
+    model.graph.initializer.append(numpy_helper.from_array(weights, "W"))
+    return open_session(model, cpu_library(isa), isa=isa, threads=threads).run(None, feeds)[0]
+
+
+def test_linear(isa):
+    leading = [(), (0,), (1, 1), (2,), (5,), (8,), (3, 3), (2, 53), (401,)]
+    for seed in range(180):
         rng = np.random.default_rng(seed)
-        k, n = rng.choice([0, 1, 7, 64, 65, 200, 1100]), rng.choice([0, 1, 9, 64, 70, 200])
-        x, bias = normal(rng, *leading[seed % 7], k), normal(rng, n)
-        weights = normal(rng, k, n) / np.float32(max(k, 1) ** 0.5)
-        expected = x.astype(np.float64) @ weights + bias
-        feeds = linear_feeds(x, weights, bias)
-        y = run(isa, "Linear", feeds, gelu=gelu)
-        assert_close(y, exact_gelu(expected) if gelu else expected)
-        assert run(isa, "Linear", feeds, threads=3, gelu=gelu).tobytes() == y.tobytes()
+        k = rng.choice([0, 1, 7, 64, 65, 200, 385, 1100, 9601])
+        n = rng.choice([0, 1, 9, 64, 70, 200, *[4200] * int(k < 100)])
+        x, y_shape = normal(rng, *leading[seed % 9], k), (*leading[seed % 9], n)
+        stored = [np.float32, np.float16, ml_dtypes.bfloat16][rng.integers(3)]
+        weights = (normal(rng, k, n) / np.float32(max(k, 1) ** 0.5)).astype(stored)
+        shapes = {"bias": (n,), "factor": y_shape, "residual": y_shape}
+        options = {name: normal(rng, *s) for name, s in shapes.items() if rng.random() < 0.5}
+        options |= {"activation": seed % 5, "transposed": int(rng.integers(2))}
+        expected = x.astype(np.float64) @ weights.astype(np.float64) + options.get("bias", 0)
+        expected = ACTIVATIONS[seed % 5](expected) * options.get("factor", 1)
+        weights = weights.T.copy() if options["transposed"] else weights
+        y = linear(isa, x, weights, **options)
+        assert_close(y, expected + options.get("residual", 0))
+        assert linear(isa, x, weights, threads=3, **options).tobytes() == y.tobytes()
 
 
-def test_gelu_over_its_whole_range(isa):
+@pytest.mark.parametrize("stored", [np.float16, ml_dtypes.bfloat16])
+def test_every_narrow_weight_is_widened_exactly(isa, stored):
+    weights = np.arange(1 << 16, dtype=np.uint16).view(stored)[None]
+    y = linear(isa, np.ones((1, 1), "f4"), weights)
+    np.testing.assert_array_equal(y, weights.astype(np.float32))
+
+
+@pytest.mark.parametrize("activation", range(1, 5))
+def test_activations_over_their_whole_range(isa, activation):
     x = np.float32([*np.linspace(-12, 12, 4001), 1e-20, 1e30, -1e30, np.inf, np.nan])[:, None]
-    y = run(isa, "Linear", linear_feeds(x, np.ones((1, 1), "f4"), np.zeros(1, "f4")), gelu=1)
-    np.testing.assert_allclose(y, exact_gelu(x.astype(np.float64)), rtol=2e-7, atol=4e-7)
+    y = linear(isa, x, np.ones((1, 1), "f4"), activation=activation)
+    np.testing.assert_allclose(y, ACTIVATIONS[activation](x.astype("f8")), rtol=2e-7, atol=4e-7)
 
 
 def test_wrong_shapes_are_errors(isa):
@@ -232,7 +260,8 @@ def test_wrong_shapes_are_errors(isa):
     nodes = {
         "CachedAttention": cached_feeds(q, k, v, np.zeros((2, 4, 3, 70)), past=67),
         "Rotary": {"X": q, "Cos": q, "Sin": q},
-        "Linear": linear_feeds(q[0, 0, 0], k[0, 0].T, k[0, 0, :, 0]),
+        "Linear": {"X": k[0, 0], "W": v[0, 0].T.copy(), "bias": k[0, 0, :, 0].copy()}
+        | dict.fromkeys(("factor", "residual"), np.zeros((70, 70), "f4")),
     }
     free_axes = {
         "CachedAttention": set(),

@@ -23,7 +23,7 @@ class FewRows {
     start();
     for (int64_t index = tile_.first_block; index < tile_.end_block; ++index) {
       const KeyBlock block = key_block(tile_, index);
-      const BiasKind bias = classify_bias(tile_, block);
+      const BiasKind bias = classify_bias(tile_, block, 0, tile_.rows);
       if (can_skip(bias, peaks_, tile_.rows)) continue;
       score(block);
       for (int r = 0; r < tile_.rows; ++r) weigh(block, r, bias != BiasKind::kZero);

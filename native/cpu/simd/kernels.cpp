@@ -3,13 +3,14 @@
 
 #include "cpu/simd/few_rows.h"
 #include "cpu/simd/linear.h"
+#include "cpu/simd/linear_few_rows.h"
 #include "cpu/simd/many_rows.h"
 #include "cpu/simd/twins.h"
 
 namespace ortkv::cpu {
 namespace {
 
-static_assert(kPanel <= kMaxPanel && kKeyBlock % kPanel == 0);
+static_assert(kPanel <= kMaxPanel && kKeyBlock % kPanel == 0 && kLinearColumns % kPanel == 0);
 
 void attend(const AttentionTile& tile) {
   if (tile.rows <= FewRows::kMostRows) return FewRows(tile).run();
@@ -68,9 +69,13 @@ double fma_burst(int64_t rounds) {
   return 2.0 * kLanes * kChains * static_cast<double>(rounds);
 }
 
+template <class Stored>
+constexpr LinearKernels kLinear{linear_many_rows<Stored>, linear_few_rows<Stored>};
+
 }  // namespace
 
 extern const Kernels ORTKV_TABLE;
-const Kernels ORTKV_TABLE{ORTKV_NAME, kPanel, find_twins, attend, rotate, linear, fma_burst};
+const Kernels ORTKV_TABLE{ORTKV_NAME,     kPanel,        find_twins,      attend,        rotate,
+                          kLinear<float>, kLinear<Half>, kLinear<BFloat>, finish_linear, fma_burst};
 
 }  // namespace ortkv::cpu

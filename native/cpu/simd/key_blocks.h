@@ -41,7 +41,7 @@ enum class BiasKind {
   kMixed,
 };
 
-BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block) {
+BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block, int first_row, int rows) {
   if (!tile.bias[0]) return BiasKind::kZero;
   const int count = tile.bias_stride ? block.count : 1;
   Floats lowest = splat(kInfinity), highest = splat(-kInfinity), nan = Floats{};
@@ -50,8 +50,8 @@ BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block) {
     highest = larger(bias, highest);
     nan = bias != bias ? bias : nan;
   };
-  for (int r = 0; r < (tile.bias_by_key ? 1 : tile.rows); ++r) {
-    if (r > 0 && tile.bias[r] == tile.bias[r - 1]) continue;
+  for (int r = first_row; r < first_row + (tile.bias_by_key ? 1 : rows); ++r) {
+    if (r > first_row && tile.bias[r] == tile.bias[r - 1]) continue;
     const float* bias = tile.bias[r] + block.column * tile.bias_stride;
     int j = 0;
     for (; j + kLanes <= count; j += kLanes) see(load(bias + j));

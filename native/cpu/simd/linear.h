@@ -1,67 +1,102 @@
-// A linear layer over packed weights, with its bias and GELU applied in registers.
+// A linear layer on many rows. Each task packs the weights that it needs as it goes, so there is
+// no second copy of them.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/tile.h"
+#include "cpu/simd/weights.h"
 
 namespace ortkv::cpu {
 namespace {
 
-// x * Phi(x), with erf from Abramowitz and Stegun's 7.1.26, whose error is under 1.5e-7.
-ORTKV_INLINE Floats gelu(Floats x) {
-  const Floats t = 1.0f / (larger(x, -x) * (0.3275911f * 0.70710678f) + 1.0f);
-  Floats series = t * (1.061405429f / 2) - 1.453152027f / 2;
-  series = ((series * t + 1.421413741f / 2) * t - 0.284496736f / 2) * t + 0.254829592f / 2;
-  const Floats tail = series * t * exponential(x * x * -0.5f);
-  return x * (x < 0 ? tail : 1.0f - tail);
-}
-
-// Adds the products of inputs [first, first + depth) to `Rows` rows and kPanel columns.
-template <int Rows>
-void linear_tile(const LinearBlock& block, int64_t row, int64_t column, int64_t first,
-                 int64_t depth) {
-  const int64_t n = block.n, in_panel = column % kWeightPanel;
-  const float* weights =
-      block.weights + (column - in_panel) * block.k + first * kWeightPanel + in_panel;
-  float* const y = block.y + row * n + column;
-  constexpr bool kBoundByWeights = Rows < kTileRows<kVectors>;
-  if constexpr (!kBoundByWeights) {
-    for (int r = 0; r < Rows; ++r) {
-      for (int c = 0; c < kPanel; c += kLineFloats) prefetch(y + r * n + c);
+// Copies `depth` inputs' weights for a region's columns into zero-padded panels [depth, kPanel].
+template <class Stored>
+void pack(const Linear& layer, const Region& region, int64_t first, int64_t depth, float* panels) {
+  const Stored* const weights = static_cast<const Stored*>(layer.weights);
+  const int64_t k = layer.k, n = layer.n, start = region.first_column;
+  const int64_t columns = region.end_column - start;
+  const auto place = [&](int64_t i, int64_t c) ORTKV_LAMBDA {
+    return panels + (c / kPanel * depth + i) * kPanel + c % kPanel;
+  };
+  if (columns % kPanel) {
+    __builtin_memset(place(0, columns / kPanel * kPanel), 0, sizeof(float) * depth * kPanel);
+  }
+  if (!layer.transposed) {
+    for (int64_t i = 0; i < depth; ++i) {
+      const Stored* row = weights + (first + i) * n + start;
+      ORTKV_UNROLL
+      for (int c = 0; c < kLinearColumns; c += kLanes) {
+        if (c * sizeof(Stored) % 64 == 0) prefetch(row + 8 * n + c);
+        if (c < columns) store(place(i, c), load_first(row + c, lanes_until(c, columns)));
+      }
+    }
+    return;
+  }
+  for (int64_t c = 0; c < columns; c += kLanes) {
+    for (int64_t i = 0; i < depth; i += kLanes) {
+      const int lanes = lanes_until(i, depth);
+      Floats square[kLanes];
+      ORTKV_UNROLL
+      for (int j = 0; j < kLanes; ++j) {
+        const Stored* at = weights + (start + smaller(c + j, columns - 1)) * k + first + i;
+        prefetch(at + kLanes * k);
+        square[j] = load_first(at, lanes);
+      }
+      transpose(square);
+      ORTKV_UNROLL
+      for (int j = 0; j < kLanes; ++j) {
+        if (j < lanes) store(place(i + j, c), square[j]);
+      }
     }
   }
-  const auto fetch_next_weights = [&](int64_t k) ORTKV_LAMBDA {
-    for (int c = 0; kBoundByWeights && c < kPanel; c += kLineFloats) {
-      prefetch(weights + (depth + k) * kWeightPanel + c);
-    }
-  };
-  Tile<Rows, kVectors> tile({block.x + first, block.k, 1}, row, weights, kWeightPanel, depth,
-                            fetch_next_weights);
+}
 
-  const float* so_far = first == 0 ? block.bias + column : y;
-  const int64_t so_far_stride = first == 0 ? 0 : n;
-  const bool activate = block.gelu && first + depth == block.k;
+template <int Rows>
+__attribute__((noinline)) void multiply_tile(Scalars x, const float* panel, int64_t depth,
+                                             bool adds, float* sums) {
+  Tile<Rows, kVectors> tile(x, 0, panel, kPanel, depth);
+  if (adds) {
+    tile.each([&](int r, int v) ORTKV_LAMBDA {
+      tile.sums[r][v] += load(sums + r * kLinearColumns + v * kLanes);
+    });
+  }
   tile.each([&](int r, int v) ORTKV_LAMBDA {
-    const int lanes = lanes_until(column + v * kLanes, n);
-    if (lanes <= 0) return;
-    const Floats sum = tile.sums[r][v] + load_first(so_far + r * so_far_stride + v * kLanes, lanes);
-    store_first(y + r * n + v * kLanes, activate ? gelu(sum) : sum, lanes);
+    store(sums + r * kLinearColumns + v * kLanes, tile.sums[r][v]);
   });
 }
 
-void linear(const LinearBlock& block) {
-  // The weights of one step stay in L2 for many rows. For few, they arrive in L1 a step ahead.
-  const int64_t step = block.rows < kTileRows<kVectors> ? 64 : 1024;
-  for (int64_t panel = block.first_column; panel < block.end_column; panel += kWeightPanel) {
-    const int64_t end = smaller(panel + kWeightPanel, block.end_column);
-    for (int64_t first = 0; first == 0 || first < block.k; first += step) {
-      for (int64_t column = panel; column < end; column += kPanel) {
-        in_pieces<kTileRows<kVectors>>(0, block.rows, [&](auto rows, int64_t row) {
-          linear_tile<decltype(rows)::value>(block, row, column, first,
-                                             smaller(step, block.k - first));
-        });
-      }
+void fetch_epilogue(const Linear& layer, const Region& region) {
+  for (int64_t row = region.first_row; row < region.end_row; ++row) {
+    for (int64_t c = region.first_column; c < region.end_column; c += kLineFloats) {
+      prefetch(layer.y + row * layer.n + c);
+      if (layer.factor) prefetch(layer.factor + row * layer.n + c);
+      if (layer.residual) prefetch(layer.residual + row * layer.n + c);
     }
+  }
+}
+
+template <class Stored>
+void linear_many_rows(const Linear& layer, const Region& region, float* scratch) {
+  float* const panels = scratch;
+  float* const sums = scratch + kLinearDepth * kLinearColumns;
+  static_assert(kLinearDepth % kLanes == 0, "or rounding a step up could leave the last one empty");
+  const int64_t steps = larger<int64_t>(1, (layer.k + kLinearDepth - 1) / kLinearDepth);
+  const int64_t step = (layer.k + steps * kLanes - 1) / (steps * kLanes) * kLanes;
+  for (int64_t index = 0; index < steps; ++index) {
+    const int64_t first = index * step, depth = smaller(step, layer.k - first);
+    const bool last = index + 1 == steps;
+    pack<Stored>(layer, region, first, depth, panels);
+    in_pieces<kTileRows<kVectors>>(region.first_row, region.end_row, [&](auto rows, int64_t row) {
+      const Region strip{row, row + rows.value, region.first_column, region.end_column};
+      const Scalars x{layer.x + row * layer.k + first, layer.k, 1};
+      // With one step, every strip can use the same few lines of sums.
+      float* const own = sums + (steps > 1 ? row - region.first_row : 0) * kLinearColumns;
+      if (last) fetch_epilogue(layer, strip);
+      for (int64_t c = 0; c < region.end_column - region.first_column; c += kPanel) {
+        multiply_tile<decltype(rows)::value>(x, panels + c * depth, depth, index > 0, own + c);
+      }
+      if (last) finish_linear(layer, strip, own, kLinearColumns);
+    });
   }
 }
 

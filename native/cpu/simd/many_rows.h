@@ -7,33 +7,87 @@
 namespace ortkv::cpu {
 namespace {
 
-template <int Vectors>
-class ManyRows {
+// Fetches a block's keys and then its values, a little with each step of a register tile.
+class Lookahead {
  public:
-  explicit ManyRows(const AttentionTile& tile)
-      : tile_(tile),
-        queries_(tile.scratch),
-        scores_(queries_ + tile.d * kWidth),
-        sums_(scores_ + kKeyBlock * kWidth) {}
+  Lookahead(const AttentionTile& tile, const KeyBlock& block)
+      : at_(block.keys),
+        end_(block.keys + block.count * tile.d),
+        values_(block.values),
+        values_end_(block.values + block.count * tile.dv) {}
 
-  void run() {
-    start();
-    for (int64_t index = tile_.first_block; index < tile_.end_block; ++index) {
-      const KeyBlock block = key_block(tile_, index);
-      const BiasKind bias = classify_bias(tile_, block);
-      if (can_skip(bias, peaks_, tile_.rows)) continue;
-      if (index + 1 == tile_.end_block) fetch_outputs();
-      const bool by_key = bias != BiasKind::kZero && tile_.bias_by_key;
-      const bool by_row = bias != BiasKind::kZero && !by_key;
-      key_bias_ = by_key ? tile_.bias[0] + block.column : nullptr;
-      if (by_row || !has_peaks_ || !weigh_against_old_peaks(block)) {
-        score(block);
-        if (by_row) add_row_bias(block);
-        weigh(block);
-      }
-      add_values(block, upcoming(tile_, index));
+  ORTKV_INLINE auto next_run() {
+    if (at_ >= end_ && end_ != values_end_) at_ = values_, end_ = values_end_;
+    const float* const run = at_ < end_ ? at_ : values_;
+    at_ += kKeyBlock * kStep;
+    return [run](int64_t j) ORTKV_LAMBDA { prefetch_far(run + j * kStep); };
+  }
+
+ private:
+  static constexpr int kStep = kLineFloats * kPanel / kMaxPanel;
+  const float *at_, *end_, *const values_, *const values_end_;
+};
+
+// One panel of a tile's rows.
+template <int Vectors>
+class Panel {
+ public:
+  void start(const AttentionTile& tile, int first_row) {
+    tile_ = &tile;
+    first_row_ = first_row;
+    rows_ = smaller(kWidth, tile.rows - first_row);
+    queries_ = tile.scratch + (tile.d + tile.dv + kKeyBlock) * first_row;
+    scores_ = queries_ + tile.d * kWidth;
+    sums_ = scores_ + kKeyBlock * kWidth;
+    read_columns(tile.queries, 0, tile.d, [&](int64_t f, int r, Floats feature) {
+      store(queries_ + f * kWidth + r, feature * tile.scale);
+    });
+    for (int r = 0; r < kWidth; ++r) peaks_[r] = kNoPeak, totals_[r] = 0;
+    __builtin_memset(sums_, 0, sizeof(float) * tile.dv * kWidth);
+    has_peaks_ = false;
+  }
+
+  // Turns the block's scores into weights, unless its bias hides it from every row.
+  void weigh_block(const KeyBlock& block) {
+    const BiasKind bias = classify_bias(*tile_, block, first_row_, rows_);
+    if ((skips_ = can_skip(bias, peaks_, rows_))) return;
+    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key;
+    const bool by_row = bias != BiasKind::kZero && !by_key;
+    key_bias_ = by_key ? tile_->bias[0] + block.column : nullptr;
+    if (by_row || !has_peaks_ || !weigh_against_old_peaks(block)) {
+      score(block);
+      if (by_row) add_row_bias(block);
+      weigh(block);
     }
-    write_outputs();
+  }
+
+  __attribute__((noinline)) void add_values(const KeyBlock& block, Lookahead& ahead) {
+    if (skips_) return;
+    const Scalars features{block.values, 1, tile_->dv};
+    in_pieces<kTileRows<Vectors>>(0, tile_->dv, [&](auto size, int64_t first) ORTKV_LAMBDA {
+      Tile<decltype(size)::value, Vectors> tile(features, first, scores_, kWidth, block.count,
+                                                ahead.next_run());
+      float* sums = sums_ + first * kWidth;
+      tile.each([&](int f, int v) ORTKV_LAMBDA {
+        float* at = sums + f * kWidth + v * kLanes;
+        store(at, load(at) * decay_[v] + tile.sums[f][v]);
+      });
+    });
+  }
+
+  void write_outputs() const {
+    for (int row = 0; row < rows_; row += kLanes) {
+      for (int64_t f = 0; f < tile_->dv; f += kLanes) {
+        Floats square[kLanes];
+        ORTKV_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = load(sums_ + smaller(f + i, tile_->dv - 1) * kWidth + row);
+        transpose(square);
+        for (int r = row; r < smaller(row + kLanes, rows_); ++r) {
+          finish(*tile_, first_row_ + r, {peaks_[r], totals_[r]}, f, square[r - row]);
+        }
+      }
+    }
   }
 
  private:
@@ -46,13 +100,14 @@ class ManyRows {
   template <class Visit>
   ORTKV_INLINE void read_columns(const float* const* rows, int64_t offset, int64_t count,
                                  Visit visit) const {
+    const auto row = [&](int r) ORTKV_LAMBDA { return rows[first_row_ + smaller(r, rows_ - 1)]; };
     for (int r = 0; r < kWidth; r += kLanes) {
       for (int64_t first = 0; first < count; first += kLanes) {
         const int lanes = lanes_until(first, count);
         Floats square[kLanes];
         ORTKV_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          square[i] = load_first(rows[smaller(r + i, tile_.rows - 1)] + offset + first, lanes);
+          square[i] = load_first(row(r + i) + offset + first, lanes);
         }
         transpose(square);
         for (int i = 0; i < lanes; ++i) visit(first + i, r, square[i]);
@@ -60,42 +115,13 @@ class ManyRows {
     }
   }
 
-  void start() {
-    read_columns(tile_.queries, 0, tile_.d, [&](int64_t f, int r, Floats feature) {
-      store(queries_ + f * kWidth + r, feature * tile_.scale);
-    });
-    for (int r = 0; r < kWidth; ++r) peaks_[r] = kNoPeak, totals_[r] = 0;
-    __builtin_memset(sums_, 0, sizeof(float) * tile_.dv * kWidth);
-  }
-
-  void fetch_outputs() const {
-    for (int r = 0; r < tile_.rows; ++r) {
-      for (int64_t f = 0; f < tile_.dv; f += kLineFloats) prefetch(tile_.outputs[r] + f);
-    }
-  }
-
-  void write_outputs() const {
-    for (int row = 0; row < tile_.rows; row += kLanes) {
-      for (int64_t f = 0; f < tile_.dv; f += kLanes) {
-        Floats square[kLanes];
-        ORTKV_UNROLL
-        for (int i = 0; i < kLanes; ++i)
-          square[i] = load(sums_ + smaller(f + i, tile_.dv - 1) * kWidth + row);
-        transpose(square);
-        for (int r = row; r < smaller(row + kLanes, tile_.rows); ++r) {
-          finish(tile_, r, {peaks_[r], totals_[r]}, f, square[r - row]);
-        }
-      }
-    }
-  }
-
   // Stores transform(v, vector of scores) for the block, with the keys' own bias added.
   template <class Transform>
   ORTKV_INLINE void store_scores(const KeyBlock& block, Transform transform) {
-    const Scalars keys{block.keys, tile_.d, 1};
+    const Scalars keys{block.keys, tile_->d, 1};
     const float* const key_bias = key_bias_;
     in_pieces<kTileRows<Vectors>>(0, block.count, [&](auto size, int64_t first) ORTKV_LAMBDA {
-      Tile<decltype(size)::value, Vectors> tile(keys, first, queries_, kWidth, tile_.d);
+      Tile<decltype(size)::value, Vectors> tile(keys, first, queries_, kWidth, tile_->d);
       if (key_bias) {
         tile.each([&](int j, int v) ORTKV_LAMBDA { tile.sums[j][v] += key_bias[first + j]; });
       }
@@ -132,8 +158,8 @@ class ManyRows {
     const auto add = [&](int64_t j, int r, Floats bias) {
       store(scores_ + j * kWidth + r, load(scores_ + j * kWidth + r) + bias);
     };
-    if (tile_.bias_stride) return read_columns(tile_.bias, block.column, block.count, add);
-    read_columns(tile_.bias, 0, 1, [&](int64_t, int r, Floats bias) {
+    if (tile_->bias_stride) return read_columns(tile_->bias, block.column, block.count, add);
+    read_columns(tile_->bias, 0, 1, [&](int64_t, int r, Floats bias) {
       for (int j = 0; j < block.count; ++j) add(j, r, bias);
     });
   }
@@ -166,43 +192,36 @@ class ManyRows {
     has_peaks_ = true;
   }
 
-  // Each tile also fetches one line of every row of the next keys, or else of the next values.
-  __attribute__((noinline)) void add_values(const KeyBlock& block, const KeyBlock& next) {
-    const Scalars features{block.values, 1, tile_.dv};
-    int64_t key_floats = 0, value_floats = 0;
-    in_pieces<kTileRows<Vectors>>(0, tile_.dv, [&](auto size, int64_t first) ORTKV_LAMBDA {
-      const bool keys = key_floats < tile_.d;
-      const float* ahead =
-          keys ? next.keys + key_floats : next.values + smaller(value_floats, tile_.dv - 1);
-      const int64_t stride = keys ? tile_.d : value_floats < tile_.dv ? tile_.dv : 0;
-      (keys ? key_floats : value_floats) += kLineFloats;
-      Tile<decltype(size)::value, Vectors> tile(features, first, scores_, kWidth, block.count,
-                                                [&](int64_t j)
-                                                    ORTKV_LAMBDA { prefetch(ahead + j * stride); });
-      float* sums = sums_ + first * kWidth;
-      tile.each([&](int f, int v) ORTKV_LAMBDA {
-        float* at = sums + f * kWidth + v * kLanes;
-        store(at, load(at) * decay_[v] + tile.sums[f][v]);
-      });
-    });
-  }
-
-  const AttentionTile& tile_;
-  float* const queries_;   // [d, kWidth], scaled
-  float* const scores_;    // [kKeyBlock, kWidth]
-  float* const sums_;      // [dv, kWidth]
   Floats decay_[Vectors];  // What the last block's higher peaks leave of the earlier weights.
   float peaks_[kWidth], totals_[kWidth];
-  const float* key_bias_ = nullptr;  // Of the current block, if all the rows share it.
-  bool has_peaks_ = false;
+  const AttentionTile* tile_;
+  float* queries_;         // [d, kWidth], scaled
+  float* scores_;          // [kKeyBlock, kWidth]
+  float* sums_;            // [dv, kWidth]
+  const float* key_bias_;  // Of the current block, if all the rows share it.
+  int first_row_, rows_;
+  bool has_peaks_, skips_;
 };
 
+// The panels take each block in turn, so only the first of them waits for it to arrive.
 template <int Vectors = kVectors>
 void attend_many_rows(const AttentionTile& tile) {
   if constexpr (Vectors > 1) {
     if (tile.rows <= (Vectors - 1) * kLanes) return attend_many_rows<Vectors - 1>(tile);
   }
-  ManyRows<Vectors>(tile).run();
+  Panel<Vectors> panels[kMaxPanel / kPanel];
+  const int count = (tile.rows + kPanel - 1) / kPanel;
+  for (int p = 0; p < count; ++p) panels[p].start(tile, p * kPanel);
+  for (int64_t index = tile.first_block; index < tile.end_block; ++index) {
+    const KeyBlock block = key_block(tile, index);
+    for (int p = 0; p < count; ++p) panels[p].weigh_block(block);
+    for (int r = 0; index + 1 == tile.end_block && r < tile.rows; ++r) {
+      for (int64_t f = 0; f < tile.dv; f += kLineFloats) prefetch(tile.outputs[r] + f);
+    }
+    Lookahead ahead(tile, upcoming(tile, index));
+    for (int p = 0; p < count; ++p) panels[p].add_values(block, ahead);
+  }
+  for (int p = 0; p < count; ++p) panels[p].write_outputs();
 }
 
 }  // namespace

@@ -20,13 +20,18 @@ template <int Rows, int Vectors>
 struct Tile {
   Floats sums[Rows][Vectors];
 
+  ORTKV_INLINE Tile() {
+    each([&](int r, int v) ORTKV_LAMBDA { sums[r][v] = Floats{}; });
+  }
+
   // sums[r] = the sum over k of a[first_row + r, k] * b[k], where b's rows are `b_stride` apart.
   // meanwhile(k) runs at each step, which is the place to prefetch.
   template <class Meanwhile = Nothing>
   ORTKV_INLINE Tile(Scalars a, int64_t first_row, const float* b, int64_t b_stride, int64_t depth,
-                    Meanwhile meanwhile = {}) {
-    each([&](int r, int v) ORTKV_LAMBDA { sums[r][v] = Floats{}; });
+                    Meanwhile meanwhile = {})
+      : Tile() {
     const float* rows = a.data + first_row * a.row_stride;
+    _Pragma("GCC unroll 2")
     for (int64_t k = 0; k < depth; ++k) {
       meanwhile(k);
       Floats vectors[Vectors];

@@ -35,6 +35,7 @@ constexpr float kInfinity = __builtin_inff();
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 ORTKV_INLINE T smaller(T a, T b) {
@@ -172,7 +173,6 @@ ORTKV_INLINE Floats exponential(Floats x) {
   power = (((power * f + 0.0557999139f) * f + 0.24016445f) * f + 0.693151312f) * f + 1.0f;
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(y, splat(-100.0f), _CMP_NLT_UQ), power, y);
 #else
-  using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
   constexpr float kRounder = 0x1.8p23f + 127;  // Leaves round(y) + 127 in a sum's lowest bits.
   y = smaller(splat(100.0f), y);
   const Floats rounded = y + kRounder, f = y - (rounded - kRounder);
@@ -185,7 +185,16 @@ ORTKV_INLINE Floats exponential(Floats x) {
 constexpr int kLineFloats = 16;
 
 // Starts to bring a cache line in. Any address will do.
-ORTKV_INLINE void prefetch(const float* at) { __builtin_prefetch(at); }
+ORTKV_INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
+
+// Only as far as the second-level cache.
+ORTKV_INLINE void prefetch_far(const void* at) { __builtin_prefetch(at, 0, 2); }
+
+template <class T>
+ORTKV_INLINE void prefetch_run(const T* at, int count) {
+  ORTKV_UNROLL
+  for (int i = 0; i < count; i += static_cast<int>(64 / sizeof(T))) prefetch(at + i);
+}
 
 }  // namespace
 }  // namespace ortkv::cpu

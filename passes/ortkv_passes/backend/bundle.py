@@ -179,9 +179,10 @@ class BundleWriter:
                 declare(self._input_name(x), x, _TOKEN_AXIS if x in tokens else None)
                 for x in inputs
             ]
-            defaults = {self._input_name(x): Weight.of(np.array(-1)) for x in own} | self._defaults(
-                "query"
-            )
+            # After an eviction the keys no longer show how many rows there have been.
+            optional = [x for x in own if graph == "query" or x is not controls.get("length")]
+            defaults = {self._input_name(x): Weight.of(np.array(-1)) for x in optional}
+            defaults |= self._defaults("query")
             emission.save(
                 self._folder / f"{graph}.onnx", program.source, self._weights, declared, defaults
             )

@@ -14,10 +14,12 @@ from ..core.topology import Topology
 from ..core.weights import Weight
 from ..frontend.protos import defined_names, subgraphs
 from ..frontend.source import Source
+from ..steps.linear import fuse_linear
 from ..steps.quirks import work_around_quirks
 from ..steps.schedule import schedule
 from .functions import definition
 from .names import Names
+from .narrow import narrow_types, widen
 from .spell import Speller
 from .weights_file import WeightsFile
 
@@ -46,7 +48,8 @@ class Emission:
         input_name: Callable[[Tensor], str],
         portable: bool,
     ) -> None:
-        outputs = dict(zip(outputs, work_around_quirks([*outputs.values()]), strict=True))
+        roots = work_around_quirks([*outputs.values()])
+        outputs = dict(zip(outputs, roots if portable else fuse_linear(roots), strict=True))
         self.read: dict[Tensor, str] = {}
         self._outputs, self._names, self._input_name = outputs, names, input_name
         self._portable = portable
@@ -131,10 +134,13 @@ class Emission:
         """`defaults` are for optional inputs."""
         stored = {**defaults, **self._speller.constants}
         outputs = [declare(name, x) for name, x in self._outputs.items()]
-        initializers = [weights.tensor(name, weight) for name, weight in stored.items()]
-        graph = helper.make_graph(
-            self._speller.nodes, path.stem, list(inputs), outputs, initializers
-        )
+        nodes, narrow = self._speller.nodes, {}
+        if not self._portable:
+            captured = [n for node in nodes for g in subgraphs(node) for n in _names_read(g)]
+            needed = [*self._outputs, *captured]
+            narrow = narrow_types(nodes, self._speller.constants, needed, self._names)
+        initializers = [weights.tensor(name, w, narrow.get(name)) for name, w in stored.items()]
+        graph = helper.make_graph(nodes, path.stem, list(inputs), outputs, initializers)
         made = {name for node in graph.node for name in node.output}
         graph.value_info.extend(
             declare(self._values[x], x) for x in self._opaque if self._values[x] in made
@@ -191,9 +197,21 @@ def save_whole(path: Path, source: Source, weights: WeightsFile) -> None:
     model = ModelProto()
     model.CopyFrom(source.proto)
     del model.graph.node[:], model.graph.value_info[:]
-    model.graph.node.extend(source.nodes)
-    used = {*_names_read(model.graph), *(value.name for value in model.graph.input)}
-    model.graph.initializer.extend(
-        weights.tensor(name, weight) for name, weight in source.weights.items() if name in used
-    )
+    graph = model.graph
+    graph.node.extend(source.nodes)
+    inputs = {value.name for value in graph.input}
+    used, casts = {*_names_read(graph), *inputs}, []
+    names = Names([*defined_names(graph), *used, *source.weights])
+    standard = [o.version for o in model.opset_import if o.domain in ("", "ai.onnx")]
+    can_widen = min(standard, default=0) >= 13  # since when Cast takes bfloat16
+    for name, weight in source.weights.items():
+        if name not in used:
+            continue
+        if can_widen and name not in inputs and (narrow := weights.narrow_type(weight)):
+            casts.append(widen(names.numbered("narrow"), name))
+            graph.initializer.append(weights.tensor(casts[-1].input[0], weight, narrow))
+        else:
+            graph.initializer.append(weights.tensor(name, weight))
+    del graph.node[:]
+    graph.node.extend([*casts, *source.nodes])
     path.write_bytes(model.SerializeToString(deterministic=True))

@@ -8,6 +8,8 @@ import onnx.parser
 from onnx import FunctionProto
 
 from ..core.graph import Node
+from ..steps.activations import Activation
+from ..steps.linear import LINEAR
 from ..steps.lower import CACHED_ATTENTION
 from ..steps.rotary import ROTARY
 
@@ -39,6 +41,8 @@ def definition(node: Node, portable: bool) -> FunctionProto | None:
         case = ("interleaved",) if node.attrs["interleaved"] else ("halves",)
     elif node.op == CACHED_ATTENTION:
         case = _attention_case(node, portable)
+    elif node.op == LINEAR:
+        case = _linear_case(node)
     else:
         return None
     return _parsed(node.op, case, node.graph.opset)
@@ -57,10 +61,19 @@ def _attention_case(node: Node, portable: bool) -> tuple[str, ...]:
     return ("flash" if flash else "plain", *(name for name, present in flags.items() if present))
 
 
+def _linear_case(node: Node) -> tuple[str, ...]:
+    added = [name for i, name in enumerate(("bias", "factor", "residual"), 2) if node.optional(i)]
+    activation = Activation(node.attrs["activation"]).name.lower()
+    return (activation, *added, *["transposed"] * node.attrs["transposed"])
+
+
 @cache
 def _parsed(op: str, case: tuple[str, ...], opset: int) -> FunctionProto:
     if op == ROTARY:
         signature, body = "Rotary <interleaved> (X, Cos, Sin)", _rotary(case)
+    elif op == LINEAR:
+        signature = "Linear <activation, transposed> (X, W, bias, factor, residual)"
+        body = _linear(case)
     else:
         signature = "CachedAttention <scale> (Q, K, V, bias, K_new, V_new, length)"
         body = _LENGTHS + (_flash(case) if "flash" in case else _plain(case)) + _RESULT
@@ -190,3 +203,46 @@ def _rotary(case: tuple[str, ...]) -> str:
         b = Mul (rotated, Sin)
         Y = Add (a, b)
     """
+
+
+_HALF_SUM = """
+    half = Constant <value = float {0.5}> ()
+    unit = Constant <value = float {1}> ()
+    raised = Add (f, unit)
+    doubled = Mul ($, raised)
+    activated = Mul (doubled, half)
+"""
+_ACTIVATIONS = {
+    "none": "activated = Identity ($)",
+    "relu": "activated = Relu ($)",
+    "silu": "f = Sigmoid ($)\nactivated = Mul ($, f)",
+    "gelu": """
+        root_two = Constant <value = float {1.41421356}> ()
+        argument = Div ($, root_two)
+        f = Erf (argument)
+    """
+    + _HALF_SUM,
+    "tanh_gelu": """
+        cubic = Constant <value = float {0.044715}> ()
+        slope = Constant <value = float {0.79788456}> ()
+        square = Mul ($, $)
+        cube = Mul (square, $)
+        bend = Mul (cube, cubic)
+        bent = Add ($, bend)
+        argument = Mul (bent, slope)
+        f = Tanh (argument)
+    """
+    + _HALF_SUM,
+}
+
+
+def _linear(case: tuple[str, ...]) -> str:
+    """A runtime folds the Cast, which is for weights that are stored narrow."""
+    lines = ["wide = Cast <to = 1> (W)", "turned = Transpose <perm = [1, 0]> (wide)"]
+    lines.append(f"product = MatMul (X, {'turned' if 'transposed' in case else 'wide'})")
+    lines.append("biased = Add (product, bias)")
+    lines.append(_ACTIVATIONS[case[0]].replace("$", "biased" if "bias" in case else "product"))
+    lines.append("gated = Mul (activated, factor)")
+    last = "gated" if "factor" in case else "activated"
+    lines.append(f"Y = Add ({last}, residual)" if "residual" in case else f"Y = Identity ({last})")
+    return "\n".join(lines)

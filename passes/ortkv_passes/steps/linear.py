@@ -1,0 +1,130 @@
+"""Fuse a product with a weight, and the element-wise work after it, into `ortkv.Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..core import views
+from ..core.attributes import split_op
+from ..core.build import op
+from ..core.graph import FLOAT, Node, Tensor, Type
+from ..core.rewrite import Rewrite
+from ..core.topology import Topology
+from .activations import Activation, activation_of
+
+LINEAR = "ortkv::Linear"
+_PANEL = 64  # the kernel pads the columns to a multiple of this
+_FEWEST_INPUTS = 8
+
+
+@dataclass
+class _Layer:
+    """`activation(x @ weights + bias) * factor + residual`, which so far equals `result`."""
+
+    x: Tensor
+    weights: Tensor
+    transposed: bool
+    result: Tensor
+    bias: Tensor | None = None
+    activation: Activation = Activation.NONE
+    factor: Tensor | None = None
+    residual: Tensor | None = None
+
+
+def fuse_linear(roots: Sequence[Tensor]) -> list[Tensor]:
+    topology, outputs = Topology(roots), set(roots)
+    layers: dict[Node, _Layer] = {}
+    taken: set[Node] = set()
+
+    def readers(x: Tensor) -> list[Node] | None:
+        return None if x in outputs else topology.readers(x)
+
+    for node in topology.nodes:
+        if layer := _product(node):
+            while _extend(layer, readers, taken):
+                taken.add(layer.result.node)
+            layers[layer.result.node] = layer
+    rewrite = Rewrite()
+
+    def visit(node: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [_fused(layers[node], rewrite, remade[0])] if node in layers else remade
+
+    return rewrite.run(roots, visit) if layers else list(roots)
+
+
+def _product(node: Node) -> _Layer | None:
+    if node.op not in ("MatMul", "Gemm") or node.outputs[0].dtype != FLOAT:
+        return None
+    x, weights, bias, result = node.operand(0), node.operand(1), node.optional(2), node.outputs[0]
+    if not (x.varies and x.known_shape and result.known_shape) or _is_dequantized(x):
+        return None
+    plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
+    if weights.value is None or weights.rank != 2 or not plain or node.attrs.get("transA"):
+        return None
+    transposed = bool(node.attrs.get("transB"))
+    inputs, columns = weights.value.shape[:: -1 if transposed else 1]
+    if inputs < _FEWEST_INPUTS or -columns % _PANEL > columns // 3 or x.shape[-1] != inputs:
+        return None
+    if weights.op == "transpose":  # as for tied embeddings, which then need no second copy
+        weights, transposed = weights.source, not transposed
+    if bias is not None and not _is_bias(bias, result):
+        return None
+    return _Layer(x, weights, transposed, result, bias)
+
+
+def _is_dequantized(x: Tensor) -> bool:
+    """ONNX Runtime may quantize such a product's weight too, and the result must stay the same."""
+    while x.op.islower() and x.node.inputs:
+        x = x.source
+    return split_op(x.op)[1] == "DequantizeLinear"
+
+
+def _is_bias(x: Tensor, result: Tensor) -> bool:
+    return x.known_shape == (*[1] * (len(x.known_shape or ()) - 1), result.shape[-1])
+
+
+def _extend(
+    layer: _Layer, readers: Callable[[Tensor], list[Node] | None], taken: set[Node]
+) -> bool:
+    """Take in the next operator, if nothing else needs the result so far."""
+    y = layer.result
+    bare = not (layer.activation or layer.factor or layer.residual)
+    if bare and (found := activation_of(y, readers)):
+        layer.activation, layer.result = found
+        return True
+    nodes = readers(y) or ()
+    if len(nodes) != 1 or nodes[0] in taken:
+        return False
+    node, result = nodes[0], nodes[0].outputs[0]
+    others = [x for x in node.operands if x is not y]
+    if node.op == "reshape":
+        if result.shape[-1:] != y.shape[-1:]:
+            return False
+    elif len(others) != 1 or result.known_shape != y.shape or layer.residual:
+        return False
+    elif node.op == "Add" and bare and not layer.bias and _is_bias(others[0], y):
+        layer.bias = others[0]
+    elif node.op == "Add" and others[0].known_shape == y.shape:
+        layer.residual = others[0]
+    elif node.op == "Mul" and others[0].known_shape == y.shape and not layer.factor:
+        layer.factor = others[0]
+    else:
+        return False
+    layer.result = result
+    return True
+
+
+def _fused(layer: _Layer, rewrite: Rewrite, unfused: Tensor) -> Tensor:
+    shape, x = unfused.shape, rewrite[layer.x]
+    return op(
+        LINEAR,
+        views.reshape(x, (*shape[:-1], x.shape[-1])),
+        rewrite[layer.weights],
+        layer.bias and views.reshape(rewrite[layer.bias], shape[-1:]),
+        layer.factor and views.reshape(rewrite[layer.factor], shape),
+        layer.residual and views.reshape(rewrite[layer.residual], shape),
+        activation=int(layer.activation),
+        transposed=int(layer.transposed),
+        _types=(Type(FLOAT, shape),),
+    )
