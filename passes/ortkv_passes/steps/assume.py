@@ -55,7 +55,7 @@ class Assumptions:
         return True
 
     def settle(self, tensors: Sequence[Tensor], reader: Tensor) -> list[Tensor] | None:
-        """The same tensors from anchors alone, if discrete values are all that ties them to queries.
+        """The same tensors from anchors alone, if only discrete values tie them to queries.
 
         Those are taken to be what they would be with no queries. `reader` is the tensor that needs
         them. Where that has no entries until there are old rows, a first step assumes nothing.
@@ -156,9 +156,7 @@ class Assumptions:
 
     def _remake_without_queries(self, node: Node) -> Sequence[Tensor] | None:
         given = [self._without_queries[t] if t and t.on_queries else t for t in node.inputs]
-        if node.op == "concat" and any(
-            not part.on_queries and part.varies for part in node.operands
-        ):
+        if node.op == "concat" and self._joins_queries(node, given):
             return remake(node, given, self._no_queries)
         if node.op == "input" or any(
             old and not new for old, new in zip(node.inputs, given, strict=True)
@@ -172,6 +170,14 @@ class Assumptions:
                 return None
         outputs = remake(node, given, self._no_queries)
         return None if outputs[0].on_queries else outputs
+
+    def _joins_queries(self, concat: Node, given: Sequence[Tensor | None]) -> bool:
+        """Whether the parts that `given` lacks are the queries' rows, beside the anchors'."""
+        if any(not part.on_queries and part.varies for part in concat.operands):
+            return True
+        axis, pairs = concat.attrs["axis"], zip(concat.operands, given, strict=True)
+        lacking = dims.total(part.shape[axis] for part, kept in pairs if kept is None)
+        return any(given) and not all(given) and dims.substitute(lacking, self._no_queries) == 0
 
     def _guard_frozen(self, x: Tensor, reader: Tensor) -> None:
         graph, frozen = x.graph, self._frozen[x]

@@ -14,6 +14,7 @@ from ..core.build import attention, cast, op, remake
 from ..core.constants import scalar
 from ..core.dims import Shape
 from ..core.graph import FLOAT, HALVES, Node, Tensor
+from ..core.marks import window, with_length
 from ..core.rewrite import Rewrite
 from ..program import Program
 from .masks import HIDDEN, LOWEST, as_bias
@@ -50,8 +51,8 @@ def _attention(result: Tensor) -> Tensor | None:
     found = _softmax_behind(operands[0], result.shape[:-2])
     if found is None:
         return None
-    softmax, batch = found
-    if (scores := _product_behind(softmax.source, _Scores(batch))) is None:
+    logits, sinks, batch = found
+    if (scores := _product_behind(logits, _Scores(batch))) is None:
         return None
     product, met = scores
 
@@ -86,7 +87,23 @@ def _attention(result: Tensor) -> Tensor | None:
     q = views.broadcast(q, batch + q.shape[-2:])
     q, k, v = (_rank_four(x, batch) for x in (q, k, v))
     fused = attention(q, k, v, bias and _rank_four(bias, batch), scale)
+    if sinks is not None:
+        if fused.op != "attention":
+            return None
+        fused = _with_sinks(fused.node, _rank_four(cast(sinks, FLOAT), batch))
     return cast(views.reshape(fused, result.shape), result.dtype)
+
+
+def _with_sinks(node: Node, sinks: Tensor) -> Tensor:
+    """A logit that takes weight and adds nothing is the bias of a key and a value of zeros."""
+    graph, (q, k, v) = node.graph, node.operands[:3]
+    bias = node.optional(3) or scalar(graph, 0, FLOAT)
+    bias = views.broadcast(bias, with_length(sinks.shape, 3, k.shape[2]))
+    k, v = (
+        views.concat([x, views.full(graph, 0, FLOAT, with_length(x.shape, 2, sinks.shape[3]))], 2)
+        for x in (k, v)
+    )
+    return attention(q, k, v, views.concat([bias, sinks], 3), node.attrs["scale"])
 
 
 def _rank_four(x: Tensor, batch: Shape) -> Tensor:
@@ -104,10 +121,20 @@ def _refolds_batch(x: Tensor, batch: Shape) -> bool:
     return dims.product(x.source.shape[:-2]) == dims.product(x.shape[:-2]) == dims.product(batch)
 
 
-def _softmax_behind(x: Tensor, batch: Shape) -> tuple[Tensor, Shape] | None:
+def _is_softmax(x: Tensor) -> bool:
+    axis = x.node.attrs.get("axis", -1)
+    return x.op == "Softmax" and bool(x.known_shape) and axis in (-1, x.rank - 1)
+
+
+def _softmax_behind(x: Tensor, batch: Shape) -> tuple[Tensor, Tensor | None, Shape] | None:
+    """The logits of these weights, any further ones whose weights are dropped, and their batch."""
     for _ in range(_MAX_STEPS):
-        if x.op == "Softmax" and x.known_shape and x.node.attrs.get("axis", -1) in (-1, x.rank - 1):
-            return x, batch
+        if _is_softmax(x):
+            return x.source, None, batch
+        if x.op == "slice" and _is_softmax(x.source) and (joined := x.source.source).op == "concat":
+            (logits, *sinks), kept = joined.node.operands, window(x.rank - 1, 0, x.shape[-1])
+            fits = x.node.attrs["window"] == kept == views.concat_mark(joined).windows()[0]
+            return (logits, sinks[0], batch) if fits and len(sinks) == 1 else None
         if x.op == "Cast" and x.source.dtype in _SINGLE:
             x = x.source
         elif _refolds_batch(x, batch):

@@ -13,7 +13,7 @@ from ..core.build import remake
 from ..core.constants import as_static
 from ..core.flow import backward, own_axis, restricted
 from ..core.graph import Tensor
-from ..core.lengths import ANCHORS
+from ..core.lengths import ANCHORS, OLD_ROWS, query_bits
 from ..core.marks import Mark
 from .cost import is_product
 
@@ -45,8 +45,11 @@ class Taker:
 def _worth_recomputing(x: Tensor) -> bool:
     if x.value is not None or x.varies == ANCHORS or x.node.output_count > 1:
         return False
-    # A product with few columns is cheap: rotary angles are one.
-    return not is_product(x.node) or (x.op == "MatMul" and x.source.shape[-1:] == (1,))
+    if not is_product(x.node):
+        return True
+    # Rotary angles are a cheap product. Old rows times relative positions wait on no query's value.
+    by_count = x.on_queries and not x.varies & query_bits(0)[0] and x.varies & OLD_ROWS
+    return x.op == "MatMul" and (x.source.shape[-1:] == (1,) or bool(by_count))
 
 
 def _take(x: Tensor, window: Mark) -> Generator[Request, Tensor, Tensor]:
