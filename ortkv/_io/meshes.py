@@ -1,7 +1,9 @@
 """Reads points, cell centres and fields from a mesh, and writes predictions onto it."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from ortkv._errors import Error, listing, printable, suggestion
 
 SUFFIXES = (".vtu", ".vtp", ".vtk", ".stl")
+_END_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -94,12 +97,37 @@ def _load(path: Path) -> Any:
 
 
 def _read(path: Path) -> Any:
+    """VTK only logs what it could not read, and returns the rest."""
     pyvista = _pyvista()
-    with pyvista.vtk_verbosity("off"), pyvista.VtkErrorCatcher(send_to_logging=False) as log:
-        mesh = pyvista.read(path)
-    if log.events or not mesh.n_points:
+    from vtkmodules.vtkCommonCore import vtkOutputWindow, vtkStringOutputWindow
+
+    _check_end(path)
+    usual, log, mesh = vtkOutputWindow.GetInstance(), vtkStringOutputWindow(), None
+    vtkOutputWindow.SetInstance(log)
+    try:
+        with pyvista.vtk_verbosity("off"), suppress(RuntimeError):
+            mesh = pyvista.get_reader(path).read()
+    finally:
+        vtkOutputWindow.SetInstance(usual)
+    if mesh is None or log.GetOutput() or not mesh.n_points:
         raise Error(f"{path} is damaged or holds no points. Export the mesh again.")
     return mesh
+
+
+def _check_end(path: Path) -> None:
+    """VTK reads a text file that stops early without complaint, and invents the rest."""
+    with path.open("rb") as file:
+        head = file.read(_END_BYTES).lower()
+        file.seek(max(path.stat().st_size - _END_BYTES, 0))
+        tail = file.read().lower()
+    if head.startswith(b"solid") and b"outer loop" in head and b"endsolid" not in tail:
+        raise Error(f"{path} is damaged: it has no `endsolid` line. Export the mesh again.")
+    is_text = head.startswith(b"# vtk") and re.search(rb"\nascii\s", head)
+    if is_text and not tail.rstrip(b" \t").endswith(b"\n"):
+        raise Error(
+            f"{path} looks damaged: it stops in the middle of a line. Export the mesh again, or "
+            "end that line if the file is whole."
+        )
 
 
 def _pyvista() -> Any:

@@ -122,9 +122,8 @@ def _default_columns(schema: Any, width: int | None) -> list[str]:
     index = (schema.pandas_metadata or {}).get("index_columns", [])
     names = [name for name in schema.names if name not in index]
     by_lower = {name.lower(): name for name in names}
-    if width in (2, 3) and all(axis in by_lower for axis in "xyz"[:width]):
-        return [by_lower[axis] for axis in "xyz"[:width]]
-    return names
+    axes = [by_lower[axis] for axis in "xyz" if axis in by_lower]
+    return axes if len(axes) == width and width > 1 else names
 
 
 def _values(column: Any, label: str) -> np.ndarray:

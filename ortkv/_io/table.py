@@ -22,6 +22,7 @@ _DELIMITERS = "\t;|, "
 _LOOKED_AT = 200
 _PARAVIEW_AXES = {f"points{mark}{i}": axis for i, axis in enumerate("xyz") for mark in ":_"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_CELL_ERROR = re.compile(r"#[A-Z/0-9]+[!?]?")
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 
 
@@ -128,6 +129,8 @@ def _find_table(path: Path, delimiter: str, rows: list[_Row], wanted: Sequence[s
         width = max(width, _filled(header))
         header = (header + [""] * width)[:width]
         first = heads[-1] + 1
+        if len(rows[first].cells) >= width and _is_text(rows[first]):  # Units, not for all columns.
+            first += 1
     else:
         first = next(index for index, row in enumerate(rows) if _is_data(row))
     body = [row for row in rows[first:] if not _is_comment(row)]
@@ -158,7 +161,7 @@ def _without_comment(cell: str) -> str:
 
 
 def _is_comment(row: _Row) -> bool:
-    return row.cells[0].startswith("#") and not re.match(r"#[A-Z/0-9]+[!?]?$", row.cells[0])
+    return row.cells[0].startswith("#") and not _CELL_ERROR.fullmatch(row.cells[0])
 
 
 def _is_data(row: _Row) -> bool:
@@ -167,7 +170,13 @@ def _is_data(row: _Row) -> bool:
 
 
 def _is_header(row: _Row, width: int) -> bool:
-    return _filled(row.cells) >= width and not any(map(numbers.is_number, row.cells))
+    return _filled(row.cells) >= width and _is_text(row)
+
+
+def _is_text(row: _Row) -> bool:
+    """A row of `#DIV/0!` is a row of failed numbers, and must not be skipped as a heading."""
+    failed = all(_CELL_ERROR.fullmatch(cell) for cell in row.cells if cell)
+    return not failed and not any(map(numbers.is_number, row.cells))
 
 
 def _is_numbering(cells: list[str], others: list[_Row], path: Path) -> bool:

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from written_bundles import two_domains
 
+from ortkv import Error
 from ortkv._io.feeds import read_feeds
+from ortkv._io.meshes import read_mesh
 
 
 @pytest.fixture
@@ -65,6 +67,21 @@ def test_errors_name_the_cause(cli, pyvista, queries, output, message):
     Path("short.vtu").write_bytes(Path("air.vtu").read_bytes()[:900])
     assert message in cli("run", "bundle", "anchors=body.stl", *queries, "-o", output, status=2).err
     assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("suffix", ["vtp", "vtk", "stl"])
+def test_a_mesh_that_is_cut_short_is_refused(pyvista, tmp_path, suffix, binary):
+    whole = tmp_path / f"whole.{suffix}"
+    pyvista.read(tmp_path / "body.vtp").save(whole, binary=binary)
+    content, expected = whole.read_bytes(), read_mesh(whole, ["cells"])[0]
+    for tenths in range(10):
+        short = tmp_path / f"{tenths}.{suffix}"
+        short.write_bytes(content[: len(content) * tenths // 10])
+        try:
+            np.testing.assert_array_equal(read_mesh(short, ["cells"])[0], expected)
+        except Error as error:
+            assert "damaged" in str(error)
 
 
 def test_a_missing_extra_gives_its_install_command(cli, tmp_path, monkeypatch):

@@ -46,6 +46,11 @@ def test_columns_become_rows_of_an_input(columns, chosen, tmp_path):
     np.testing.assert_array_equal(read(f"{tmp_path}/in.parquet{chosen}"), POINTS[None], strict=True)
 
 
+def test_a_third_coordinate_is_not_dropped_to_fit(tmp_path):
+    write_table(pyarrow.table({"x": X, "y": Y, "z": Z}), tmp_path / "in.parquet")
+    assert read(tmp_path / "in.parquet", (1, "n", 2)).shape[-1] == 3  # The session refuses it.
+
+
 def test_a_folders_files_are_read_in_numerical_order(tmp_path):
     (folder := tmp_path / "in.parquet").mkdir()
     (folder / "_SUCCESS").touch()
