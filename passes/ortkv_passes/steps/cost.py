@@ -1,8 +1,12 @@
-"""Counting the work and memory of a graph at given lengths."""
+"""Counting the work and memory of a graph at given lengths.
+
+Work is counted from the operands where that is possible: the result of an operator that ONNX has
+no schema for may have unknown lengths.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ..core import dims
 from ..core.dims import Atom, Dim
@@ -10,50 +14,104 @@ from ..core.graph import Node, Tensor
 from ..core.infer import label_lengths
 from ..core.weights import byte_count
 
+Count = Callable[[Node], Dim]
+_MULTIPLICATIONS: dict[str, Count] = {}
 
-def _contrib(names: str) -> list[str]:
-    return [f"com.microsoft::{name}" for name in names.split()]
+
+def _counts(standard: str = "", contrib: str = "") -> Callable[[Count], Count]:
+    def register(function: Count) -> Count:
+        names = [*standard.split(), *(f"com.microsoft::{name}" for name in contrib.split())]
+        _MULTIPLICATIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
-# With the position of the weight.
-_CONVOLUTIONS = {
-    **dict.fromkeys(["Conv", "ConvTranspose", "ConvInteger", *_contrib("FusedConv")], 1),
-    "QLinearConv": 3,
-}
-_MATMULS = {
-    *("MatMul", "MatMulInteger", "QLinearMatMul"),
-    *_contrib("MatMulNBits MatMulBnb4 MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul"),
-}
-_BY_LABELS = {"Gemm", "Einsum", *_contrib("FusedMatMul TransposeMatMul FusedGemm")}
-_QUANTIZED_GEMM = "com.microsoft::QGemm"
-_ATTENTIONS = {"attention", "Attention", *_contrib("MultiHeadAttention GroupQueryAttention")}
-_PRODUCTS = {*_CONVOLUTIONS, *_MATMULS, *_BY_LABELS, _QUANTIZED_GEMM, *_ATTENTIONS}
+def _entries(x: Tensor) -> Dim:
+    return dims.product(x.shape)
+
+
+@_counts(
+    "MatMul MatMulInteger QLinearMatMul",
+    "MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul GemmFastGelu",
+)
+def _matmul(node: Node) -> Dim:
+    a, b = node.operand(0), node.operand(3 if node.op == "QLinearMatMul" else 1)
+    return _entries(a) * b.shape[1] if b.rank == 2 else _entries(node.outputs[0]) * a.shape[-1]
+
+
+@_counts(contrib="MatMulNBits MatMulBnb4")
+def _packed_matmul(node: Node) -> Dim:
+    return _entries(node.operand(0)) * node.attrs["N"]
+
+
+@_counts("Gemm", "FusedGemm GemmFloat8 QGemm")
+def _gemm(node: Node) -> Dim:
+    b = node.operand(3 if node.op.endswith("QGemm") else 1)
+    return _entries(node.operand(0)) * b.shape[0 if node.attrs.get("transB") else 1]
+
+
+@_counts("Einsum", "FusedMatMul TransposeMatMul CDist")
+def _by_labels(node: Node) -> Dim:
+    if node.axes is None:
+        return _entries(node.outputs[0]) * dims.product(node.operand(0).shape[-1:])
+    return dims.product(label_lengths(node).values())
+
+
+@_counts("Conv ConvInteger QLinearConv", "FusedConv NhwcConv NhwcFusedConv QLinearConv")
+@_counts("com.microsoft.nchwc::Conv")
+def _convolution(node: Node) -> Dim:
+    weight = node.operand(3 if node.op.endswith("QLinearConv") else 1)
+    return _entries(node.outputs[0]) * dims.product(weight.shape[1:])
+
+
+@_counts("ConvTranspose", "ConvTransposeWithDynamicPads")
+def _transposed_convolution(node: Node) -> Dim:
+    return _entries(node.operand(0)) * dims.product(node.operand(1).shape[1:])
+
+
+@_counts("GRU LSTM RNN", "DynamicQuantizeLSTM")
+def _recurrent(node: Node) -> Dim:
+    weights = _entries(node.operand(1)) + _entries(node.operand(2))
+    return dims.product(node.operand(0).shape[:2]) * weights
+
+
+@_counts("attention Attention", "MultiHeadAttention GroupQueryAttention")
+def _attention(node: Node) -> Dim:
+    queries, keys = node.operand(0), node.optional(1)
+    if node.op == "attention":
+        return (_entries(queries) + _entries(node.outputs[0])) * node.operand(1).shape[2]
+    if keys is not None:
+        return 2 * _entries(queries) * keys.shape[2 if keys.rank == 4 else 1]
+    heads = node.attrs["num_heads"]  # one operand holds the queries, keys and values
+    packed = heads + 2 * node.attrs.get("kv_num_heads", heads)
+    return 2 * dims.floor_divide(_entries(queries) * heads, packed) * queries.shape[1]
+
+
+@_counts(contrib="Attention QAttention")
+def _projection_and_attention(node: Node) -> Dim:
+    x, width = node.operand(0), node.operand(1).shape[1]
+    scores = dims.product(x.shape[:2]) * x.shape[1]
+    return _entries(x) * width + 2 * scores * dims.floor_divide(width, 3)
+
+
+@_counts(contrib="MoE")
+def _experts(node: Node) -> Dim:
+    weights = [x for index in (2, 4, 6) if (x := node.optional(index))]
+    rows = dims.product(node.operand(0).shape[:-1]) * node.attrs.get("k", 1)
+    return rows * dims.total(dims.product(x.shape[1:]) for x in weights)
 
 
 def is_product(node: Node) -> bool:
-    return node.op in _PRODUCTS
+    return node.op in _MULTIPLICATIONS
 
 
 def _flops(node: Node) -> Dim:
-    tensors = (*node.operands, node.outputs[0])
-    if (
-        not is_product(node)
-        or not node.outputs[0].varies
-        or any(t.known_shape is None for t in tensors)
-    ):
+    if not is_product(node) or not node.outputs[0].varies:
         return 0
-    entries = dims.product(node.outputs[0].shape)
-    if node.op in _MATMULS:
-        return 2 * entries * node.operand(0).shape[-1]
-    if node.op == _QUANTIZED_GEMM:
-        return 2 * entries * node.operand(0).shape[0 if node.attrs.get("transA") else 1]
-    if node.op in _CONVOLUTIONS:
-        per_entry = dims.product(node.operand(_CONVOLUTIONS[node.op]).shape[1:])
-        return 2 * per_entry * (dims.product(node.operand(0).shape) if "Tr" in node.op else entries)
-    if node.op in _ATTENTIONS:
-        keys = node.optional(1) or node.operand(0)
-        return 2 * (entries + dims.product(node.operand(0).shape)) * keys.shape[-2]
-    return 2 * dims.product(label_lengths(node).values())
+    if any(tensor.known_shape is None for tensor in (*node.operands, node.outputs[0])):
+        return 0
+    return 2 * _MULTIPLICATIONS[node.op](node)
 
 
 class Costs:
