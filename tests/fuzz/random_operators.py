@@ -262,6 +262,53 @@ def one_side(b, x, _):
     return _rows_of(b, x, i, b.rng.random() < 0.3)
 
 
+def masked_pool(b, x, _):
+    """Pool over all rows, once a mask has replaced the queries' or, now and then, other ones."""
+    if b.anchors is None or (i := _joined_axis(b, x)) is None:
+        return None
+    limit = b.length(b.rng.choice([b.anchors, b.anchors, b.queries]))
+    seen = b.node(
+        b.rng.choice(["Less", "Less", "Greater"]), b.positions(b.joined, i, x.rank), limit
+    )
+    if b.rng.random() < 0.5:
+        kept = b.node("Mul", x, b.node("Cast", seen, to=TensorProto.FLOAT))
+    else:
+        kept = b.node("Where", seen, x, b.number(b.rng.choice([0, 0, -0.4, 3])))
+    pooled = b.reduce(
+        b.rng.choice(["ReduceSum", "ReduceMax", "ReduceMin", "ReduceMean"]), kept, [i]
+    )
+    if i == x.rank - 2 and b.rng.random() < 0.5:
+        turned = b.node("Transpose", kept, perm=[*range(i), i + 1, i])
+        pooled = b.node("Tanh", b.node("MatMul", x, b.node("MatMul", turned, x)))
+    return Value(b.node("Add", x, pooled), x.axes)
+
+
+def look_up(b, x, _):
+    """Rows chosen by their values, or by a stride, among the anchors or among all rows."""
+    if b.anchors is None or (i := _joined_axis(b, x)) is None:
+        return None
+    if b.rng.random() < 0.5:
+        best = b.node("ArgMax", b.rng.choice(["a", "a", b.pool[0]]), axis=1)
+        rows = b.node("Gather", x, b.node("Reshape", best, b.constant([-1])), axis=i)
+    else:
+        stop = b.length(b.rng.choice([b.anchors, b.anchors, b.joined]))
+        rows = b.node("Slice", x, b.constant([0]), stop, b.constant([i]), b.constant([2]))
+    return Value(b.node("Add", x, b.reduce("ReduceMean", rows, [i])), x.axes)
+
+
+def with_summary(b, x, _):
+    """Put the anchors' mean beside each row's features, and apply one layer to both."""
+    if b.anchors is None or (i := _joined_axis(b, x)) is None:
+        return None
+    j = b.rng.randrange(x.rank)
+    if x.axes[j].size is None or x.axes[j].rows:
+        return None
+    mean = b.reduce("ReduceMean", _rows_of(b, x, i, True), [i])
+    parts = b.rng.sample([x, b.node("Expand", mean, b.shape(x.axes))], 2)
+    both = Value(b.node("Concat", *parts, axis=j), replaced(x.axes, j, fixed(2 * x.axes[j].size)))
+    return linear(b, both, j)
+
+
 def _visible(b, axis, kind):
     rows, columns = b.positions(axis, 0, 2), b.positions(axis, 1, 2)
     causal = b.node("LessOrEqual", columns, rows)
@@ -316,7 +363,7 @@ def attend_to_earlier(b, x, i):
 
 
 ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, fold, unfold]
-ROW_WISE += [fold, unfold, apart, attend_to_earlier, attend_to_earlier]
+ROW_WISE += [fold, unfold, apart, with_summary, attend_to_earlier, attend_to_earlier]
 ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
 ALONG_AXIS += [convolve, stack, scramble, by_position, by_length]
-ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend, convolve_rows]
+ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend, convolve_rows, masked_pool, look_up]

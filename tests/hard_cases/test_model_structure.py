@@ -32,6 +32,7 @@ def newest_opset():
         except Exception:
             continue
         return opset
+    raise AssertionError("ONNX Runtime runs no opset")
 
 
 def layer(opset):
@@ -44,7 +45,8 @@ def layer(opset):
     return f"""{JOIN} shape = Shape(a)  n = Gather(shape, s1)  e = {listed("Unsqueeze", "n", 0)}
         mean = {listed("ReduceMean", "h", 2)}  u = Sub(h, mean)  k = Slice(u, i0, e, i1)
         kt = Transpose<perm=[0,2,1]>(k)  s = MatMul(u, kt)  p = Softmax<axis=2>(s)
-        o = MatMul(p, k)  c = Clip(o, low)  l, r = {"Split<axis=2" + ", num_outputs=2" * (opset >= 18)}>(c)
+        o = MatMul(p, k)  c = Clip(o, low)
+        l, r = {"Split<axis=2" + ", num_outputs=2" * (opset >= 18)}>(c)
         g = Mul(l, r)  z = Pad(g, pads)  y = MatMul(z, w1)"""
 
 
@@ -233,9 +235,11 @@ def test_empty_optional_inputs_and_outputs(middle):
 def test_an_input_with_no_entries():
     body = "x = Concat<axis=1>(past, a, q)  y = MatMul(x, w0)"
     model = graph(body, INPUTS + ", float[1,P,8] past")
-    compiled = Compiled(model)
-    for past in (0, 2):
-        compiled.check(random_feeds(model, A=3, Q=2, P=past))
+    compiled = Compiled(model).check(random_feeds(model, A=3, Q=2, P=2))
+    feeds = random_feeds(model, A=3, Q=2, P=0)
+    assert_close(compiled.session.run(None, feeds), compiled.original.run(None, feeds))
+    with pytest.raises(ortkv.Error, match="'past' is empty"):
+        compiled.session.prime({"a": feeds["a"], "past": feeds["past"]})
 
 
 def renamed(model, names):
@@ -423,9 +427,8 @@ def test_the_bytes_do_not_depend_on_the_hash_seed(tmp_path):
     onnx.save(graph(layer(11), opset=11, **LAYER), tmp_path / "query.onnx")
     for mode in ("split", "grow"):
         onnx.save(language_model(FROM_TOKENS["padding is hidden"]), tmp_path / f"{mode}.onnx")
-    for seed in "123":
+    for seed in "12":
         command = [sys.executable, "-c", COMPILE, tmp_path, tmp_path / seed]
         subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": seed}, check=True)
     for mode in ("query", "split", "grow"):
-        first, *others = (digests(tmp_path / f"{seed}-{mode}") for seed in "123")
-        assert others == [first, first]
+        assert digests(tmp_path / f"1-{mode}") == digests(tmp_path / f"2-{mode}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ def as_integers(tensor: Tensor | None) -> np.ndarray | None:
     if tensor.value is not None and tensor.value.size <= MAX_TRACKED_INTEGERS:
         return tensor.value.astype(object)
     shape = dims.static(tensor.known_shape)
-    if shape is None or np.prod(shape) > MAX_TRACKED_INTEGERS:
+    if shape is None or math.prod(shape) > MAX_TRACKED_INTEGERS:
         return None
     if tensor.bounds is not None and tensor.bounds[0] == tensor.bounds[1]:
         return np.full(shape, tensor.bounds[0], object)

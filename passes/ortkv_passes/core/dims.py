@@ -134,7 +134,7 @@ def total(dims: Iterable[Dim]) -> Dim:
     return _from_terms(pair for dim in dims for pair in terms(dim))
 
 
-def static(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
+def static(dims: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
     """The same lengths, if none is symbolic."""
     if dims is None:
         return None

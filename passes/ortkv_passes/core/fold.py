@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, reduce
@@ -36,9 +37,7 @@ def fold_constants(node: Node, types: Sequence[Type]) -> list[Tensor] | None:
     if "::" in node.op or node.op in _KEPT or any(t.value is None for t in node.operands):
         return None
     for shape in [kind.shape for kind in types] + [tensor.shape for tensor in node.operands]:
-        if shape is None or not all(isinstance(dim, int) for dim in shape):
-            return None
-        if np.prod(shape, dtype=object) > MAX_FOLDED:
+        if (known := dims.static(shape)) is None or math.prod(known) > MAX_FOLDED:
             return None
     names = ["" if tensor is None else f"x{index}" for index, tensor in enumerate(node.inputs)]
     results = [f"y{index}" for index in range(len(types))]
@@ -118,11 +117,9 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
 
 def fold_integers(node: Node, kind: Type) -> Tensor | None:
     """Arithmetic on small tensors of symbolic lengths."""
-    if kind.dtype not in (INT32, INT64, BOOL) or kind.shape is None:
+    if kind.dtype not in (INT32, INT64, BOOL) or (shape := dims.static(kind.shape)) is None:
         return None
-    if not all(isinstance(dim, int) for dim in kind.shape):
-        return None
-    if not 0 < np.prod(kind.shape, dtype=object) <= MAX_TRACKED_INTEGERS:
+    if not 0 < math.prod(shape) <= MAX_TRACKED_INTEGERS:
         return None
     operands = [t.value if t.dtype == BOOL else as_integers(t) for t in node.operands]
     arrays = [array for array in operands if array is not None]
@@ -131,7 +128,7 @@ def fold_integers(node: Node, kind: Type) -> Tensor | None:
     result = _evaluate(node, arrays, kind.dtype)
     if result is None or any(e is None or len(repr(e)) > MAX_LENGTH_TEXT for e in result.flat):
         return None
-    result = result.reshape(kind.shape)  # type: ignore[arg-type]
+    result = result.reshape(shape)
     if kind.dtype == BOOL:
         return views.constant(node.graph, result.astype(bool))
     limit = 2**31 if kind.dtype == INT32 else 2**63

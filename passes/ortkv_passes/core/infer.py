@@ -66,13 +66,13 @@ def _declared(node: Node) -> list[Type] | None:
 def _from_onnx(node: Node) -> list[Type]:
     symbols: dict[Dim, str] = {}
 
+    def symbol(dim: Dim) -> int | str:
+        return dim if isinstance(dim, int) else symbols.setdefault(dim, f"{len(symbols)}?")
+
     def describe(tensor: Tensor | None) -> tuple[Any, ...] | None:
         if tensor is None:
             return None
-        shape = tensor.known_shape and tuple(
-            dim if isinstance(dim, int) else symbols.setdefault(dim, str(len(symbols)) + "?")
-            for dim in tensor.shape
-        )
+        shape = None if tensor.known_shape is None else tuple(map(symbol, tensor.shape))
         value = tensor.value
         matters = value is not None and value.size <= MAX_TRACKED_INTEGERS and value.ndim <= 1
         matters = matters and (tensor.dtype in (INT32, INT64) or node.op in _READS_FLOATS)

@@ -35,7 +35,7 @@ def read(
             source, graph, specs, [], boundary, (0, 0), sample, sample_anchors, hiding
         )
         outputs = NodeReader(source, graph).read(InputMaker(program).declare())
-        facts = graph.lengths.all_facts()
+        facts = _with_totals_pinned(graph.lengths.all_facts(), program)
         if not graph.lengths.found:
             break
     if program.mode == "grow":
@@ -52,6 +52,20 @@ def read(
             program.guards.append(Guard(holds, origin, f"{atom.text} equals {value}"))
     find_index_limits(program)
     return program
+
+
+def _with_totals_pinned(facts: dict[Atom, Dim], program: Program) -> dict[Atom, Dim]:
+    """A trace may write `anchors + queries` in as a number, though it declares both dynamic.
+
+    That is a fixed-length export. Taking the sample's lengths lets the queries' be freed again.
+    """
+    pinned: dict[Atom, Dim] = {}
+    for atom, value in facts.items() if program.mode == "query" else ():
+        atoms, seen = dims.leaves(value), program.sample_lengths
+        is_total = atoms and isinstance(value + dims.total(map(dims.of, atoms)), int)
+        if is_total and atom in seen and dims.substitute(value, seen) == seen[atom]:
+            pinned |= {other: seen[other] for other in atoms}
+    return {atom: dims.substitute(value, pinned) for atom, value in facts.items()} | pinned
 
 
 def _require_free_rows(program: Program) -> None:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 from ..core import dims, views
-from ..core.constants import as_list, as_static
+from ..core.build import op
+from ..core.constants import as_list, as_static, integers
 from ..core.dims import Dim
 from ..core.graph import Node, Tensor
 from ..core.lengths import OLD_ROWS
 from ..core.marks import Mark, window
 from ..limits import MAX_LENGTH_TEXT
 from .respell import Result, spelling
+
+_TO_THE_END = 2**63 - 1
 
 
 @spelling("Slice")
@@ -22,7 +27,7 @@ def slice_(node: Node) -> Result:
         return None
     axes = as_static(node.optional(3)) if node.optional(3) else range(len(starts))
     steps = as_static(node.optional(4)) if node.optional(4) else ()
-    if axes is None or steps is None or any(step != 1 for step in steps):
+    if axes is None or steps is None or any(step < 1 for step in steps):
         return None
     for axis, *ends in zip(axes, starts, stops, strict=True):
         _presume_within_table(node, ends[0])
@@ -30,11 +35,15 @@ def slice_(node: Node) -> Result:
         if start is None or stop is None or len(repr((start, stop))) > MAX_LENGTH_TEXT:
             return None
         x = views.slice_(x, window(axis % x.rank, start, lengths.maximum(start, stop)))
-    return x
+    if all(step == 1 for step in steps):
+        return x
+    # A stride stays a Slice, but of the window only, which may hold no query.
+    bounds = [0] * len(axes), [_TO_THE_END] * len(axes), list(axes), list(steps)
+    return op("Slice", x, *(integers(node.graph, values) for values in bounds))
 
 
 def _presume_within_table(node: Node, start: Dim) -> None:
-    """In `table[size - rows:]`, take it that a growing axis stays within the size. It is guarded."""
+    """In `table[size - rows:]`, assume, and guard, that a growing axis stays within the size."""
     lengths = node.graph.lengths
     size = dims.substitute(start, dict.fromkeys(dims.leaves(start), 0))
     counts_back = isinstance(size, int) and size > 0 and dims.nonnegative(size - start)
@@ -48,11 +57,16 @@ def _first_of_range(indices: Tensor) -> Dim | None:
         indices = indices.source
     if indices.op == "iota":
         return indices.node.attrs["start"]
+    if indices.op == "Add" and indices.value is None:
+        for counted, offset in (indices.node.operands, indices.node.operands[::-1]):
+            shift = as_list(offset) or []
+            if counted.op == "iota" and len(shift) == 1:
+                return counted.node.attrs["start"] + shift[0]
     if indices.value is not None and indices.value.size:
         flat = indices.value.reshape(-1)
         return int(flat[0]) if (np.diff(flat) == 1).all() else None
     entries = as_list(indices)
-    return entries[0] if entries and len(entries) == 1 else None
+    return entries[0] if entries and all(b - a == 1 for a, b in pairwise(entries)) else None
 
 
 def _range_within(indices: Tensor, axis: int, length: Dim) -> Mark | None:

@@ -202,6 +202,8 @@ def _inline(model: ModelProto) -> ModelProto:
 def _raise_opset(model: ModelProto) -> ModelProto:
     """ONNX's converter needs sorted nodes, and forgets that Hardmax changed with Softmax."""
     version, nodes = model.opset_import[0].version, []
+    if version < 9 and any(op_name(node) == "Scan" for node in all_nodes(model.graph.node)):
+        raise ValueError("Scan had a batch axis before opset 9, which ONNX's converter loses")
     for node in live_nodes(model.graph):
         if version < 13 and op_name(node) in ("Softmax", "LogSoftmax", "Hardmax"):
             nodes += _on_flattened(node)

@@ -24,12 +24,17 @@ def matmul(node: Node) -> Axes:
 
 @rule("MatMulInteger QLinearMatMul com.microsoft::MatMulIntegerToFloat")
 def quantized_matmul(node: Node) -> Axes | None:
-    """Row-wise in the left operand, where that has one scale and zero point."""
-    right_index, own = {"MatMulInteger": (1, [2]), "QLinearMatMul": (3, [1, 2, 6, 7])}.get(
-        node.op, (1, [2, 4])
+    """Like MatMul, except along an axis that has a scale, zero point or bias for each entry."""
+    right_index, for_right = {"MatMulInteger": (1, [3]), "QLinearMatMul": (3, [4, 5])}.get(
+        node.op, (1, [3, 5, 6])
     )
     a, b = node.operand(0), node.operand(right_index)
-    if b.rank != 2 or any((t := node.optional(i)) and dims.product(t.shape) != 1 for i in own):
+    parameters = [(i, x) for i, x in enumerate(node.inputs) if x and i not in (0, right_index)]
+    long = [index for index, x in parameters if dims.product(x.shape) != 1]
+    if not long:
+        left, right, result = _product(a, b)
+        return Axes([left, *[()] * (right_index - 1), right], [result], broadcasts=True)
+    if b.rank != 2 or not set(long) <= set(for_right):
         return None
     labels = all_but(a.rank, [-1])
     return Axes([labels], [labels])

@@ -38,11 +38,9 @@ def short_time_fourier(node: Node) -> Axes:
     return Axes([signal], [["batch", None, None, None]])
 
 
-@rule("CausalConvWithState LinearAttention")
-def with_state(node: Node) -> Axes | None:
+@rule("LinearAttention")
+def linear_attention(node: Node) -> Axes | None:
     if node.output_count > 2:
         return None
     batched = [only(tensor.rank, 0) if tensor else [] for tensor in node.inputs]
-    if node.op == "CausalConvWithState":
-        return Axes([batched[0], [], [], *batched[3:]], [only(3, 0)] * node.output_count)
     return Axes(batched, [only(3, 0), only(4, 0)][: node.output_count])

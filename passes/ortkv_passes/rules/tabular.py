@@ -41,4 +41,4 @@ def by_row(node: Node) -> Axes | None:
 def classifier(node: Node) -> Axes | None:
     if node.operand(0).rank != 2:
         return None
-    return Axes([only(2, 0)], [[0], only(2, 0)][: node.output_count])
+    return Axes([only(2, 0)], [only(1, 0), only(2, 0)][: node.output_count])

@@ -87,13 +87,13 @@ def _follow(proof: Proof, node: Node) -> None:
     if node.outputs[0].varies & RANDOM:
         raise Mixed(f"{node.origin} is random, and each chunk would draw again", [])
     counted = [owner for atom in node.atoms for owner in proof.owners_of(dims.of(atom))]
-    if counted and node.op == "repeat" and not carried:
-        if dims.divide(node.attrs["count"], proof.counts[counted[0]]) is not None:
-            mark = views.repeat_mark(node.outputs[0])
-            one = dims.exact(mark.stop, proof.counts[counted[0]])
-            proof.marks[node.outputs[0]] = Rows(counted[0], mark.between(one, mark.stop))
-            proof.uniform.add(node.outputs[0])
-            return
+    repeats = counted and node.op == "repeat" and not carried
+    if repeats and dims.divide(node.attrs["count"], proof.counts[counted[0]]) is not None:
+        copies = views.repeat_mark(node.outputs[0])
+        one = dims.exact(copies.stop, proof.counts[counted[0]])
+        proof.marks[node.outputs[0]] = Rows(counted[0], copies.between(one, copies.stop))
+        proof.uniform.add(node.outputs[0])
+        return
     if counted and not (node.op in ("reshape", "repeat") and carried):
         raise Mixed(f"{node.origin} reads the number of queries, or their positions", counted)
     if not carried:
@@ -122,8 +122,8 @@ def _follow(proof: Proof, node: Node) -> None:
         proof.uniform.add(node.outputs[0])
     for owner in owners[1:]:
         proof.unite(owners[0], owner)
-    for output, mark in zip(node.outputs, moved[0], strict=True):
-        proof.marks[output] = Rows(owners[0], mark)
+    for output, rows in zip(node.outputs, moved[0], strict=True):
+        proof.marks[output] = Rows(owners[0], rows)
 
 
 def _check_shape(proof: Proof, x: Tensor) -> None:

@@ -7,6 +7,7 @@ nothing reads any more are never emitted.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 
 from ..core import dims, views
 from ..core.build import remake
@@ -18,14 +19,18 @@ from ..core.rewrite import Rewrite
 from ..core.topology import Topology
 from ..program import Program, Stop
 from .assume import Assumptions
+from .lookups import LOOKUPS
 from .one_way import ONE_WAY
+from .sums import SUMS
 from .take import Taker
 from .tiles import cuts, has_anchor_tile, holds_anchors
+
+_IN_PART = SUMS | LOOKUPS
 
 
 class Sinker:
     def __init__(self, program: Program, refuted: Callable[[Hashable], bool]) -> None:
-        self.program = program
+        self.program, self.refuted = program, refuted
         self.take = Taker().take
         self.assumptions = Assumptions(program, refuted)
         self.stops: dict[Node, Stop] = {}
@@ -93,6 +98,9 @@ class Sinker:
 
     def _one_way(self, node: Node) -> Sequence[Tensor] | None:
         result = ONE_WAY[node.op](self, node) if node.op in ONE_WAY else None
+        # A first step has no old rows to reduce or to look up.
+        if result is None and node.op in _IN_PART and node.axes and self.program.mode != "grow":
+            result = _IN_PART[node.op](self, node)
         return None if result is None else [result]
 
     def whole(self, node: Node) -> Sequence[Tensor]:
@@ -139,7 +147,7 @@ class Sinker:
         """
         for cut in cuts(x):
             windows = cut.windows() if cut.outer == 1 else []
-            for old, new in zip(windows, windows[1:], strict=False):
+            for old, new in pairwise(windows):
                 if (old.size, new.size) == self.program.rows and not self._counts_rows(old.start):
                     rows = views.slice_(x, old)
                     others = dims.product(d for axis, d in enumerate(x.shape) if axis != cut.axis)
