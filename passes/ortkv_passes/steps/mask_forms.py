@@ -10,22 +10,26 @@ import numpy as np
 
 from ..core import dims, views
 from ..core.build import op
-from ..core.constants import iota, scalar
+from ..core.constants import integers, iota, scalar
 from ..core.dims import Dim
 from ..core.graph import BOOL, Node, Tensor
 from ..core.rewrite import Rewrite
 from ..program import Program
-
-_MAX_DEPTH = 12
+from .affine import AffineForms, counting
 
 
 def simplify_masks(program: Program) -> None:
-    band_of = cache(_band)
+    band_of, forms = cache(_band), AffineForms()
 
     def visit(node: Node, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         x = outputs[0]
-        if x.op == "Gather" and _reads_all_in_order(x):
+        if x.op == "Gather" and _reads_all_in_order(x, forms):
             return [views.reshape(x.source, x.shape)]
+        # Packed sequences are found by a running count of the jumps in positions. A range has none.
+        if x.op == "Sub" and (form := forms.of(x)) and not any(form.strides):
+            return [views.broadcast(integers(x.graph, form.first), x.shape)]
+        if x.op == "CumSum" and x.source.fill is not None and x.source.fill == 0:
+            return [x.source]
         corner = _corner_of_constant(x)
         band = corner and band_of(corner[0])
         return [_computed(band, x, corner[1])] if corner and band else outputs
@@ -33,46 +37,13 @@ def simplify_masks(program: Program) -> None:
     program.replace_roots(Rewrite().run(program.roots, visit))
 
 
-def _reads_all_in_order(x: Tensor) -> bool:
+def _reads_all_in_order(x: Tensor, forms: AffineForms) -> bool:
     """`mask[batch, column]` is traced as `mask.flatten()[batch * columns + column]`."""
     data, indices = x.node.operands
     if data.known_shape is None or indices.known_shape is None or x.node.attrs.get("axis", 0):
         return False
     counted = dims.product(indices.shape) == data.shape[0]
-    return counted and _strides(indices) == _row_major(indices.shape)
-
-
-def _row_major(shape: Sequence[Dim]) -> list[Dim]:
-    return [0 if dim == 1 else dims.product(shape[axis + 1 :]) for axis, dim in enumerate(shape)]
-
-
-def _strides(x: Tensor, depth: int = 0) -> list[Dim] | None:
-    """For entries that are a weighted sum of their own indices, the weights."""
-    if x.bounds == (0, 0):
-        return [0] * x.rank
-    if x.op == "iota":
-        return [1] if x.node.attrs["start"] == 0 else None
-    if x.value is not None and np.array_equal(x.value.reshape(-1), np.arange(x.value.size)):
-        return _row_major(x.shape)
-    if depth == _MAX_DEPTH or x.op not in ("reshape", "repeat", "Add", "Mul"):
-        return None
-    found = [_strides(operand, depth + 1) for operand in x.node.operands]
-    aligned = [None if s is None else [0] * (x.rank - len(s)) + s for s in found]
-    if x.op == "Mul":
-        for strides, factor in zip(aligned, x.node.operands[::-1], strict=True):
-            if strides is not None and factor.bounds and factor.bounds[0] == factor.bounds[1]:
-                return [stride * factor.bounds[0] for stride in strides]
-        return None
-    if found[0] is None or found[-1] is None:
-        return None
-    if x.op == "Add":
-        return [a + b for a, b in zip(aligned[0] or (), aligned[1] or (), strict=True)]
-    if x.op == "repeat":
-        return found[0] if x.source.shape[x.node.attrs["axis"]] == 1 else None
-    if [dim for dim in x.source.shape if dim != 1] != [dim for dim in x.shape if dim != 1]:
-        return None
-    moving = (stride for stride, dim in zip(found[0], x.source.shape, strict=True) if dim != 1)
-    return [0 if dim == 1 else next(moving) for dim in x.shape]
+    return counted and forms.of(indices) == counting(indices.shape)
 
 
 class _Band(NamedTuple):
