@@ -219,8 +219,7 @@ def linear() -> Iterator[Row]:
         (1, 576, 49152, 0),
     ):
         x, weights, bias = {"X": normal(rows, k)}, normal(k, n) * k**-0.5, normal(n)
-        panels = weights.reshape(k, n // 64, 64).swapaxes(0, 1)
-        jobs = [node_job("Linear", x, weights={"Wp": panels, "B": bias}, gelu=gelu)]
+        jobs = [node_job("Linear", x, weights={"W": weights, "B": bias}, activation=2 * gelu)]
         if gelu:
             product = {"X": normal(rows, n)}
             jobs.append(node_job("MatMul", x, domain="", weights={"W": weights}))

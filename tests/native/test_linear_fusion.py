@@ -36,7 +36,7 @@ CASES = {  # The body, and the operators that are left.
 
 def model_of(body, signature="float[1, Q, 64] x", **weights):
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 20]> g ({signature}) => (float[1, Q, N] y) {{{body}}}'
+        f'<ir_version: 10, opset_import: ["" : 20]>g ({signature}) => (float[1, Q, N] y) {{{body}}}'
     )
     read = {name for node in model.graph.node for name in node.input}
     for name, value in (NUMBERS | weights).items():

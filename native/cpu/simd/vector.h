@@ -190,11 +190,5 @@ ORTKV_INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
 // Only as far as the second-level cache.
 ORTKV_INLINE void prefetch_far(const void* at) { __builtin_prefetch(at, 0, 2); }
 
-template <class T>
-ORTKV_INLINE void prefetch_run(const T* at, int count) {
-  ORTKV_UNROLL
-  for (int i = 0; i < count; i += static_cast<int>(64 / sizeof(T))) prefetch(at + i);
-}
-
 }  // namespace
 }  // namespace ortkv::cpu

@@ -18,6 +18,7 @@ from ..program import Program
 from ..steps.compressible import Pair, compressed_variant, find_pairs
 from ..steps.cut import Cut, cut_anchors, in_prime
 from ..steps.lower import lower_attention
+from ..steps.norms import expose_norms
 from ..steps.prune import prune
 from ..steps.rotary import fuse_rotary
 from .describe import describe_inputs, dtype_name, length_entry, shape_entry
@@ -141,7 +142,7 @@ class BundleWriter:
         roots = prune(roots)
         self._report.measure(graph, Topology(roots))
         if self._target != "portable":
-            roots = fuse_rotary(roots)
+            roots = expose_norms(fuse_rotary(roots))
         return lower_attention(roots, self._cut.slots)
 
     def _emit(self, outputs: Named) -> Emission:

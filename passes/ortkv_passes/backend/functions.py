@@ -180,7 +180,9 @@ def _flash(case: tuple[str, ...]) -> str:
             {name}_folded = Concat <axis = 0> (folded, rest, {name}_last)
             {name}3 = Reshape ({source}, {name}_folded)
         """
-    text += "y3 = com.microsoft.MultiHeadAttention <num_heads = 1, scale: float = @scale> (q3, k3, v3)\n"
+    text += """
+        y3 = com.microsoft.MultiHeadAttention <num_heads = 1, scale: float = @scale> (q3, k3, v3)
+    """
     if "bias" not in case:
         return text + "y = Reshape (y3, by_query_head)\n"
     return text + "y_wide = Reshape (y3, by_query_head)\ny = Slice (y_wide, zero, v_width, three)\n"

@@ -1,4 +1,4 @@
-"""What `explain` shows: the work moved into `prime`, the cache's size, and what stopped the split."""
+"""What `explain` shows: the work moved into `prime`, the cache, and what stopped the split."""
 
 from __future__ import annotations
 

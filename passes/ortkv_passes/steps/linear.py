@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..core import views
+from ..core import dims, views
 from ..core.attributes import split_op
 from ..core.build import op
 from ..core.graph import FLOAT, Node, Tensor, Type
@@ -60,10 +60,11 @@ def _product(node: Node) -> _Layer | None:
     if not (x.varies and x.known_shape and result.known_shape) or _is_dequantized(x):
         return None
     plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
-    if weights.value is None or weights.rank != 2 or not plain or node.attrs.get("transA"):
+    shape = dims.static(weights.known_shape) or ()
+    if len(shape) != 2 or not _is_stored(weights) or not plain or node.attrs.get("transA"):
         return None
     transposed = bool(node.attrs.get("transB"))
-    inputs, columns = weights.value.shape[:: -1 if transposed else 1]
+    inputs, columns = shape[:: -1 if transposed else 1]
     if inputs < _FEWEST_INPUTS or -columns % _PANEL > columns // 3 or x.shape[-1] != inputs:
         return None
     if weights.op == "transpose":  # as for tied embeddings, which then need no second copy
@@ -71,6 +72,13 @@ def _product(node: Node) -> _Layer | None:
     if bias is not None and not _is_bias(bias, result):
         return None
     return _Layer(x, weights, transposed, result, bias)
+
+
+def _is_stored(x: Tensor) -> bool:
+    """A constant, or constants that are only cut, joined and turned, which runtimes do once."""
+    if x.varies:
+        return False
+    return all(node.op.islower() for node in Topology([x], lambda t: t.value is not None).nodes)
 
 
 def _is_dequantized(x: Tensor) -> bool:
