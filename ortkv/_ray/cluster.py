@@ -45,7 +45,7 @@ def connected(address: str, **settings: Any) -> Iterator[Any]:
             # asks cloud metadata services where it is running. Nothing here needs that server.
             with mock.patch("ray._private.node.Node.start_api_server"):
                 context = ray.init(address, **settings)
-        except (ConnectionError, RuntimeError, ValueError) as error:
+        except Exception as error:  # A start-up that times out raises a bare Exception.
             raise Error(f"Cannot use the Ray cluster {address!r}: {error}") from error
         try:
             yield context

@@ -1,6 +1,7 @@
 """Builds examples/cpp against the ONNX Runtime in ORT_PREFIX, as .ci/tests installs it."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -41,16 +42,21 @@ def run(program, given, calls, folder, **environment):
 @pytest.mark.parametrize("name", ["flow", "field", "guarded"])
 def test_it_agrees_with_the_original(program, name, target, tmp_path):
     given = case(name, target)
-    done, answers = run(program, given, 2 * given.calls, tmp_path)
+    kernels = {} if target == "portable" else {"ORTKV_KERNELS": str(_native.library_path())}
+    done, answers = run(program, given, 2 * given.calls, tmp_path, **kernels)
     assert done.returncode == 0, done.stderr
     assert_agree(answers, 2 * given.expected)
 
 
-def test_it_takes_the_native_kernels(program, tmp_path):
-    given, kernels = case("flow", "onnxruntime"), str(_native.library_path())
-    done, answers = run(program, given, given.calls, tmp_path, ORTKV_KERNELS=kernels)
-    assert done.returncode == 0, done.stderr
-    assert_agree(answers, given.expected)
+def test_functions_run_only_in_a_release_that_knows_overloads(program, tmp_path):
+    header = next(Path(os.environ["ORT_PREFIX"]).rglob("onnxruntime_c_api.h")).read_text()
+    given = case("flow", "onnxruntime")
+    done, answers = run(program, given, given.calls, tmp_path)
+    if int(re.search(r"#define ORT_API_VERSION (\d+)", header)[1]) < 30:
+        assert (done.returncode, answers) == (1, [])
+        assert "--target portable" in done.stderr
+    else:
+        assert_agree(answers, given.expected)
 
 
 def test_it_writes_nothing_for_a_broken_guard(program, tmp_path):
