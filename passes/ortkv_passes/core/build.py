@@ -137,6 +137,10 @@ def remake(
 ) -> tuple[Tensor, ...]:
     """The same operator on other operands, with `values` put in for lengths that it mentions."""
     graph, attrs = node.graph, node.attrs
+    if not node.op.islower():  # only our own operators mention lengths
+        if tuple(inputs) == node.inputs and node.outputs:
+            return node.outputs
+        return build(graph, node.op, inputs, attrs, node.output_count)
     put: Callable[[Dim], Dim] = lambda dim: dims.substitute(dim, values or {})  # noqa: E731
     given = [tensor for tensor in inputs if tensor is not None]
     match node.op:

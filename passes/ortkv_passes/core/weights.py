@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ..limits import MAX_FOLDED
 
-_BLOCK = 1 << 24
+_FIRST_BLOCK, _BLOCK = 1 << 12, 1 << 22
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
@@ -46,11 +47,13 @@ class Weight:
         return self.data.view(helper.tensor_dtype_to_np_dtype(self.dtype)).reshape(self.shape)
 
     def blocks(self) -> Iterator[bytes]:
+        """The first is small, for readers that can tell from a few entries and stop."""
+        size = self.data.size
+        spans = pairwise([0, *range(_FIRST_BLOCK, size, _BLOCK), size])
         if self.path is None:
-            yield self.data.tobytes()
+            yield from (self.data[start:stop].tobytes() for start, stop in spans)
             return
         # Read, not mapped: mapped pages would all count as this process's memory.
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for start in range(0, self.data.size, _BLOCK):
-                yield file.read(min(_BLOCK, self.data.size - start))
+            yield from (file.read(stop - start) for start, stop in spans)

@@ -85,7 +85,7 @@ def _mapped(path: Path) -> np.ndarray:
 class WeightReader:
     def __init__(self, model_path: Path | None) -> None:
         self._model = model_path
-        self._maps: dict[Path, np.ndarray] = {}
+        self._files: dict[str, tuple[Path, np.ndarray]] = {}  # by location
 
     def read(self, tensor: TensorProto) -> Weight:
         shape = tuple(tensor.dims)
@@ -104,15 +104,14 @@ class WeightReader:
 
     def _external(self, tensor: TensorProto, size: int) -> Weight:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._locate(str(entries.get("location", "")))
+        if (location := str(entries.get("location", ""))) not in self._files:
+            self._files[location] = (path := self._locate(location)), _mapped(path)
+        path, data = self._files[location]
         if not re.fullmatch("[0-9]{1,99}", text := str(entries.get("offset", "0"))):
             raise _damaged(tensor, f"its offset is {text!r}")
         if (length := entries.get("length", "0")) not in ("0", str(size)):
             raise _damaged(tensor, f"its length is {length!r}, and its shape needs {size} bytes")
         offset = int(text)
-        if path not in self._maps:
-            self._maps[path] = _mapped(path)
-        data = self._maps[path]
         if data.size < 1024 and data.tobytes().startswith(_LFS):
             raise CompileError(f"External data {path} {_FETCH}")
         if offset + size > data.size:
