@@ -18,6 +18,7 @@ TANH = """c = Pow (h, three)\n k = Mul (c, cubic)\n a = Add (h, k)\n u = Mul (a,
 SILU = "s = Sigmoid (h)\n g = Mul (h, s)\n"
 GEMM = """flat = Constant <value = int64[2] {-1, 64}> ()\n shape = Shape (x)\n f = Reshape (x, flat)
     g = Gemm <transB = 1> (f, w, b)\n h = Reshape (g, shape)\n y = Add (h, x)"""
+JOINED = "j = Concat <axis = 1> (wide, wide)\n y = MatMul (x, j)"
 CASES = {  # The body, and the operators that are left.
     "erf": (PRODUCT + ERF.format("root"), "Linear"),
     "tanh": (PRODUCT + TANH, "Linear"),
@@ -28,6 +29,7 @@ CASES = {  # The body, and the operators that are left.
     "folded rows": (GEMM, "Linear"),
     "other constant": (PRODUCT + ERF.format("rough"), "Linear Div Erf Add Mul Mul"),
     "gate read twice": (PRODUCT + SILU + "y = Add (g, s)", "Linear Sigmoid Mul Add"),
+    "joined weights": (JOINED, "Concat Linear"),
     "square": (PRODUCT + "y = Mul (h, h)", "Linear Mul"),
     "factor after residual": (PRODUCT + "r = Add (h, x)\n y = Mul (r, x)", "Linear Mul"),
     "bias after activation": ("p = MatMul (x, w)\n r = Relu (p)\n y = Add (r, b)", "Linear Add"),
@@ -62,7 +64,7 @@ def test_what_is_fused(case, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     body, left = CASES[case]
     w, v = rng.normal(size=(2, 64, 64)) / 8
-    model = model_of(body, w=w, v=v, b=rng.normal(size=64))
+    model = model_of(body, w=w, v=v, b=rng.normal(size=64), wide=rng.normal(size=(64, 2048)))
     feeds = {"x": rng.standard_normal((1, 21, 64), np.float32)}
     graph = checked_query_graph(model, feeds, tmp_path / "bundle", monkeypatch)
     assert [node.op_type for node in graph.node] == left.split()
@@ -92,3 +94,25 @@ def test_weights_are_narrowed_only_without_loss(
     model = model_of(body, "int64[1, Q] ids", table=table)
     checked_query_graph(model, feeds, tmp_path / "bundle", monkeypatch)
     assert (tmp_path / "bundle" / "weights.bin").stat().st_size == table.size * stored_bytes
+
+
+@pytest.mark.parametrize("inverse", ["Reciprocal (r)", "Div (one, r)"])
+def test_an_rms_norm_is_left_in_the_form_that_fuses(inverse, tmp_path, monkeypatch):
+    body = f"""axes = Constant <value = int64[1] {{-1}}> ()\n p = Mul (x, x)
+        m = ReduceMean (p, axes)\n a = Add (m, cubic)\n r = Sqrt (a)\n i = {inverse}
+        y = Mul (i, x)"""
+    feeds = {"x": np.random.default_rng(0).standard_normal((1, 5, 64), np.float32)}
+    graph = checked_query_graph(model_of(body), feeds, tmp_path / "bundle", monkeypatch)
+    assert [node.op_type for node in graph.node][-2:] == ["Sqrt", "Div"]
+
+
+def test_a_runtime_that_ignores_overloads_refuses_to_load():
+    w, v = np.random.default_rng(0).normal(size=(2, 64, 64)) / 8
+    model = model_of("p = MatMul (x, w)\n r = Relu (p)\n y = MatMul (r, v)", w=w, v=v)
+    bundle = ortkv.optimize(model, query="x")
+    query = onnx.load(bundle.graph_path("query"))
+    del query.functions[:-1]  # What such a runtime sees: the last of a name, for every node.
+    for item in (*query.graph.node, *query.functions):
+        item.overload = ""
+    with pytest.raises(Exception, match="NeedsANewerRuntime"):
+        onnxruntime.InferenceSession(query.SerializeToString())

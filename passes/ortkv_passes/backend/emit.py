@@ -17,7 +17,7 @@ from ..frontend.source import Source
 from ..steps.linear import fuse_linear
 from ..steps.quirks import work_around_quirks
 from ..steps.schedule import schedule
-from .functions import definition
+from .functions import definition, with_refusals
 from .names import Names
 from .narrow import narrow_types, widen
 from .spell import Speller
@@ -147,12 +147,13 @@ class Emission:
         )
         domains = {"", *(_domains(graph))}
         opsets = {d: version for d, version in source.opsets.items() if d in domains}
-        for function in self._functions.values():
+        functions = list(self._functions.values())
+        for function in functions:
             opsets = {o.domain: o.version for o in function.opset_import} | {"ortkv": 1} | opsets
         model = helper.make_model(
             graph,
             opset_imports=[helper.make_opsetid(*pair) for pair in sorted(opsets.items())],
-            functions=list(self._functions.values()),
+            functions=functions if self._portable else with_refusals(functions),
             producer_name="ortkv",
             ir_version=max(source.proto.ir_version, _IR_WITH_OVERLOADS * bool(self._functions)),
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cache
 
 import onnx.parser
-from onnx import FunctionProto
+from onnx import FunctionProto, helper
 
 from ..core.graph import Node
 from ..steps.activations import Activation
@@ -46,6 +47,22 @@ def definition(node: Node, portable: bool) -> FunctionProto | None:
     else:
         return None
     return _parsed(node.op, case, node.graph.opset)
+
+
+def with_refusals(functions: list[FunctionProto]) -> list[FunctionProto]:
+    """Old runtimes ignore overloads and take the last function of a name. Let that one not load."""
+    refusals = []
+    for name, count in Counter(function.name for function in functions).items():
+        if count > 1:
+            like = next(function for function in functions if function.name == name)
+            node = helper.make_node("NeedsANewerRuntime", like.input[:1], ["Y"], domain="ortkv")
+            imports = [helper.make_opsetid("ortkv", 1)]
+            refusals.append(
+                helper.make_function(
+                    "ortkv", name, like.input, ["Y"], [node], imports, like.attribute
+                )
+            )
+    return functions + refusals
 
 
 def _attention_case(node: Node, portable: bool) -> tuple[str, ...]:

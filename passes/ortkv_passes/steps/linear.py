@@ -16,6 +16,7 @@ from .activations import Activation, activation_of
 LINEAR = "ortkv::Linear"
 _PANEL = 64  # the kernel pads the columns to a multiple of this
 _FEWEST_INPUTS = 8
+_MOST_AXES = 8  # that a kernel takes
 
 
 @dataclass
@@ -57,7 +58,7 @@ def _product(node: Node) -> _Layer | None:
     if node.op not in ("MatMul", "Gemm") or node.outputs[0].dtype != FLOAT:
         return None
     x, weights, bias, result = node.operand(0), node.operand(1), node.optional(2), node.outputs[0]
-    if not (x.varies and x.known_shape and result.known_shape) or _is_dequantized(x):
+    if not (x.varies and x.known_shape) or x.rank > _MOST_AXES or _is_dequantized(x):
         return None
     plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
     shape = dims.static(weights.known_shape) or ()
@@ -107,7 +108,7 @@ def _extend(
     node, result = nodes[0], nodes[0].outputs[0]
     others = [x for x in node.operands if x is not y]
     if node.op == "reshape":
-        if result.shape[-1:] != y.shape[-1:]:
+        if result.shape[-1:] != y.shape[-1:] or result.rank > _MOST_AXES:
             return False
     elif len(others) != 1 or result.known_shape != y.shape or layer.residual:
         return False
