@@ -25,6 +25,7 @@ OPENINGS = (
     "The committee met on Tuesday to discuss the new bridge, and the mayor opened by",
     "Once upon a time there was a fox who wanted to learn how to read and",
 )
+_DEPTHS = (5, 13, 1, 9, 7, 15, 3, 11)  # In sixteenths, so that the first few are spread too.
 _OPENING_TOKENS, _TEMPERATURE, _TOP_K = 12, 0.9, 50
 
 
@@ -138,7 +139,7 @@ class Language:
         start = self._encode("<|im_start|>user\nRead this text and remember the secret code.\n\n")
         needle = self._encode(f"\n\nThe secret code of the harbour gate is {code}.\n\n")
         text = self.texts[number][: LONG - len(start) - len(needle)]
-        depth = len(text) * (2 * number + 1) // (2 * len(OPENINGS))
+        depth = len(text) * _DEPTHS[number] // 16
         question = self._encode(
             "\n\nWhat is the secret code of the harbour gate?<|im_end|>\n"
             "<|im_start|>assistant\nThe secret code of the harbour gate is"
