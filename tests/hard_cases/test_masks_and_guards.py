@@ -167,3 +167,8 @@ def test_a_model_that_looks_ahead_cannot_grow():
     model = language_model("h = Identity(words)  seen = GreaterOrEqual(r, rows)")
     with pytest.raises(ortkv.Error, match="not causal"):
         Compiled(model, grow={"ids": 1})
+
+
+def test_the_self_check_accepts_steps_whose_rows_are_folded_under_the_batch():
+    model = graph("h = MatMul(x, w0)  y = Flatten<axis=2>(h)", "float[3,T,8] x")
+    assert ortkv.optimize(model, grow={"x": 1}).manifest.report["checked"]
