@@ -48,7 +48,7 @@ def export_source(
 def load_source(source: str, *, trust_remote_code: bool = False) -> "Recipe":
     source = BUILT_IN.get(source, source)
     if source.startswith("hf:"):
-        _require("torch", "transformers")
+        _require("torch", "onnxscript", "transformers")
         from ortkv_models.hub import load_pretrained
 
         return load_pretrained(source.removeprefix("hf:"), trust_remote_code)
@@ -59,7 +59,7 @@ def load_source(source: str, *, trust_remote_code: bool = False) -> "Recipe":
             f"a .pt2 file, hf:ORG/NAME, hf:FOLDER or one of {', '.join(BUILT_IN)}."
             + (f" Did you mean '{nearest[0]}'?" if nearest else "")
         )
-    _require("torch")
+    _require("torch", "onnxscript")
     from ortkv_models.factories import load_factory, load_program
 
     return load_program(Path(source)) if source.endswith(".pt2") else load_factory(source)

@@ -8,6 +8,8 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 import torch
+from onnx_ir.passes import common as passes
+from onnxscript.optimizer import fold_constants
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
@@ -44,9 +46,10 @@ class Tracer:
                 labels.setdefault(str(length), given.get(axis, axis_label(name, axis)))
         self.boundaries = _boundaries(list(lengths.values()), labels)
         converted = torch.onnx.export(
-            program, input_names=names, output_names=self.outputs, verbose=False
+            program, input_names=names, output_names=self.outputs, verbose=False, optimize=False
         )
         assert converted is not None
+        _tidy(converted.model)
         _rename_symbols(converted.model, labels)
         # Slicing a stored table can turn a length that two inputs share into `Min(1024, length)`.
         for value in converted.model.graph.inputs:
@@ -79,6 +82,21 @@ class Tracer:
     def _examples(self) -> tuple[torch.Tensor, ...]:
         # Copies: one tensor given for two arguments would be traced as a single input.
         return tuple(tensor.detach().clone() for tensor in self.flat.example.values())
+
+
+def _tidy(model: ir.Model) -> None:
+    """In place of the exporter's optimiser, whose pattern rules take quadratic time."""
+    passes.InlinePass()(model)
+    fold_constants(model, onnx_shape_inference=True)
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
 
 
 def program_axes(program: ExportedProgram, names: list[str]) -> Axes:
