@@ -56,7 +56,7 @@ class _Band(NamedTuple):
 
 
 def _corner_of_constant(x: Tensor) -> tuple[Tensor, Dim] | None:
-    """The constant whose rows and columns x is cut from, and how far below its diagonal x starts."""
+    """The matrix of constants that x is cut from, and how far below its diagonal x starts."""
     below: Dim = 0
     axes = set()
     while x.op == "slice" and x.value is None:

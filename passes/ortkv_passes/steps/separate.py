@@ -127,10 +127,12 @@ def _require_causal(program: Program, live: Topology) -> None:
     stops = [stop for stop in program.stops if stop.origin in origins]
     where = f"{stops[0].origin}: {stops[0].reason}" if stops else f"{offenders[0].node.origin}"
     growing = ", ".join(repr(spec.name) for spec in program.inputs if spec.role == "grow")
+    real = " If its mask is causal only for real inputs, pass some with --sample."
     raise CompileError(
         f"The model is not causal along {growing}, so its cache cannot grow: earlier rows depend "
         f"on later ones at {where}.\nIf another input has that axis (a mask, positions), "
-        "name it with --grow too. Otherwise try --split or --query."
+        f"name it with --grow too.{real * (program.sample is None)} "
+        "Otherwise try --split or --query."
     )
 
 
