@@ -1,6 +1,9 @@
 """An export and its bundle side by side, and the measures that the tests here share."""
 
+from collections import Counter
+
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -11,11 +14,11 @@ TOLERANCE = 1e-4
 
 
 class Compiled:
-    def __init__(self, exported, **roles):
+    def __init__(self, exported, sample=None):
         self.exported = exported
-        roles = roles or {name: role for name, role in vars(exported.roles).items() if role}
-        # No self-check and no sample: the tests are the check, and need no help from either.
-        self.bundle = ortkv.optimize(exported.path, **roles, check=False)
+        roles = {name: role for name, role in vars(exported.roles).items() if role}
+        # No self-check, and as a rule no sample: the tests need no help from either.
+        self.bundle = ortkv.optimize(exported.path, **roles, sample=sample, check=False)
         self.manifest = self.bundle.manifest
         self.session = ortkv.Session(self.bundle, threads=1)
         options = ort.SessionOptions()
@@ -26,6 +29,17 @@ class Compiled:
         names = [output.name for output in self._original.get_outputs()]
         return dict(zip(names, self._original.run(None, feeds), strict=True))
 
+    def answer(self, feeds, **options):
+        """The cache of the anchors among the original's feeds, and its answer to the queries."""
+        anchors, queries = self.session.partition(feeds)
+        cache = self.session.prime(anchors)
+        return cache, self.session.query(cache, queries, **options)
+
+    @property
+    def operators(self):
+        graph = onnx.load(self.bundle.graph_path("query"), load_external_data=False).graph
+        return Counter(node.op_type for node in graph.node)
+
     @property
     def work_left(self):
         """The FLOPs of a call as a share of the original's: for a decoder, one row after 512."""
@@ -33,22 +47,26 @@ class Compiled:
         return flops["query"] / flops["original"]
 
 
-def compile_recipe(recipe, exporter, folders, **roles):
+def compile_recipe(recipe, exporter, folders):
     path = folders.mktemp("export") / "model.onnx"
-    return Compiled(export(recipe, path, exporter=exporter), **roles)
+    return Compiled(export(recipe, path, exporter=exporter))
 
 
-def exports(names, quick=(), dynamo_only=()):
-    """Each name under both exporters. Dynamo takes seconds, so it is slow unless `quick`."""
+def exports(names, by_dynamo=None, dynamo_only=(), quick=None):
+    """The names under TorchScript, and those `by_dynamo` under both. None stands for all.
+
+    Dynamo takes seconds, so it is left to the slow tests, as are names that are not `quick`.
+    """
+    cases = [(name, "torchscript") for name in names if name not in dynamo_only]
+    cases += [(name, "dynamo") for name in (names if by_dynamo is None else by_dynamo)]
+    cases += [(name, "dynamo") for name in dynamo_only]
     return [
         pytest.param(
             (name, exporter),
             id=f"{name}-{exporter}",
-            marks=[] if (name, exporter) in quick else [pytest.mark.slow],
+            marks=[pytest.mark.slow] * (exporter == "dynamo" or name not in (quick or names)),
         )
-        for name in names
-        for exporter in ("torchscript", "dynamo")
-        if exporter == "dynamo" or name not in dynamo_only
+        for name, exporter in dict.fromkeys(cases)
     ]
 
 

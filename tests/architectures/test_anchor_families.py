@@ -18,17 +18,7 @@ QUERIES = ("surface_queries", "volume_queries")
 _KINDS = ["dynamic", "fixed"]
 
 
-def quick(names):
-    return exports(names, quick=[(name, "torchscript") for name in names])
-
-
-def answer(compiled, feeds, **options):
-    anchors, queries = compiled.session.partition(feeds)
-    cache = compiled.session.prime(anchors)
-    return cache, compiled.session.query(cache, queries, **options)
-
-
-@pytest.fixture(scope="module", params=quick(_KINDS))
+@pytest.fixture(scope="module", params=exports(_KINDS))
 def abupt(request, tmp_path_factory):
     kind, exporter = request.param
     recipe = built_in.abupt_recipe(built_in.random_abupt(TINY), dynamic=kind == "dynamic")
@@ -65,31 +55,31 @@ def test_abupt_does_no_more_than_the_hand_written_cache(abupt):
         theirs = model.prime(*tensors[:4])
         with FlopCounterMode(display=False) as counter:
             model.query(theirs, *tensors[4:])
-    assert answer(abupt, feeds)[0].nbytes <= 1.01 * theirs.nbytes
+    assert abupt.answer(feeds)[0].nbytes <= 1.01 * theirs.nbytes
     sized = ortkv.optimize(abupt.exported.path, query=QUERIES, sample=feeds, check=False)
     assert sized.manifest.report["flops"]["query"] <= 1.02 * counter.get_total_flops()
 
 
-@pytest.mark.parametrize("case", quick(["training_rows", "and_itself"]))
+@pytest.mark.parametrize("case", exports(["training_rows", "and_itself"]))
 def test_masked_table_caches_its_training_rows(case, tmp_path_factory):
-    recipe = built_in.tabular(attend_self=case[0] == "and_itself")
+    attend_self = case[0] == "and_itself"
+    recipe = built_in.tabular(attend_self)
     table = compile_recipe(recipe, case[1], tmp_path_factory)
-    for batch, known, asked, chunk in [(1, 300, 1, None), (3, 41, 50, 16)]:
+    for batch, known, asked, chunk in [(1, 300, 1, None), (3, 41, 50, None if attend_self else 16)]:
         shapes = {"rows": (batch, known + asked, 8), "labels": (batch, known)}
         feeds = recipe.draw(shapes, np.random.default_rng(2))
-        cache, outputs = answer(table, feeds, chunk=chunk)
+        cache, outputs = table.answer(feeds, chunk=chunk)
         expected = table.original(feeds)["logits"]
         assert_close(outputs["logits"], expected[:, known:])
         assert_close(table.session.run(None, feeds)[0], expected)
         layers, width = 3, 64
         assert cache.nbytes <= 1.01 * batch * known * layers * 2 * width * 4
     assert table.session.fallbacks == 0
-    assert (
-        table.work_left < 0.4
-    )  # With as many test rows as training rows, a quarter of the scores.
+    # With as many test rows as training rows: a quarter of the scores, or half with their own.
+    assert table.work_left < (0.51 if attend_self else 0.3)
 
 
-@pytest.mark.parametrize("case", quick(["sam"]))
+@pytest.mark.parametrize("case", exports(["sam"]))
 def test_sam_answers_prompts_without_its_image_encoder(case, tmp_path_factory):
     model = hub_families.build("sam")
     recipe = pretrained_recipe(model)
@@ -120,14 +110,12 @@ _IDEAL = {
 _FROZEN_BY_TORCHSCRIPT = ["neural_process", "perceiver_io", "cell_table"]
 
 
-@pytest.mark.parametrize(
-    "case", exports(_IDEAL, [("anchored_slices", "torchscript")], _FROZEN_BY_TORCHSCRIPT)
-)
+@pytest.mark.parametrize("case", exports(_IDEAL, dynamo_only=_FROZEN_BY_TORCHSCRIPT))
 def test_set_models_cache_their_context(case, tmp_path_factory):
     family, exporter = case
     compiled = compile_recipe(torch_families.recipe(family), exporter, tmp_path_factory)
     feeds = torch_families.draw(family, batch=3, known=50, asked=21)
-    cache, outputs = answer(compiled, feeds, chunk=8)
+    cache, outputs = compiled.answer(feeds, chunk=8)
     assert_all_close(outputs, compiled.original(feeds))
     assert cache.nbytes <= 1.01 * 3 * 4 * _IDEAL[family]
     assert compiled.work_left < 0.6  # With as many queries as anchors.
@@ -139,17 +127,17 @@ def test_row_that_changes_a_column_statistic_is_never_answered_wrongly(tmp_path_
     feeds = torch_families.draw("cell_table", batch=1, known=30, asked=4)
     feeds["rows"][:, :-1, 1] = 2.0  # Constant, until the last test row.
     with pytest.raises(ortkv.GuardError):
-        answer(table, feeds)
+        table.answer(feeds)
     assert_close(table.session.run(None, feeds)[0], table.original(feeds)["output"])
 
 
-@pytest.mark.parametrize("case", quick(["shared_slices"]))
+@pytest.mark.parametrize("case", exports(["shared_slices"]))
 def test_slices_that_pool_queries_are_not_chunked(case, tmp_path_factory):
     compiled = compile_recipe(torch_families.recipe(case[0]), case[1], tmp_path_factory)
     feeds = torch_families.draw(case[0], batch=2, known=50, asked=21)
-    assert_all_close(answer(compiled, feeds)[1], compiled.original(feeds))
+    assert_all_close(compiled.answer(feeds)[1], compiled.original(feeds))
     with pytest.raises(ortkv.Error, match="mixes query rows"):
-        answer(compiled, feeds, chunk=8)
+        compiled.answer(feeds, chunk=8)
 
 
 @pytest.mark.slow

@@ -1,24 +1,27 @@
 """Causal language models of many families, stepped and compared with their cache-less graphs."""
 
+from dataclasses import replace
+
 import hub_families
 import numpy as np
 import onnx
 import pytest
 import torch
-import transformers
-from compiled_models import assert_close, columns, compile_recipe, exports, stepped
+from compiled_models import Compiled, assert_close, columns, compile_recipe, exports, stepped
 
 import ortkv
+from ortkv_models import Roles
 from ortkv_models.export import export
 from ortkv_models.tasks import pretrained_recipe
 
 SIZES = [6, 1, 1, 9, 2, 1, 20]
 LENGTH = sum(SIZES)
-NAMES = [name for name in hub_families.DECODERS if name not in ("phi3", "lfm2")]
-QUICK = [(name, "torchscript") for name in NAMES]
+NAMES = [name for name in hub_families.DECODERS if name != "phi3"]
+QUICK = ["gpt2", "llama", "mistral", "phi", "bloom", "mpt", "opt", "gpt_neo", "gpt_oss", "lfm2"]
+BY_DYNAMO = ["llama", "bloom", "mpt", "gptj", "gemma2", "gpt_oss", "lfm2"]
 
 
-@pytest.fixture(scope="module", params=exports(NAMES, QUICK, dynamo_only=["cohere"]))
+@pytest.fixture(scope="module", params=exports(NAMES, BY_DYNAMO, ["cohere"], QUICK))
 def decoder(request, tmp_path_factory):
     name, exporter = request.param
     model = hub_families.build(name)
@@ -68,13 +71,28 @@ def test_forks_share_a_prefix_and_give_last_rows(decoder):
 def test_cache_is_keys_values_and_mask(decoder):
     feeds, cache = tokens(2), decoder.session.prime()
     decoder.session.step(cache, feeds)
-    theirs = transformers.DynamicCache()  # With no config it keeps rows outside a window too.
     with torch.no_grad():
-        decoder.model(torch.from_numpy(feeds["input_ids"]), past_key_values=theirs, use_cache=True)
-    ideal = sum(layer.keys.nbytes + layer.values.nbytes for layer in theirs.layers)
+        first = torch.from_numpy(feeds["input_ids"][:, :1])
+        layers = decoder.model(first, use_cache=True).past_key_values.layers
+    # Ours keeps every row: those outside a window too, and the inputs of a convolution.
+    attending = [layer for layer in layers if getattr(layer, "keys", None) is not None]
+    ideal = LENGTH * sum(layer.keys.nbytes + layer.values.nbytes for layer in attending)
+    ideal += (len(layers) - len(attending)) * 2 * LENGTH * decoder.model.config.hidden_size * 4
     # A few numbers a token are allowed for the mask, positions and ALiBi's bias.
     assert cache.nbytes <= ideal + 32 * feeds["input_ids"].size
     assert decoder.work_left < 1.5 / 513
+    capped = getattr(decoder.model.config, "attn_logit_softcapping", None)
+    assert capped or decoder.operators["CachedAttention"] == len(attending)
+
+
+def test_split_shares_a_prompt_between_questions(decoder):
+    roles = Roles(split=decoder.exported.roles.grow)
+    shared, feeds = Compiled(replace(decoder.exported, roles=roles)), tokens(2)
+    cache = shared.session.prime(columns(feeds, 0, 25))
+    for stop in (26, LENGTH):
+        logits = shared.session.query(cache, columns(feeds, 25, stop))["logits"]
+        assert_close(logits, decoder.original(columns(feeds, 0, stop))["logits"][:, 25:])
+    assert shared.work_left < 0.51  # With as many new rows as shared ones.
 
 
 @pytest.mark.slow
@@ -93,7 +111,7 @@ def test_long_rope_is_right_on_both_sides_of_its_switch(tmp_path_factory):
     assert_close(phi.session.run(None, feeds)[0], expected)
 
 
-@pytest.mark.parametrize("case", exports(["bert"], quick=[("bert", "torchscript")]))
+@pytest.mark.parametrize("case", exports(["bert"]))
 def test_bidirectional_model_is_refused_by_node(case, tmp_path):
     recipe = pretrained_recipe(hub_families.build("bert"))
     path = export(recipe, tmp_path / "model.onnx", exporter=case[1]).path

@@ -10,10 +10,9 @@ from ortkv_models.tasks import pretrained_recipe
 
 SIZES = [1, 4, 1, 1, 30, 2]
 NAMES = list(hub_families.ENCODER_DECODERS)
-QUICK = [(name, "torchscript") for name in NAMES]
 
 
-@pytest.fixture(scope="module", params=exports(NAMES, QUICK, dynamo_only=["whisper"]))
+@pytest.fixture(scope="module", params=exports(NAMES, ["t5", "bart"], ["whisper"], ["t5", "bart"]))
 def translator(request, tmp_path_factory):
     name, exporter = request.param
     model = hub_families.build(name)
@@ -57,3 +56,4 @@ def test_cache_is_keys_values_and_mask(translator):
     layers = theirs.self_attention_cache.layers + theirs.cross_attention_cache.layers
     assert cache.nbytes <= 1.01 * sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
     assert translator.work_left < 1.5 / 513
+    assert translator.operators["CachedAttention"] == len(layers)

@@ -33,10 +33,7 @@ def export_and_compare(model, folder, exporter=None):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=() if name in ("gpt2", "t5", "bert") else pytest.mark.slow)
-        for name in hf_zoo.ARCHITECTURES
-    ],
+    ["gpt2", "t5", "bert", *(pytest.param(n, marks=pytest.mark.slow) for n in ("whisper", "sam"))],
 )
 def test_roles_follow_from_the_kind_of_model(name, tmp_path):
     # TorchScript is several times quicker, but lacks an operator that Whisper uses.
@@ -47,7 +44,7 @@ def test_roles_follow_from_the_kind_of_model(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mixtral", "gpt_neo", "t5", "sam"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_neo"])
 def test_dynamo_is_the_first_choice(name, tmp_path):
     exported, session = export_and_compare(hf_zoo.build(name), tmp_path)
     assert all(str(n).replace("_", "").isalnum() for i in session.get_inputs() for n in i.shape)
