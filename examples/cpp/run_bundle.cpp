@@ -64,8 +64,6 @@ int main(int count, char** arguments) try {
   // Optional: libortkv_cpu.so, whose path `ortkv doctor` prints. Without it, functions run.
   if (const char* kernels = std::getenv("ORTKV_KERNELS"))
     options.RegisterCustomOpsLibrary(fs::path(kernels).c_str());
-  else if (ORT_API_VERSION < 30 && manifest["target"] != "portable")  // 1.24 confuses overloads.
-    throw std::runtime_error("ONNX Runtime before 1.30 needs ORTKV_KERNELS, or --target portable");
   auto open = [&](const char* graph) {
     return Ort::Session(env, (bundle / manifest["graphs"][graph].get<std::string>()).c_str(), options);
   };

@@ -7,7 +7,7 @@ from ortkv._compression.tokens import FAR, Tokens
 
 _TILE_SCORES = 1 << 20
 _LANES = 8
-_CELL_DISTANCES = 1 << 23
+_CELL_DISTANCES = 1 << 22
 _SMALLEST_CELL, _LARGEST_CELL = 128, 1024
 
 
@@ -23,7 +23,8 @@ def nearest(op: Builder, points: Value, centres: Value, usable: Value, metric: V
     points = op.Pad(points, [0, 1], 1.0, [3])
     lanes = _ceiling(count, _LANES)
     columns = op.Gather(columns, op.Min(op.count_to(lanes * _LANES), count - 1), axis=3)
-    tile = op.Min(n, op.Max(_TILE_SCORES / (op.ReduceProd(leading) * count), 64))
+    steps = _ceiling(n, op.Max(_TILE_SCORES / (op.ReduceProd(leading) * count), 64))
+    tile = _ceiling(n, steps)
     first, folded = op.count_to(tile), op.shape(leading, tile, _LANES, lanes)
     members = op.shape(leading, tile, _LANES, 1)
 
@@ -35,7 +36,7 @@ def nearest(op: Builder, points: Value, centres: Value, usable: Value, metric: V
         member = op.ArgMax(op.GatherElements(scores, op.Expand(lane, members), axis=4), axis=3)
         return [op.Reshape(member * lanes + lane, [-1])]  # Some runtimes stack only vectors.
 
-    (tiles,) = op.loop(_ceiling(n, tile), body, stacked=[(INT64, 1)])
+    (tiles,) = op.loop(steps, body, stacked=[(INT64, 1)])
     tiles = op.Reshape(tiles, op.shape(-1, leading, tile))
     joined = op.Reshape(op.Transpose(tiles, perm=[1, 2, 0, 3]), op.shape(leading, -1))
     return op.Min(op.Slice(joined, [0], n, [2]), count - 1)

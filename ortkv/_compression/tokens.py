@@ -79,4 +79,4 @@ class Tokens:
 
 
 def _bounded(op: Builder, x: Value) -> Value:
-    return x / op.Max(op.ReduceMax(op.Abs(x), [2, 3]), _TINY)
+    return x / op.Max(op.ReduceMax(x, [2, 3]), -op.ReduceMin(x, [2, 3]), _TINY)

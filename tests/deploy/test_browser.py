@@ -96,7 +96,8 @@ def test_the_runner_gives_the_right_answers(evaluate, name):
     script = f"""
         let cache = await session.prime(anchors), answers = [];
         for (const [index, feeds] of calls.entries()) {{
-          if (index === {json.dumps(given.compressed_at)}) cache = await session.compress(cache, feeds);
+          const shrinks = index === {json.dumps(given.compressed_at)};
+          if (shrinks) cache = await session.compress(cache, feeds);
           const outputs = await session.query(cache, feeds, {{ chunk: {chunk} }});
           answers.push(plain({"await session.step(cache, feeds)" if given.grows else "outputs"}));
         }}
