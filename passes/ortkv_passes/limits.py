@@ -1,6 +1,6 @@
 """Bounds on the compiler's work. Past one it refuses at once, or falls back to saving less."""
 
-MAX_NODES = 2_000_000  # after inlining functions; refused
+MAX_NODES = 500_000  # after inlining functions; refused
 MAX_NESTING = 30  # subgraphs in subgraphs, or functions calling functions; refused
 MAX_VALIDATED_NODES = 20_000  # larger graphs are not first loaded in ONNX Runtime, to save time
 MAX_TILES = 128  # of one tensor; it is then computed whole

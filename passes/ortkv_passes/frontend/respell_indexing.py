@@ -11,7 +11,7 @@ from ..core.build import op
 from ..core.constants import as_list, as_static, integers
 from ..core.dims import Dim
 from ..core.graph import Node, Tensor
-from ..core.lengths import OLD_ROWS
+from ..core.lengths import ANCHORS, OLD_ROWS, QUERIES
 from ..core.marks import Mark, window
 from ..limits import MAX_LENGTH_TEXT
 from .respell import Result, spelling
@@ -43,11 +43,13 @@ def slice_(node: Node) -> Result:
 
 
 def _presume_within_table(node: Node, start: Dim) -> None:
-    """In `table[size - rows:]`, assume, and guard, that a growing axis stays within the size."""
+    """In `table[size - rows:]`, assume, and guard, that the joined rows stay within the size."""
     lengths = node.graph.lengths
     size = dims.substitute(start, dict.fromkeys(dims.leaves(start), 0))
     counts_back = isinstance(size, int) and size > 0 and dims.nonnegative(size - start)
-    if counts_back and lengths.varies(start) & OLD_ROWS and not lengths.nonnegative(start):
+    varies, stored = lengths.varies(start), not node.operand(0).varies
+    joined = varies & OLD_ROWS or (stored and varies & ANCHORS and varies & QUERIES)
+    if counts_back and joined and not lengths.nonnegative(start):
         lengths.equate(dims.maximum(start, 0), start)
 
 
