@@ -142,6 +142,13 @@ def test_inputs_with_few_annotations(shape, body):
     assert shape == "[]" or compiled.saved > 0
 
 
+def test_a_sample_gives_inputs_without_a_shape_their_rank():
+    body = JOIN + "y = Relu(h)"
+    sample, other = (random_feeds(graph(body), A=count, Q=3) for count in (3, 5))
+    compiled = Compiled(graph(body, "float[] a, float[] q"), sample=sample).check(other)
+    assert compiled.saved == 0.5 and compiled.manifest.chunking.exact
+
+
 def test_a_length_of_minus_one_is_free():
     model = joined("m = Relu(h)")
     feeds = random_feeds(model, A=5, Q=3)

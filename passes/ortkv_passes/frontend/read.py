@@ -30,7 +30,7 @@ def read(
     facts: dict[Atom, Dim] = {}
     for _ in range(MAX_ROUNDS):
         graph = Graph(source.opsets, Lengths(facts))
-        specs = [replace(spec) for spec in inputs]
+        specs = [_with_rank(spec, sample or {}) for spec in inputs]
         program = Program(
             source, graph, specs, [], boundary, (0, 0), sample, sample_anchors, hiding
         )
@@ -52,6 +52,13 @@ def read(
             program.guards.append(Guard(holds, origin, f"{atom.text} equals {value}"))
     find_index_limits(program)
     return program
+
+
+def _with_rank(spec: Input, sample: Feeds) -> Input:
+    """A copy. No rule applies to a tensor of unknown rank, so a sample's rank is taken."""
+    if spec.declared is None and spec.dtype and spec.name in sample:
+        return replace(spec, declared=(None,) * sample[spec.name].ndim)
+    return replace(spec)
 
 
 def _with_totals_pinned(facts: dict[Atom, Dim], program: Program) -> dict[Atom, Dim]:
