@@ -9,6 +9,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from cli.written_bundles import centred
 from deploy_cases import assert_agree, case
 
 from ortkv._cli import main
@@ -44,8 +45,6 @@ def job(name, **queries):
     given = case(name, "onnxruntime")
     given.bundle.save("bundle")
     feeds = given.anchors | given.calls[0] | queries
-    if name == "guarded":
-        feeds["rows"] = np.concatenate([given.anchors["rows"], feeds["rows"]])
     os.mkdir("inputs")
     for key, array in feeds.items():
         np.save(f"inputs/{key}.npy", array)
@@ -148,14 +147,13 @@ def test_outputs_in_parts_are_joined_from_inputs_in_memory(cluster):
 
 
 @pytest.mark.slow
-def test_a_guard_that_breaks_in_a_worker_falls_back_to_the_uncached_graph(cluster):
-    rows = case("guarded").calls[0]["rows"].copy()
-    rows[-1] = 1e5
-    run = [*job("guarded", rows=rows), "--chunk", "2"]
-    assert main([*run, "-o", "alone.npz"]) == 0
-    text = finish(start(*run, "-o", "ray.npz", "--ray", cluster[0], "--workers", "1"))
-    assert "break a guard" in text
-    assert_identical("ray.npz", "alone.npz")
+def test_a_guard_that_breaks_in_a_worker_falls_back_to_the_uncached_graph(cluster, tmp_path):
+    centred(tmp_path, compiled="y = Min(d, limit)", guard=True)
+    x = np.float32([[[1, 2, 3], [4, 5, 600]]])
+    np.savez("inputs.npz", anchors=np.zeros((1, 2, 3)), x=x)
+    run = ["run", "bundle", "inputs.npz", "--chunk=1", "-o", "ray.npz", "--workers=1"]
+    assert "break a guard" in finish(start(*run, "--ray", cluster[0]))
+    np.testing.assert_array_equal(np.load("ray.npz")["y"], x)
 
 
 @pytest.mark.slow
