@@ -117,7 +117,8 @@ def _require_causal(program: Program, live: Topology) -> None:
         and not _counts(part.tensor, new)  # an attention map has columns for them in any case
     ]
     for node in live.nodes:
-        if is_product(node) and (node.op == "attention" or not node.operand(1).varies):
+        second = node.optional(1)  # a packed attention has none
+        if is_product(node) and (node.op == "attention" or not (second and second.varies)):
             result = node.outputs[0]
             if result.on_queries and _counts(result, old):
                 offenders.append(result)
