@@ -11,7 +11,7 @@ from ortkv_passes.core.attributes import from_proto, split_op
 from ortkv_passes.core.build import carriers, row_labels
 from ortkv_passes.core.fold import quiet_options
 from ortkv_passes.core.graph import Graph, Node, Type
-from ortkv_passes.frontend.source import LOWEST_OPSET
+from ortkv_passes.frontend.convert import LOWEST_OPSET
 from ortkv_passes.rules import axes_of
 
 

@@ -4,7 +4,8 @@ import pytest
 from rule_contract import Operator, assert_same, check_rule, model_of
 from rule_examples import STAND_INS, at_version, examples, schemas
 
-from ortkv_passes.frontend.source import LOWEST_OPSET, load
+from ortkv_passes.frontend.convert import LOWEST_OPSET
+from ortkv_passes.frontend.source import load
 from ortkv_passes.rules import RULES, elementwise
 
 OLDEST_OPSET = 7  # that ONNX Runtime runs
