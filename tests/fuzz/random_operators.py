@@ -194,6 +194,17 @@ def convolve_rows(b, x, _):
     return convolve(b, Value(b.node("Transpose", x, perm=[0, 2, 1]), x.axes[::2] + x.axes[1:2]), 2)
 
 
+def recur(b, x, _):
+    if x.rank != 3 or x.axes[1] != b.joined or (size := x.axes[2].size) is None:
+        return None
+    op, gates = b.rng.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+    weights = b.weight(1, 2 * gates, size), b.weight(1, 2 * gates, 2)
+    direction = b.rng.choice(["forward", "forward", "reverse"])
+    steps = b.node("Transpose", x, perm=[1, 0, 2])
+    rows = b.node(op, steps, *weights, hidden_size=2, direction=direction)
+    return Value(b.node("Squeeze", rows, b.constant([1])), (x.axes[1], x.axes[0], fixed(2)))
+
+
 def stack(b, x, i):
     others = [y for y in b.pool if [a.key for a in y.axes] == [a.key for a in x.axes]]
     if b.rng.random() < 0.3:
@@ -366,4 +377,4 @@ ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, 
 ROW_WISE += [fold, unfold, apart, with_summary, attend_to_earlier, attend_to_earlier]
 ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
 ALONG_AXIS += [convolve, stack, scramble, by_position, by_length]
-ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend, convolve_rows, masked_pool, look_up]
+ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend, convolve_rows, recur, masked_pool, look_up]

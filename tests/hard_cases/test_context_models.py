@@ -107,3 +107,30 @@ def test_a_trace_that_wrote_in_the_total_length_takes_any_number_of_queries():
     assert_close(compiled.session.query(cache, {"q": sample["q"][:, :2]})["y"], expected[:9])
     other = random_feeds(model, A=4, Q=8)
     assert_close(compiled.session.run(None, other), compiled.original.run(None, other))
+
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def recurrent(op, outputs="e, last", direction="forward", more=""):
+    gates, rng = GATES[op], np.random.default_rng(0)
+    inward, back = rng.normal(0, 0.4, (2, 1, 8 * gates, 8)).astype("f4")
+    result = "m = Add(e, last)" if outputs.startswith("e") else "m = Relu(last)"
+    body = f"""t = Transpose<perm=[1,0,2]>(h)
+        {outputs} = {op}<hidden_size=8, direction="{direction}">(t, inward, back{more})  {result}"""
+    start = rng.normal(size=(1, 1, 8)).astype("f4")
+    return joined(body, inward=inward, back=back, start=start, two=np.array([2], "i4"))
+
+
+@pytest.mark.parametrize("op", GATES)
+@pytest.mark.parametrize("outputs", ["e, last", '"", last'])
+@pytest.mark.parametrize("more", ["", ', "", "", start'])
+def test_a_recurrent_layer_goes_on_from_the_anchors(op, outputs, more):
+    compiled = Compiled(recurrent(op, outputs, more=more)).check_lengths()
+    assert compiled.report["flops"]["prime"] == 2 * 1024 * 8 * 8 * (1 + 2 * GATES[op])
+    assert not compiled.manifest.chunking.exact
+
+
+@pytest.mark.parametrize("options", [{"direction": "reverse"}, {"more": ', "", two'}])
+def test_a_recurrent_layer_that_runs_back_or_stops_early_is_exact(options):
+    assert Compiled(recurrent("GRU", **options)).check_lengths().stops[0] == "GRU"

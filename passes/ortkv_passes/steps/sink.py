@@ -21,11 +21,16 @@ from ..program import Program, Stop
 from .assume import Assumptions
 from .lookups import LOOKUPS
 from .one_way import ONE_WAY
+from .recurrence import RECURRENCES
 from .sums import SUMS
 from .take import Taker
 from .tiles import cuts, has_anchor_tile, holds_anchors
 
-_IN_PART = SUMS | LOOKUPS
+_IN_PART: dict[str, Callable[[Sinker, Node], Tensor | Sequence[Tensor] | None]] = {
+    **SUMS,
+    **LOOKUPS,
+    **RECURRENCES,
+}
 
 
 class Sinker:
@@ -60,7 +65,10 @@ class Sinker:
                 return self.sunk(remake(x.node, [source])[0], [source], depth + 1)
         if x.node not in self._done:
             self._done[x.node] = (
-                self._by_tiles(x.node) or self._one_way(x.node) or self.whole(x.node)
+                self._by_tiles(x.node)
+                or self._one_way(x.node)
+                or self._in_part(x.node)
+                or self.whole(x.node)
             )
         return self._done[x.node][x.index]
 
@@ -98,10 +106,14 @@ class Sinker:
 
     def _one_way(self, node: Node) -> Sequence[Tensor] | None:
         result = ONE_WAY[node.op](self, node) if node.op in ONE_WAY else None
-        # A first step has no old rows to reduce or to look up.
-        if result is None and node.op in _IN_PART and node.axes and self.program.mode != "grow":
-            result = _IN_PART[node.op](self, node)
         return None if result is None else [result]
+
+    def _in_part(self, node: Node) -> Sequence[Tensor] | None:
+        # These rules read the anchors' rows alone, and a growing cache starts with none.
+        if node.op not in _IN_PART or node.axes is None or self.program.mode == "grow":
+            return None
+        result = _IN_PART[node.op](self, node)
+        return [result] if isinstance(result, Tensor) else result
 
     def whole(self, node: Node) -> Sequence[Tensor]:
         """The node on whole operands. Where it has anchor rows, try to keep queries out of it."""
