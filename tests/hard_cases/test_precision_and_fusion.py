@@ -1,5 +1,7 @@
 """Half precision, quantised graphs, and graphs that ONNX Runtime's own tools have fused."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -52,6 +54,14 @@ def test_float16_that_overflows_only_when_stored(body):
     compiled = Compiled(model).check(feeds)
     assert np.isfinite(compiled.original.run(None, feeds)[0]).all()
     assert {slot.dtype for slot in compiled.manifest.cache} <= {"float32", "int64"}
+
+
+def test_a_float16_transpose_that_only_a_product_reads():
+    """ONNX Runtime 1.32's optimizer crashes on that pair, so no bundle may hold it."""
+    body = "x = Concat<axis=1>(a, q)  t = Transpose<perm=[1,0,2]>(x)  y = MatMul(t, w0)"
+    model = graph(body, "float16[2,5,8] a, float16[2,3,8] q", "float16[] y")
+    compiled = Compiled(converted(model, "f2")).check(random_feeds(model))
+    assert compiled.saved == 5 / 8
 
 
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
@@ -243,3 +253,12 @@ def test_fused_operators_split(kind):
 def test_fused_operators_that_mix_rows(kind):
     compiled = Compiled(with_fused(MIXING[kind])).check_lengths()
     assert compiled.stops and not compiled.manifest.chunking.exact
+
+
+@pytest.mark.parametrize("flags", itertools.product((0, 1), repeat=4), ids=str)
+def test_a_fused_product_of_activations_under_every_transpose(flags):
+    names = ("transA", "transB", "transBatchA", "transBatchB")
+    attributes = ", ".join(f"{name}={flag}" for name, flag in zip(names, flags, strict=True))
+    body = f"y = com.microsoft.FusedMatMul<alpha=0.5, {attributes}>(q, a)"
+    model = graph(body, "float[3,3,3,3] a, float[3,3,3,3] q")
+    assert "FusedMatMul" not in Compiled(model).check(random_feeds(model)).operators("query")

@@ -7,6 +7,7 @@ from itertools import dropwhile
 
 from ..core import views
 from ..core.build import op
+from ..core.constants import scalar
 from ..core.graph import DOUBLE, FLOAT, Node, Tensor
 from ..rules import axes_of
 from .respell import Result, spelling
@@ -53,3 +54,21 @@ def gemm(node: Node) -> Result:
         return None
     a = views.transpose(a, (1, 0)) if node.attrs.get("transA") else a
     return op("MatMul", a, views.transpose(b, (1, 0)) if node.attrs.get("transB") else b)
+
+
+@spelling("com.microsoft::FusedMatMul com.microsoft::TransposeMatMul")
+def fused_matmul(node: Node) -> Result:
+    """ONNX Runtime's optimizer folds an attention's transposes and scale into its products."""
+    attrs, operands = node.attrs, []
+    moves_batch = attrs.get("transBatchA") or attrs.get("transBatchB")
+    if not (moves_batch or node.operand(1).varies) or min(x.rank for x in node.operands) < 2:
+        return None
+    for x, side in zip(node.operands, "AB", strict=True):
+        perm = list(range(x.rank))
+        if attrs.get(f"transBatch{side}"):
+            perm = [*perm[1:-1], 0, perm[-1]]
+        if attrs.get(f"trans{side}"):
+            perm = [*perm[:-2], perm[-1], perm[-2]]
+        operands.append(views.transpose(x, perm))
+    product = op("MatMul", *operands)
+    return op("Mul", product, scalar(node.graph, attrs.get("alpha", 1), product.dtype))

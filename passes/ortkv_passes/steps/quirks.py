@@ -56,6 +56,8 @@ def _views_beside_floats(nodes: Sequence[Node]) -> set[Tensor]:
 
     On the CPU, ONNX Runtime keeps float16 arithmetic in float32, but a view stores its result.
     A value that the original never stored might overflow there.
+
+    So is a transpose that a MatMul reads: in float16, ONNX Runtime can crash as it fuses the two.
     """
     halves = [n.outputs[0] for n in nodes if n.op in _VIEWS and n.outputs[0].dtype == _HALF]
     views = {x for x in halves if x.varies}
@@ -64,6 +66,8 @@ def _views_beside_floats(nodes: Sequence[Node]) -> set[Tensor]:
         if any(operand in wide or _is_cached(operand) for operand in x.node.operands):
             wide.add(x)
     for node in reversed(nodes if views else ()):
+        if node.op == "MatMul":
+            wide.update(x for x in node.operands if x in views and x.op == "transpose")
         if node.outputs[0] in wide or _widens(node):
             wide.update(views.intersection(node.operands))
     return wide
