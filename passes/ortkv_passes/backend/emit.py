@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
 import onnx.inliner
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
@@ -31,11 +32,11 @@ def declare(name: str, x: Tensor, free_axis: int | None = None) -> ValueInfoProt
     """Only fixed lengths are written: ONNX Runtime takes equal symbols as a promise."""
     if x.type_proto or not x.dtype:
         return helper.make_value_info(name, TypeProto.FromString(x.type_proto))
-    shape = x.known_shape and [
+    shape = [
         dim if isinstance(dim, int) and axis != free_axis else None
-        for axis, dim in enumerate(x.shape)
+        for axis, dim in enumerate(x.known_shape or ())
     ]
-    return helper.make_tensor_value_info(name, x.dtype, shape)
+    return helper.make_tensor_value_info(name, x.dtype, None if x.known_shape is None else shape)
 
 
 class Emission:
@@ -69,7 +70,7 @@ class Emission:
         if x.op == "input":
             return self.read.setdefault(x, self._input_name(x))
         if _is_stored(x):
-            return self._speller.constant(x.node.weight or Weight.of(x.value))
+            return self._speller.constant(x.node.weight or Weight.of(np.asarray(x.value)))
         return self._values[x]
 
     def _operator(self, node: Node) -> NodeProto:

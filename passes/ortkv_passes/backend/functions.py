@@ -38,6 +38,7 @@ _RESULT = "Y = Transpose <perm = [0, 2, 1, 3]> (y)"
 
 def definition(node: Node, portable: bool) -> FunctionProto | None:
     """The function behind a node. Its `overload` names the case that it is written for."""
+    case: tuple[str, ...]
     if node.op == ROTARY:
         case = ("interleaved",) if node.attrs["interleaved"] else ("halves",)
     elif node.op == CACHED_ATTENTION:

@@ -87,7 +87,7 @@ def _paired(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         views.repeat(t, x.rank - 1, 1, 2) for t in (views.with_rank(t, x.rank) for t in (cos, sin))
     ]
     if x.shape[-1] != 2 or x.rank < 2:
-        return _rotary(x, *tables, interleaved=False)
+        return _rotary(x, tables[0], tables[1], interleaved=False)
     if any(table.shape[-2:] != x.shape[-2:] for table in tables):
         return None
     flat, cos, sin = (views.reshape(t, (*t.shape[:-2], 2 * t.shape[-2])) for t in (x, *tables))
