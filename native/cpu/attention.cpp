@@ -68,8 +68,8 @@ class Tiling {
     const double reads = Workers::kElementCost * static_cast<double>(tiles_);
     const double cost = (rows + reads) * static_cast<double>(keys_) * (a_.d + a_.dv);
     const int64_t pieces = tiles_ * spans_;
-    const int64_t per_task = std::clamp<int64_t>(kPairsInTask / kMaxPanel / keys_, 1,
-                                                 ceil_div(pieces, kEnoughTasks));
+    const int64_t per_task =
+        std::clamp<int64_t>(kPairsInTask / kMaxPanel / keys_, 1, ceil_div(pieces, kEnoughTasks));
     workers.run(ceil_div(pieces, per_task), cost, [&](int64_t task) {
       const Scratch scratch(attention_scratch(a_.d, a_.dv));
       const int64_t end = std::min(pieces, (task + 1) * per_task);

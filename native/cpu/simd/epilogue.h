@@ -26,8 +26,8 @@ ORTKV_INLINE void finish_with(const Linear layer, const Region region, const flo
                               int64_t stride, Activate activate) {
   const auto vector = [&](int64_t row, int64_t column, int lanes) ORTKV_LAMBDA {
     const int64_t at = row * layer.n + column;
-    Floats y = load_first(sums + (row - region.first_row) * stride + column - region.first_column,
-                          lanes);
+    Floats y =
+        load_first(sums + (row - region.first_row) * stride + column - region.first_column, lanes);
     if (layer.bias) y += load_first(layer.bias + column, lanes);
     y = activate(y);
     if (layer.factor) y *= load_first(layer.factor + at, lanes);
@@ -42,9 +42,8 @@ ORTKV_INLINE void finish_with(const Linear layer, const Region region, const flo
 }
 
 void finish_linear(const Linear& layer, const Region& region, const float* sums, int64_t stride) {
-  const auto with = [&](auto activate) ORTKV_LAMBDA {
-    finish_with(layer, region, sums, stride, activate);
-  };
+  const auto with = [&](auto activate)
+                        ORTKV_LAMBDA { finish_with(layer, region, sums, stride, activate); };
   switch (layer.activation) {
     case Activation::kNone:
       return with([](Floats x) ORTKV_LAMBDA { return x; });

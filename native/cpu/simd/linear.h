@@ -60,9 +60,8 @@ __attribute__((noinline)) void multiply_tile(Scalars x, const float* panel, int6
       tile.sums[r][v] += load(sums + r * kLinearColumns + v * kLanes);
     });
   }
-  tile.each([&](int r, int v) ORTKV_LAMBDA {
-    store(sums + r * kLinearColumns + v * kLanes, tile.sums[r][v]);
-  });
+  tile.each([&](int r, int v)
+                ORTKV_LAMBDA { store(sums + r * kLinearColumns + v * kLanes, tile.sums[r][v]); });
 }
 
 void fetch_epilogue(const Linear& layer, const Region& region) {

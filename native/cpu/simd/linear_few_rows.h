@@ -1,5 +1,6 @@
 // A linear layer on a few rows, as in decoding. Memory is the limit, so the weights are read once,
-// as a few long streams. The processor follows those best unaided: prefetching cost a third on Zen 4.
+// as a few long streams. The processor follows those best unaided: prefetching cost a third on
+// Zen 4.
 #pragma once
 
 #include "cpu/kernels.h"
