@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..core import dims, views
 from ..core.build import attention, op, remake
+from ..core.flow import forward, restricted
 from ..core.graph import Node, Tensor
 from ..core.lengths import OLD_ROWS, RANDOM
 from ..core.marks import Mark, window, with_length
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _guess(sinker: Sinker, rows: int, columns: int) -> Hashable | None:
-    """Names the guess that a mask hides one side's columns from another's rows, if that saves work."""
+    """Names the guess that a mask hides these columns from these rows, if that saves work."""
     program = sinker.program
     worthwhile = columns > (rows if program.mode == "grow" else OLD_ROWS)
     return (program.graph.origin, min(rows, RANDOM), min(columns, RANDOM)) if worthwhile else None
@@ -176,12 +177,31 @@ def _shifted_rows(sinker: Sinker, node: Node) -> Tensor | None:
     return views.concat([sinker.take(padded, rows) for rows in ends.windows()], axis)
 
 
+def _unfolded_in_stages(sinker: Sinker, node: Node) -> Tensor | None:
+    """Folded into one axis, the boundaries of columns and of rows can be neighbours.
+
+    No one axis of the result has them all, so cut at one, and leave the others to its two sides.
+    """
+    x = node.operand(0)
+    for cut in cuts(x):
+        for offset in cut.offsets[1:-1]:
+            coarse = cut._replace(offsets=(0, offset, cut.stop))
+            if coarse != cut and (marks := forward(node, 0, coarse)):
+                tiles = []
+                for before, after in zip(coarse.windows(), marks[0].windows(), strict=True):
+                    part = views.slice_(x, before)
+                    tiles.append(sinker.sunk(restricted(node, [part], after)[0], [part]))
+                return views.concat(tiles, marks[0].axis, marks[0].outer)
+    return None
+
+
 ONE_WAY: dict[str, Callable[[Sinker, Node], Tensor | None]] = {
     "attention": _masked_attention,
     "Softmax": _masked_softmax,
     "MatMul": _product_without_zeros,
     "Mul": _times_zero,
     "concat": _shifted_rows,
+    "reshape": _unfolded_in_stages,
     "CumSum": _running_sum,
     "CumProd": _running_sum,
     "Conv": _sliding_convolution,

@@ -10,6 +10,7 @@ from ..core.dims import Dim
 from ..core.graph import Tensor
 from ..core.lengths import OLD_ROWS, QUERIES
 from ..core.marks import Mark, window
+from ..core.rewrite import Rewrite
 from ..core.topology import Topology
 from ..errors import CompileError
 from ..limits import MAX_ROUNDS
@@ -40,12 +41,15 @@ def separate(program: Program) -> None:
             "minimum. It is assumed that no score is large enough to outweigh it."
         )
     live = Topology(part.tensor for output in outputs for part in output.parts)
+    settled = sinker.assumptions.settled
     stops = {
         sinker.stops[node].origin: sinker.stops[node]
         for node in reversed(live.nodes)
-        if node in sinker.stops
+        if node in sinker.stops and node.outputs[0] not in settled
     }
     program.stops = sorted(stops.values())
+    if settled:
+        _read_settled(outputs, Rewrite(settled))
     if program.mode == "grow":
         _require_causal(program, live)
         program.stops = []  # what they name costs a step nothing, or it would be refused
@@ -55,6 +59,14 @@ def separate(program: Program) -> None:
                 for p in output.parts
                 if not _counts(p.tensor, program.rows[0]) or not p.anchor_rows
             ]
+
+
+def _read_settled(outputs: list[Output], settled: Rewrite) -> None:
+    """The queries too read what is guarded to be the anchors' value, so their rows stay apart."""
+    for output in outputs:
+        output.named, *tensors = settled.run([output.named, *(p.tensor for p in output.parts)])
+        for part, tensor in zip(output.parts, tensors, strict=True):
+            part.tensor = tensor
 
 
 def _distinct(guards: list[Guard]) -> list[Guard]:
