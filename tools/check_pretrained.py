@@ -8,6 +8,7 @@ FOLDER keeps `model.onnx` and `bundle` for the next run. Times are CPU time on o
 import argparse
 import time
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +81,10 @@ def their_greedy(model: Any, source: Feeds, prompt: np.ndarray) -> tuple[list[in
         fixed["encoder_outputs"] = model.get_encoder()(**fixed)
         del fixed[model.main_input_name]
     new, cache, tokens = torch.from_numpy(prompt), None, []
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     for _ in range(TOKENS):
         ids = {"decoder_input_ids" if source else "input_ids": new}
-        result = model(**ids, **fixed, past_key_values=cache, use_cache=True)
+        result = model(**ids, **fixed, **{keyword: cache}, use_cache=True)
         cache, new = result.past_key_values, result.logits[:, -1:].argmax(-1)
         tokens.append(int(new))
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if source else [cache]

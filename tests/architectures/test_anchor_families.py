@@ -15,10 +15,9 @@ from ortkv_models.abupt import TINY
 from ortkv_models.tasks import pretrained_recipe
 
 QUERIES = ("surface_queries", "volume_queries")
-_KINDS = ["dynamic", "fixed"]
 
 
-@pytest.fixture(scope="module", params=exports(_KINDS))
+@pytest.fixture(scope="module", params=exports(["dynamic", "fixed"], by_dynamo=["dynamic"]))
 def abupt(request, tmp_path_factory):
     kind, exporter = request.param
     recipe = built_in.abupt_recipe(built_in.random_abupt(TINY), dynamic=kind == "dynamic")
@@ -60,7 +59,7 @@ def test_abupt_does_no_more_than_the_hand_written_cache(abupt):
     assert sized.manifest.report["flops"]["query"] <= 1.02 * counter.get_total_flops()
 
 
-@pytest.mark.parametrize("case", exports(["training_rows", "and_itself"]))
+@pytest.mark.parametrize("case", exports(["training_rows", "and_itself"], ["training_rows"]))
 def test_masked_table_caches_its_training_rows(case, tmp_path_factory):
     attend_self = case[0] == "and_itself"
     recipe = built_in.tabular(attend_self)
@@ -110,7 +109,7 @@ _IDEAL = {
 _FROZEN_BY_TORCHSCRIPT = ["neural_process", "perceiver_io", "cell_table"]
 
 
-@pytest.mark.parametrize("case", exports(_IDEAL, dynamo_only=_FROZEN_BY_TORCHSCRIPT))
+@pytest.mark.parametrize("case", exports(_IDEAL, [], dynamo_only=_FROZEN_BY_TORCHSCRIPT))
 def test_set_models_cache_their_context(case, tmp_path_factory):
     family, exporter = case
     compiled = compile_recipe(torch_families.recipe(family), exporter, tmp_path_factory)
@@ -118,6 +117,7 @@ def test_set_models_cache_their_context(case, tmp_path_factory):
     cache, outputs = compiled.answer(feeds, chunk=8)
     assert_all_close(outputs, compiled.original(feeds))
     assert cache.nbytes <= 1.01 * 3 * 4 * _IDEAL[family]
+    assert not compiled.manifest.report["stops"]
     assert compiled.work_left < 0.6  # With as many queries as anchors.
 
 
@@ -131,7 +131,7 @@ def test_row_that_changes_a_column_statistic_is_never_answered_wrongly(tmp_path_
     assert_close(table.session.run(None, feeds)[0], table.original(feeds)["output"])
 
 
-@pytest.mark.parametrize("case", exports(["shared_slices"]))
+@pytest.mark.parametrize("case", exports(["shared_slices"], by_dynamo=[]))
 def test_slices_that_pool_queries_are_not_chunked(case, tmp_path_factory):
     compiled = compile_recipe(torch_families.recipe(case[0]), case[1], tmp_path_factory)
     feeds = torch_families.draw(case[0], batch=2, known=50, asked=21)

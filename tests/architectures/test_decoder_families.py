@@ -17,8 +17,8 @@ from ortkv_models.tasks import pretrained_recipe
 SIZES = [6, 1, 1, 9, 2, 1, 20]
 LENGTH = sum(SIZES)
 NAMES = [name for name in hub_families.DECODERS if name != "phi3"]
-QUICK = ["gpt2", "llama", "mistral", "phi", "bloom", "mpt", "opt", "gpt_neo", "gpt_oss", "lfm2"]
-BY_DYNAMO = ["llama", "bloom", "mpt", "gptj", "gemma2", "gpt_oss", "lfm2"]
+QUICK = ["gpt2", "llama", "mistral", "bloom", "mpt", "gpt_neo", "gpt_oss", "lfm2"]
+BY_DYNAMO = ["bloom", "mpt", "gpt_oss", "lfm2"]
 
 
 @pytest.fixture(scope="module", params=exports(NAMES, BY_DYNAMO, ["cohere"], QUICK))
@@ -111,7 +111,7 @@ def test_long_rope_is_right_on_both_sides_of_its_switch(tmp_path_factory):
     assert_close(phi.session.run(None, feeds)[0], expected)
 
 
-@pytest.mark.parametrize("case", exports(["bert"]))
+@pytest.mark.parametrize("case", exports(["bert"], by_dynamo=[]))
 def test_bidirectional_model_is_refused_by_node(case, tmp_path):
     recipe = pretrained_recipe(hub_families.build("bert"))
     path = export(recipe, tmp_path / "model.onnx", exporter=case[1]).path

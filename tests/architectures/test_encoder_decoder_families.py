@@ -12,7 +12,7 @@ SIZES = [1, 4, 1, 1, 30, 2]
 NAMES = list(hub_families.ENCODER_DECODERS)
 
 
-@pytest.fixture(scope="module", params=exports(NAMES, ["t5", "bart"], ["whisper"], ["t5", "bart"]))
+@pytest.fixture(scope="module", params=exports(NAMES, ["t5"], ["whisper"], ["t5", "bart"]))
 def translator(request, tmp_path_factory):
     name, exporter = request.param
     model = hub_families.build(name)

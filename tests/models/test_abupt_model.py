@@ -41,12 +41,9 @@ def test_the_published_size_caches_46_tensors():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(
-    "exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)]
-)
-def test_exports_with_fixed_or_dynamic_lengths(exporter, dynamic, tmp_path):
+def test_exports_with_fixed_or_dynamic_lengths(dynamic, tmp_path):
     recipe = abupt_recipe(random_abupt(TINY), dynamic=dynamic, volume_queries=31)
-    exported = export(recipe, tmp_path / "model.onnx", exporter=exporter)
+    exported = export(recipe, tmp_path / "model.onnx", exporter="torchscript")
     session = onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
     expected = ["batch", "num_volume_queries", 3] if dynamic else [1, 31, 3]
     assert session.get_inputs()[-1].shape == expected

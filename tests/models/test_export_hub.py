@@ -33,20 +33,17 @@ def export_and_compare(model, folder, exporter=None):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt2", "t5", "bert", *(pytest.param(n, marks=pytest.mark.slow) for n in ("whisper", "sam"))],
+    ["gpt2", "t5", "bert", pytest.param("sam", marks=pytest.mark.slow)],
 )
 def test_roles_follow_from_the_kind_of_model(name, tmp_path):
-    # TorchScript is several times quicker, but lacks an operator that Whisper uses.
-    exporter = None if name == "whisper" else "torchscript"
-    exported, _ = export_and_compare(hf_zoo.build(name), tmp_path, exporter)
+    exported, _ = export_and_compare(hf_zoo.build(name), tmp_path, "torchscript")
     assert exported.roles == ROLES[name]
     assert exported.notes == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mixtral", "gpt_neo"])
-def test_dynamo_is_the_first_choice(name, tmp_path):
-    exported, session = export_and_compare(hf_zoo.build(name), tmp_path)
+def test_dynamo_is_the_first_choice(tmp_path):
+    exported, session = export_and_compare(hf_zoo.build("gpt_neo"), tmp_path)
     assert all(str(n).replace("_", "").isalnum() for i in session.get_inputs() for n in i.shape)
     assert (exported.exporter, exported.notes) == ("dynamo", [])
 

@@ -235,6 +235,6 @@ def test_tabular_test_rows_see_training_rows_only(target):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ortkv_models.BUILT_IN)
 def test_built_in_models_export(name, target):
-    exported = export_source(name, target, exporter="torchscript" if name == "abupt" else None)
+    exported = export_source(name, target, exporter=None if name == "tabular" else "torchscript")
     assert exported.notes == []
     assert {*exported.roles.query, *exported.roles.split} < set(shapes(target))
