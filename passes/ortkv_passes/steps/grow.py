@@ -6,7 +6,7 @@ from ..core import dims, views
 from ..core.build import cast, op
 from ..core.constants import integers
 from ..core.dims import Atom, Dim
-from ..core.graph import FLOAT, HALVES, INT64, Graph, Tensor, Type
+from ..core.graph import FLOAT, HALVES, INT64, Graph, Node, Tensor, Type
 from ..core.lengths import ANCHORS, OLD_ROWS, STEP_LENGTHS
 from ..core.marks import window, with_length
 from ..core.rewrite import Rewrite
@@ -35,7 +35,8 @@ def close_loop(program: Program, cut: Cut) -> None:
                 views.slice_(buffer, window(axis, 0, program.rows[0])), rows.dtype
             )
     program.replace_roots(rewrite.run(program.roots))
-    fresh, seen = program.roots, set()
+    fresh = program.roots
+    seen: set[Node] = set()
     while fresh:
         nodes = Topology(fresh, lambda tensor: tensor.node in seen).nodes
         seen.update(nodes)

@@ -71,14 +71,15 @@ def _corner_of_constant(x: Tensor) -> tuple[Tensor, Dim] | None:
 
 
 def _band(x: Tensor) -> _Band | None:
-    matrix = np.reshape(np.asarray(x.value), np.shape(x.value)[-2:])
+    value = np.asarray(x.value)
+    matrix = value.reshape(value.shape[-2:])
     diagonals = np.concatenate([matrix[0, :0:-1], matrix[:, 0]])  # by row - column
     changes = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1
     if len(changes) not in (1, 2) or len(np.unique(diagonals)) != 2:
         return None
     if not np.array_equal(matrix[1:, 1:], matrix[:-1, :-1]):
         return None
-    first, *end = (changes - (matrix.shape[1] - 1)).tolist()
+    first, *end = (changes - (len(matrix[0]) - 1)).tolist()
     return _Band(diagonals[changes[0]], diagonals[0], first, end[0] - 1 if end else None)
 
 

@@ -54,7 +54,8 @@ def _narrowed(topology: Topology) -> dict[Tensor, Mark]:
         if node.op == "slice":
             marks = [node.attrs["window"]]
         elif window and node.output_count == 1 and _has_settled_shape(output):
-            if marks := backward(output, window):
+            marks = backward(output, window)
+            if marks:
                 narrowed[output] = window
         for tensor, mark in zip(node.inputs, marks or [None] * len(node.inputs), strict=True):
             if tensor is not None:
