@@ -37,9 +37,9 @@ def cli(capsys, monkeypatch, tmp_path):
     return run
 
 
-def answer(setting, sample=None):
+def answer(setting, sample=None, chunk=None):
     session = ortkv.Session("field", threads=1)
-    return session.query(session.prime(ANCHORS, setting, sample=sample), POINTS)["y"]
+    return session.query(session.prime(ANCHORS, setting, sample=sample), POINTS, chunk)["y"]
 
 
 def test_tune_reports_true_errors_on_unseen_queries(cli):
@@ -130,7 +130,7 @@ def test_relative_error(actual, expected, error):
 )
 def test_run_is_lossy_as_asked_and_says_so(cli, options, setting):
     assert "lossy" in cli(f"run field in.npz -o out.npz --chunk 7 {options}")
-    expected = answer(setting, POINTS if setting.needs_queries else None)
+    expected = answer(setting, POINTS if setting.needs_queries else None, chunk=7)
     np.testing.assert_allclose(np.load("out.npz")["y"], expected, atol=1e-6)
     assert np.abs(expected - answer(None)).max() > 1e-4
 
