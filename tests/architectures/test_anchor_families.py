@@ -119,11 +119,11 @@ def test_set_models_cache_their_context(case, tmp_path_factory):
     assert cache.nbytes <= 1.01 * 3 * 4 * _IDEAL[family]
     assert not compiled.manifest.report["stops"]
     assert compiled.work_left < 0.6  # With as many queries as anchors.
+    if family == "cell_table":
+        check_row_that_changes_a_column_statistic(compiled)
 
 
-@pytest.mark.slow
-def test_row_that_changes_a_column_statistic_is_never_answered_wrongly(tmp_path_factory):
-    table = compile_recipe(torch_families.recipe("cell_table"), "dynamo", tmp_path_factory)
+def check_row_that_changes_a_column_statistic(table):
     feeds = torch_families.draw("cell_table", batch=1, known=30, asked=4)
     feeds["rows"][:, :-1, 1] = 2.0  # Constant, until the last test row.
     with pytest.raises(ortkv.GuardError):

@@ -18,7 +18,7 @@ SIZES = [6, 1, 1, 9, 2, 1, 20]
 LENGTH = sum(SIZES)
 NAMES = [name for name in hub_families.DECODERS if name != "phi3"]
 QUICK = ["gpt2", "llama", "mistral", "bloom", "mpt", "gpt_neo", "gpt_oss", "lfm2"]
-BY_DYNAMO = ["bloom", "mpt", "gpt_oss", "lfm2"]
+BY_DYNAMO = ["mpt", "gpt_oss"]
 
 
 @pytest.fixture(scope="module", params=exports(NAMES, BY_DYNAMO, ["cohere"], QUICK))

@@ -11,7 +11,7 @@ import ortkv
 from ortkv_models import Exported, Roles
 
 GUARDED = [function.__name__ for function in [*STATISTICS, written_tables.any_missing]]
-BY_DYNAMO = ["assigned", "and_itself", "labels_assigned", "constant_by_count"]
+BY_DYNAMO = ["assigned", "constant_by_count"]
 
 
 @pytest.mark.parametrize("case", exports(TABLES, by_dynamo=BY_DYNAMO))
