@@ -255,7 +255,7 @@ def test_fused_operators_that_mix_rows(kind):
     assert compiled.stops and not compiled.manifest.chunking.exact
 
 
-@pytest.mark.parametrize("flags", itertools.product((0, 1), repeat=4), ids=str)
+@pytest.mark.parametrize("flags", [*itertools.product((0, 1), repeat=4)], ids=str)
 def test_a_fused_product_of_activations_under_every_transpose(flags):
     names = ("transA", "transB", "transBatchA", "transBatchB")
     attributes = ", ".join(f"{name}={flag}" for name, flag in zip(names, flags, strict=True))
