@@ -86,7 +86,7 @@ def main() -> int:
     parser.add_argument("--anchors", type=int, default=8192, help="for each domain")
     parser.add_argument("--chunk", type=int, default=2048, help="queries for each domain")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="the first also loads the graphs")
     options = parser.parse_args()
     parts = {"flow": partial(flow_errors, options.flow), "abupt": partial(abupt_speed, options)}
     if unknown := set(options.parts) - set(parts):

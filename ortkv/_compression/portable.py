@@ -56,7 +56,7 @@ def _stable_top(add: _Nodes, node: onnx.NodeProto) -> None:
     """A tie must go to the lower row, which OpenVINO's TopK ignores. Two twins always tie."""
     given = {attribute.name: attribute.i for attribute in node.attribute}
     (x, count), axis = node.input, given.get("axis", -1)
-    zero, one, last, axes = (add.constant(np.int64([n])) for n in (0, 1, -1, axis))
+    zero, one, last, axes = (add.constant(np.array([n], np.int64)) for n in (0, 1, -1, axis))
     n = add("Gather", add("Shape", x), axes)
     values = add("TopK", x, n, axis=axis, largest=given.get("largest", 1))
     rows = f"{values}/rows"

@@ -69,8 +69,9 @@ class Cluster:
         workers = min(self._count_workers(threads, gpus), count)
         per_block = max(min(_BLOCK_ROWS // chunked.size, count // workers // _BLOCKS_PER_WORKER), 1)
         firsts = [{"first": first} for first in range(0, count, per_block)]
+        reader: Any = stages.read_block  # Ray's annotations leave out `fn_args`.
         read = ray.data.from_items(firsts, override_num_blocks=len(firsts)).map_batches(
-            stages.read_block,
+            reader,
             fn_args=(stages.share_queries(chunked), per_block),
             batch_format="pyarrow",
             compute=ray.data.TaskPoolStrategy(size=_READERS),

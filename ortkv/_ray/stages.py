@@ -82,7 +82,8 @@ class Answerer:
         self._size = size
         self._loaded: tuple[Session, Cache] | Error
         try:
-            self._loaded = _load(*ray.get(shared), options)
+            files, cache_file = ray.get(shared)
+            self._loaded = _load(files, cache_file, options)
         except Error as error:
             self._loaded = error
 
