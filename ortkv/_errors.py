@@ -1,7 +1,10 @@
 """The errors that a user can cause."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|(failed|unable) to allocate", re.IGNORECASE)
 
 
 class Error(Exception):
@@ -43,3 +46,11 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known name; or nothing."""
     nearest = difflib.get_close_matches(str(name), list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return error is not None and (
+        isinstance(error, MemoryError)
+        or bool(_OUT_OF_MEMORY.search(str(error)))
+        or is_out_of_memory(error.__cause__)
+    )

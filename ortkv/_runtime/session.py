@@ -11,7 +11,16 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkv._bundle import Bundle
-from ortkv._errors import Error, GuardError, RunError, ShapeError, listing, printable, suggestion
+from ortkv._errors import (
+    Error,
+    GuardError,
+    RunError,
+    ShapeError,
+    is_out_of_memory,
+    listing,
+    printable,
+    suggestion,
+)
 from ortkv._runtime import cache_file
 from ortkv._runtime.binding import Binding
 from ortkv._runtime.boundary import partition
@@ -208,8 +217,7 @@ class Session:
         self, arrays: dict[str, Any], library: Library | None, options: Any, refusal: Error
     ) -> dict[str, Any]:
         """The uncached answer. If the original fails too, the cached path's message is clearer."""
-        # A row invented for an empty input can make a graph fail. Other failures would only recur.
-        if isinstance(refusal, RunError) and not _any_empty(arrays):
+        if is_out_of_memory(refusal):  # The uncached graph needs more still.
             raise refusal
         placed = self._outputs if library and library.resident else ()
         binding = Binding(self._engine.graph("whole"), self._outputs, self._engine.device, placed)

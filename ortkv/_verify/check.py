@@ -8,7 +8,7 @@ from typing import Any
 import onnxruntime
 
 from ortkv._bundle import Bundle
-from ortkv._errors import Error, GuardError, listing
+from ortkv._errors import Error, GuardError, is_out_of_memory, listing
 from ortkv._io.parts import by_part
 from ortkv._runtime import Session
 from ortkv._verify.inputs import (
@@ -19,7 +19,7 @@ from ortkv._verify.inputs import (
     with_fewer_queries,
     with_padding,
 )
-from ortkv._verify.memory import bounded_memory, is_out_of_memory
+from ortkv._verify.memory import bounded_memory
 from ortkv._verify.original import Model, Original, RejectedError, brief
 from ortkv._verify.report import Report
 from ortkv._verify.trial import Trial

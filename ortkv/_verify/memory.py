@@ -1,6 +1,5 @@
 """Makes an allocation fail before it exhausts the machine, so that the check can say so."""
 
-import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -8,16 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _SHARE_OF_FREE_MEMORY = 0.7
-_OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|(failed|unable) to allocate", re.IGNORECASE)
 _limit_is_set = threading.Lock()
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    return error is not None and (
-        isinstance(error, MemoryError)
-        or bool(_OUT_OF_MEMORY.search(str(error)))
-        or is_out_of_memory(error.__cause__)
-    )
 
 
 @contextmanager

@@ -16,10 +16,9 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from ortkv._errors import Error, listing
+from ortkv._errors import Error, is_out_of_memory, listing
 from ortkv._manifest import Manifest
 from ortkv._runtime.arrays import to_numpy, to_ortvalue
-from ortkv._verify.memory import is_out_of_memory
 from ortkv._verify.noise import add_noise
 from ortkv._verify.row_blocks import in_row_blocks
 

@@ -103,3 +103,17 @@ def test_a_decoder_runs_from_an_empty_cache_each_time():
     for ids in (graphs.tokens(5), graphs.tokens(8, batch=3)):
         assert_same(session.run(None, {"ids": ids}), expected(decoder, {"ids": ids}))
     assert (session.hits, session.fallbacks) == (1, 0)
+
+
+def test_a_call_that_only_the_cached_graph_fails_on_is_answered_uncached():
+    """A computed length of 0 tells Reshape to copy that axis, which the compiler does not model."""
+    model = graphs.build("""g (float[A] a, float[Q] q) => (float[N] y) {
+        length = Shape (a)\n two = Constant <value = int64[1] {2}> ()\n less = Sub (length, two)
+        rest = Constant <value = int64[1] {-1}> ()\n shape = Concat <axis = 0> (less, rest)
+        joined = Concat <axis = 0> (a, q)\n folded = Reshape (joined, shape)
+        sums = ReduceSum <keepdims = 0> (folded, rest)\n y = Tanh (sums) }""")
+    session = ortkv.Session(ortkv.optimize(model, query="q", check=False))
+    feeds = {"a": np.float32([0.1, 0.2]), "q": np.float32([0.3, 0.4, 0.5])}
+    original = ort.InferenceSession(model.SerializeToString())
+    assert_same(session.run(None, feeds), {"y": original.run(None, feeds)[0]})
+    assert session.fallbacks == 1
