@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from ortkv._errors import CheckError, Error, GuardError
 
 if TYPE_CHECKING:
-    from ortkv._bundle import Bundle
+    from ortkv._api.dropin import InferenceSession
+    from ortkv._api.optimize import optimize
+    from ortkv._api.session import Session
+    from ortkv._bundle.folder import Bundle
     from ortkv._compression import Compression, TwinKV
-    from ortkv._dropin import InferenceSession
-    from ortkv._optimize import optimize
-    from ortkv._runtime import Cache, Session
-    from ortkv._twinkv import twinkv_repair
+    from ortkv._compression.twinkv import twinkv_repair
+    from ortkv._runtime.cache import Cache
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,14 +31,14 @@ __all__ = [
 
 # Imported on first use, so that `ortkv --help` does not wait for NumPy and ONNX Runtime.
 _HOMES = {
-    "Bundle": "_bundle",
-    "Cache": "_runtime",
+    "Bundle": "_bundle.folder",
+    "Cache": "_runtime.cache",
     "Compression": "_compression",
-    "InferenceSession": "_dropin",
-    "Session": "_runtime",
+    "InferenceSession": "_api.dropin",
+    "Session": "_api.session",
     "TwinKV": "_compression",
-    "optimize": "_optimize",
-    "twinkv_repair": "_twinkv",
+    "optimize": "_api.optimize",
+    "twinkv_repair": "_compression.twinkv",
 }
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ortkv._bundle import Bundle
-from ortkv._dropin import InferenceSession
+from ortkv._api.dropin import InferenceSession
+from ortkv._api.session import Session
+from ortkv._bundle.folder import Bundle
 from ortkv._errors import Error, listing
-from ortkv._runtime import Session
 
 try:
     import torch

@@ -17,7 +17,7 @@ import numpy as np
 from protocol_workloads import Fields
 
 import ortkv
-from ortkv._demo import flow
+from ortkv._apps.demo import flow
 
 KEEP, BODIES, FLOW_ANCHORS = 0.25, 12, (1024, 2048)
 DEFAULT = ortkv.Compression(KEEP)

@@ -28,7 +28,8 @@ import onnxruntime  # noqa: E402
 from onnx import helper, numpy_helper  # noqa: E402
 from peak_fma import fma_burst  # noqa: E402
 
-from ortkv import _native, _twinkv  # noqa: E402
+from ortkv import _native  # noqa: E402
+from ortkv._compression import twinkv as _twinkv  # noqa: E402
 
 Job = Callable[[], object]
 Row = dict[str, str]

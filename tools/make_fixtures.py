@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
-
-import ortkv
 from ortkv._manifest import FORMAT
 from ortkv._runtime.device import SCATTER
+
+import ortkv
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS / "runtime"))

@@ -21,9 +21,9 @@ from protocol_report import EVICTED, key, report
 from protocol_workloads import LONG, OPENINGS, SHORT, Fields, Language, Sample
 
 import ortkv
-from ortkv._atomic import atomic_file
+from ortkv._apps.demo import flow
+from ortkv._bundle.atomic import atomic_file
 from ortkv._compression.policies import BUILT_IN
-from ortkv._demo import flow
 
 Maker = Callable[[int], tuple[Sample, ortkv.Cache]]
 

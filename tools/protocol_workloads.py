@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import ortkv
-from ortkv._demo import flow
+from ortkv._apps.demo import flow
 
 Feeds = dict[str, np.ndarray]
 

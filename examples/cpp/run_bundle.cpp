@@ -56,7 +56,7 @@ int main(int count, char** arguments) try {
   if (count < 4) throw std::runtime_error("Usage: run_bundle BUNDLE ANCHORS QUERIES...");
   const fs::path bundle = arguments[1];
   const Json manifest = Json::parse(std::ifstream(bundle / "manifest.json"));
-  if (manifest["format"] != 1 || manifest["mode"] == "grow")
+  if (manifest["format"] > 2 || manifest["mode"] == "grow")
     throw std::runtime_error("This example runs format 1, in the modes query and split");
 
   Ort::Env env;

@@ -66,7 +66,7 @@ def bench(
             if feeds is None or lengths:
                 times = timing.time_invented(session, original, lengths, seconds)
             else:
-                pair = divided_sample(manifest, feeds, anchors)
+                pair = divided_sample(session.manifest, feeds, anchors)
                 try:
                     times = timing.time_calls(session, original, pair, seconds)
                 except RejectedError as error:

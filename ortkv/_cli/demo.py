@@ -31,12 +31,12 @@ def demo(folder: Path, columns: int, device: str) -> None:
     """
     import numpy as np
 
-    from ortkv._atomic import atomic_file
-    from ortkv._bundle import add_to_report, check_destination
+    from ortkv._apps.demo import flow, picture
+    from ortkv._bundle.atomic import atomic_file
+    from ortkv._bundle.folder import add_to_report, check_destination
     from ortkv._cli.timing import time_calls
-    from ortkv._demo import flow, picture
-    from ortkv._io import outputs
-    from ortkv._io.ranges import measure_ranges
+    from ortkv._jobs.files import outputs
+    from ortkv._jobs.files.ranges import measure_ranges
     from ortkv._verify.compare import FLOAT_TOLERANCE, compare
     from ortkv._verify.original import Original
 

@@ -27,7 +27,7 @@ def export(
     a .pt2 file, hf:ORG/NAME, or a built-in model: abupt, abupt-tiny, flow or tabular.
     """
     from ortkv._cli import models
-    from ortkv._io import outputs
+    from ortkv._jobs.files import outputs
 
     if save_sample:
         outputs.check_destination(Path(save_sample), [], [Path(output)])

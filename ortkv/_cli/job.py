@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._bundle import Bundle
+from ortkv._api.session import Session
+from ortkv._bundle.folder import Bundle
 from ortkv._cli import terminal
 from ortkv._cli.selection import Selection
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
-from ortkv._io import outputs
-from ortkv._io.arrays import release
-from ortkv._io.chunked import Chunked
-from ortkv._io.feeds import Files
-from ortkv._io.journal import Journal, digest, open_journal
-from ortkv._io.parts import by_part
-from ortkv._manifest import Part
-from ortkv._ray.answers import Cluster
-from ortkv._runtime import Cache, Session
+from ortkv._jobs.files import outputs
+from ortkv._jobs.files.arrays import release
+from ortkv._jobs.files.chunked import Chunked
+from ortkv._jobs.files.feeds import Files
+from ortkv._jobs.files.journal import Journal, digest, open_journal
+from ortkv._jobs.ray.answers import Cluster
 from ortkv._runtime.boundary import partition
+from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Inputs
+from ortkv._runtime.parts import by_part
 from ortkv._runtime.results import along
+from ortkv_format.manifest import Part
 
 _MOST_ROWS = 1 << 16
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ortkv._api.optimize import read_graph
 from ortkv._cli import terminal
 from ortkv._errors import CheckError, Error
-from ortkv._io.feeds import read_feeds, require_inputs
-from ortkv._optimize import read_graph
-from ortkv._runtime.arrays import convert, numpy_dtype
+from ortkv._jobs.files.feeds import read_feeds, require_inputs
+from ortkv._runtime.ort.arrays import convert, numpy_dtype
 from ortkv_models import Exported, ExportError, MismatchError, export_source, is_source
 
 

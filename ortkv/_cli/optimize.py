@@ -59,9 +59,9 @@ def optimize(
     MODEL is an ONNX file, or a SOURCE as for `ortkv export`. Nothing is written if the bundle
     differs from the original. With no --query, --split or --grow, lists what each would save.
     """
-    from ortkv._bundle import add_to_report, check_destination
+    from ortkv._bundle.folder import add_to_report, check_destination
     from ortkv._cli import models
-    from ortkv._io.ranges import measure_ranges
+    from ortkv._jobs.files.ranges import measure_ranges
 
     roles: dict[str, Any] = {"query": query, "split": split, "grow": grow}
     if output is not None:

@@ -86,9 +86,9 @@ def run(
     .npy, CSV, Parquet or mesh file. The same command resumes a run that was interrupted.
     """
     from ortkv._cli.job import Job
-    from ortkv._io.feeds import read_feeds
-    from ortkv._io.ranges import range_warnings
-    from ortkv._ray.answers import Cluster
+    from ortkv._jobs.files.feeds import read_feeds
+    from ortkv._jobs.files.ranges import range_warnings
+    from ortkv._jobs.ray.answers import Cluster
 
     if workers and not ray:
         raise click.UsageError("--workers needs --ray. For one process, use --threads.")

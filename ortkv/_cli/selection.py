@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import Error, listing, suggestion
-from ortkv._io import meshes
-from ortkv._io.feeds import Files
-from ortkv._io.outputs import Result, check_one_table, storable
-from ortkv._io.parts import keyed_parts
-from ortkv._manifest import Input, Manifest, Output, Part
-from ortkv._runtime.arrays import numpy_dtype
+from ortkv._jobs.files import meshes
+from ortkv._jobs.files.feeds import Files
+from ortkv._jobs.files.outputs import Result, check_one_table, storable
+from ortkv._runtime.ort.arrays import numpy_dtype
+from ortkv._runtime.parts import keyed_parts
+from ortkv_format.manifest import Input, Manifest, Output, Part
 
 
 class Selection:

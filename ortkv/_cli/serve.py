@@ -22,9 +22,9 @@ def serve(port: int) -> None:
 
     The model runs in the browser. The first use fetches onnxruntime-web with npm.
     """
-    from ortkv._demo import flow
-    from ortkv._web import npm
-    from ortkv._web.server import Server
+    from ortkv._apps.demo import flow
+    from ortkv._apps.web import npm
+    from ortkv._apps.web.server import Server
 
     with terminal.working(f"Getting {npm.PACKAGE}"):
         runtime = npm.onnxruntime_web()

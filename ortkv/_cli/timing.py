@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ortkv._api.session import Session
 from ortkv._errors import Error, GuardError, RunError, ShapeError
-from ortkv._runtime import Session
 from ortkv._verify.calls import sequence_length, step_feeds
 from ortkv._verify.check import FIRST_SEED
 from ortkv._verify.inputs import Pair, invented_styles
 from ortkv._verify.original import Original, RejectedError
-from ortkv_passes.samples import join_feeds
+from ortkv_format.samples import join_feeds
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 _INVENTED_LENGTHS = (512, 128, 24, 4)
@@ -38,7 +38,7 @@ def time_invented(
     session: Session, original: Original, lengths: dict[str, int], seconds: float
 ) -> Timing:
     """With the longest lengths that the model accepts, up to a few hundred rows."""
-    inputs, reason = session.bundle.to_json()["inputs"], ""
+    inputs, reason = session.manifest.inputs, ""
     for smallest in _INVENTED_LENGTHS:
         for style in invented_styles(inputs, smallest=smallest, lengths=lengths):
             try:
@@ -51,7 +51,7 @@ def time_invented(
 def time_calls(session: Session, original: Original, pair: Pair, seconds: float) -> Timing:
     """For a growing cache, prime includes all rows but the last, and query is the last row."""
     manifest = session.manifest
-    feeds = join_feeds(session.bundle.to_json()["inputs"], *pair)
+    feeds = join_feeds(session.manifest.inputs, *pair)
     anchors, queries = pair
     prefix = None
     if manifest.mode == "grow":

@@ -72,8 +72,8 @@ def tune(
     INPUTS are all of the model's inputs, as for `run`.
     """
     from ortkv._compression.compressor import checked
-    from ortkv._io.feeds import read_feeds
-    from ortkv._io.parts import by_part
+    from ortkv._jobs.files.feeds import read_feeds
+    from ortkv._runtime.parts import by_part
     from ortkv._tune.search import Search, recommend
     from ortkv._tune.workload import divide
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortkv import _twinkv
+from ortkv._compression import twinkv as _twinkv
 
 if TYPE_CHECKING:
     import onnx

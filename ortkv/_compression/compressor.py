@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._bundle import Bundle
+from ortkv._bundle.folder import Bundle
 from ortkv._compression.graph import ROLES, Method, grows
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
-from ortkv._manifest import Attention
-from ortkv._runtime.arrays import shape_of, to_host
 from ortkv._runtime.cache import Cache, compressed
-from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds
+from ortkv._runtime.ort.arrays import shape_of, to_host
+from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.plan import Plan
 from ortkv._runtime.store import State
+from ortkv_format.manifest import Attention
 
 # An eviction copies the cache, so it waits for an eighth more tokens, or frees an eighth.
 _SLACK_SHARE, _LEAST_SLACK = 8, 16

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ortkv import _twinkv
+from ortkv._compression import twinkv as _twinkv
 from ortkv._compression.builder import BOOL, FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression.merge import merge, weights_of
 from ortkv._compression.policies import Policy
 from ortkv._compression.settings import Compression, TwinKV
 from ortkv._compression.tokens import FAR, Tokens
 from ortkv._errors import Error
-from ortkv._manifest import Attention, Manifest
+from ortkv_format.manifest import Attention, Manifest
 
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(("keys", "values", "key_bias", "queries", "bias"), (FLOAT, 4)),

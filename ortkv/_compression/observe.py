@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import RunError
-from ortkv._manifest import Attention, Input, Manifest
-from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds, Inputs, evaluate
 from ortkv._runtime.growth import Growth
+from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.store import State
 from ortkv._runtime.worker import Key, Worker
+from ortkv_format.manifest import Attention, Input, Manifest
 
 _SAMPLE_ROWS = 256
 

@@ -14,12 +14,12 @@ from ortkv._compression import graph
 from ortkv._compression.builder import FLOAT, FLOAT16, INT64, Builder
 from ortkv._compression.graph import SIGNATURES, Method
 from ortkv._compression.settings import Compression
+from ortkv._compression.twinkv import raise_for_status
 from ortkv._errors import Error
-from ortkv._manifest import Attention
-from ortkv._runtime.arrays import shape_of
-from ortkv._runtime.binding import Binding
-from ortkv._runtime.engine import Engine, Graph
-from ortkv._twinkv import raise_for_status
+from ortkv._runtime.ort.arrays import shape_of
+from ortkv._runtime.ort.binding import Binding
+from ortkv._runtime.ort.engine import Engine, Graph
+from ortkv_format.manifest import Attention
 
 NO_BUDGET = 1 << 62
 _REMEMBERED_GRAPHS = 16

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ortkv._bundle import Bundle, discard_with, seal, temporary_folder
+from ortkv._bundle.folder import Bundle, discard_with, seal, temporary_folder
 from ortkv._compression.builder import FLOAT16, Builder, Signature, Value
 from ortkv._compression.compressor import checked
 from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, narrowed, share_budget
@@ -14,7 +14,7 @@ from ortkv._compression.observe import hides_by_bias
 from ortkv._compression.portable import portable
 from ortkv._compression.runner import NO_BUDGET
 from ortkv._compression.settings import Compression
-from ortkv._manifest import Attention, Manifest
+from ortkv_format.manifest import Attention, Manifest, StoredCompression
 
 if TYPE_CHECKING:
     import onnx
@@ -24,9 +24,8 @@ FILE = "compress.onnx"
 
 def with_compression(bundle: Bundle, setting: Compression) -> Bundle:
     model, entry = _graph(bundle.manifest, checked(bundle, setting))
-    data = bundle.to_json()
-    del data["fingerprint"]
-    data["graphs"]["compress"], data["compression"] = FILE, entry
+    graphs = bundle.manifest.graphs | {"compress": FILE}
+    data = replace(bundle.manifest, graphs=graphs, compression=StoredCompression(**entry))
     folder = temporary_folder()
     try:
         bundle.secure_files()

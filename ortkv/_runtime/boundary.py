@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import Error, ShapeError
-from ortkv._manifest import Manifest
 from ortkv._runtime.results import along
+from ortkv_format.manifest import Manifest
 
 
 def partition(

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ortkv._errors import Error, listing
-from ortkv._manifest import Manifest
 from ortkv._runtime import cache_file
-from ortkv._runtime.arrays import duplicate, nbytes_of
+from ortkv._runtime.ort.arrays import duplicate, nbytes_of
 from ortkv._runtime.results import join
 from ortkv._runtime.store import State, build_state
+from ortkv_format.manifest import Manifest
 
 
 class Cache:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._atomic import atomic_file
+from ortkv._bundle.atomic import atomic_file
 from ortkv._errors import Error
-from ortkv._manifest import FORMAT
-from ortkv._runtime.arrays import digest, numpy_dtype
+from ortkv._runtime.ort.arrays import digest, numpy_dtype
+from ortkv_format.manifest import FORMAT
 
 _KEY = "ortkv"
 _REMEDY = "Delete it, and prime again."

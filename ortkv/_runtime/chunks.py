@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._manifest import Input, Manifest
 from ortkv._runtime.results import Rows, along
+from ortkv_format.manifest import Input, Manifest
 
 _MIB = 1 << 20
 _ACCELERATOR_BYTES = 1024 * _MIB

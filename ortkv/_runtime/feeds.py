@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from ortkv._errors import Error, ShapeError, listing, printable, suggestion
-from ortkv._manifest import ANY_RANK, Input, Length, Manifest, Shape
-from ortkv._runtime.arrays import convert, numpy_dtype
-from ortkv._runtime.dlpack import Library, Resident, adopt
+from ortkv._runtime.ort.arrays import convert, numpy_dtype
+from ortkv._runtime.ort.dlpack import Library, Resident, adopt
+from ortkv_format.manifest import ANY_RANK, Input, Length, Manifest, Shape
 
 Feeds = Mapping[str, Any]
 Symbols = dict[str, int]

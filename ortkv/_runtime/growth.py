@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import ShapeError
-from ortkv._manifest import Manifest
 from ortkv._runtime.feeds import Symbols, evaluate, symbols_in
 from ortkv._runtime.store import State, build_state
+from ortkv_format.manifest import Manifest
 
 
 class Growth:

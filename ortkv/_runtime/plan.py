@@ -11,10 +11,10 @@ import onnxruntime as ort
 from ortkv._errors import Error, RunError, ShapeError
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import chunks, default_rows
-from ortkv._runtime.dlpack import Library, Resident
-from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds, Inputs, Symbols
 from ortkv._runtime.growth import Growth, extended
+from ortkv._runtime.ort.dlpack import Library, Resident
+from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.results import Gatherer, Layout, Rows, View, along, each
 from ortkv._runtime.store import State, Store
 from ortkv._runtime.worker import Key, Worker

@@ -8,12 +8,12 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkv._errors import RunError, ShapeError, listing
-from ortkv._runtime.arrays import digest, nbytes_of, shape_of
-from ortkv._runtime.binding import Binding
 from ortkv._runtime.cache import Cache
-from ortkv._runtime.dlpack import on_host
-from ortkv._runtime.engine import Engine
 from ortkv._runtime.feeds import Feeds, Inputs, Symbols, bind_symbols
+from ortkv._runtime.ort.arrays import digest, nbytes_of, shape_of
+from ortkv._runtime.ort.binding import Binding
+from ortkv._runtime.ort.dlpack import on_host
+from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.results import each
 from ortkv._runtime.store import build_state
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ortkv._manifest import Manifest, Output, Part
-from ortkv._runtime.arrays import duplicate
-from ortkv._runtime.dlpack import empty_like
+from ortkv._runtime.ort.arrays import duplicate
+from ortkv._runtime.ort.dlpack import empty_like
+from ortkv_format.manifest import Manifest, Output, Part
 
 View = Literal["query", "stream", "run"]
 Rows = Mapping[int | None, int]

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortkv._errors import Error, listing
-from ortkv._manifest import Manifest
-from ortkv._runtime.arrays import nbytes_of, to_host
-from ortkv._runtime.device import Host
 from ortkv._runtime.feeds import Symbols
+from ortkv._runtime.ort.arrays import nbytes_of, to_host
+from ortkv._runtime.ort.device import Host
+from ortkv_format.manifest import Manifest
 
 _SPARE_ROWS = 64
 _ROW_MULTIPLE = 16  # Keeps every tensor of a slab aligned.

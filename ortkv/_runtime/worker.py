@@ -8,10 +8,10 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkv._errors import GuardError, printable
-from ortkv._manifest import Guard, Manifest
-from ortkv._runtime.binding import Binding
-from ortkv._runtime.engine import Graph
+from ortkv._runtime.ort.binding import Binding
+from ortkv._runtime.ort.engine import Graph
 from ortkv._runtime.store import State, Store
+from ortkv_format.manifest import Guard, Manifest
 
 _CONTROLS = ("length", "held", "tail")
 

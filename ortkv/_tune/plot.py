@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter
 
-from ortkv._atomic import atomic_file
+from ortkv._bundle.atomic import atomic_file
 from ortkv._compression import Compression, TwinKV
 from ortkv._compression.policies import BUILT_IN
 from ortkv._tune.search import Trial

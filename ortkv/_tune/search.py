@@ -10,7 +10,7 @@ from ortkv._compression import Compression, TwinKV
 from ortkv._compression.graph import grows
 from ortkv._compression.policies import BUILT_IN
 from ortkv._errors import Error
-from ortkv._runtime import Cache
+from ortkv._runtime.cache import Cache
 from ortkv._tune.workload import Workload, relative_error
 
 _FIRST_KEEP, _OTHER_KEEPS, _FINALISTS = 0.25, (0.75, 0.5, 0.125), 3

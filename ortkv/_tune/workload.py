@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ortkv._api.session import Session
 from ortkv._errors import Error
-from ortkv._manifest import Manifest
-from ortkv._runtime import Cache, Session
+from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Inputs
 from ortkv._verify.calls import sequence_length, step_feeds
+from ortkv_format.manifest import Manifest
 
 Feeds = dict[str, Any]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._io.parts import keyed_parts
-from ortkv._manifest import Manifest
-from ortkv._runtime import Session
+from ortkv._api.session import Session
+from ortkv._runtime.parts import keyed_parts
 from ortkv._runtime.results import along
-from ortkv_passes.samples import Feeds
+from ortkv_format.manifest import Manifest
+from ortkv_format.samples import Feeds
 
 Outputs = dict[str, Any]
 

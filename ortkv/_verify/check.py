@@ -7,10 +7,10 @@ from typing import Any
 
 import onnxruntime
 
-from ortkv._bundle import Bundle
+from ortkv._api.session import Session
+from ortkv._bundle.folder import Bundle
 from ortkv._errors import Error, GuardError, is_out_of_memory, listing
-from ortkv._io.parts import by_part
-from ortkv._runtime import Session
+from ortkv._runtime.parts import by_part
 from ortkv._verify.inputs import (
     Pair,
     Style,
@@ -23,7 +23,7 @@ from ortkv._verify.memory import bounded_memory
 from ortkv._verify.original import Model, Original, RejectedError, brief
 from ortkv._verify.report import Report
 from ortkv._verify.trial import Trial
-from ortkv_passes.samples import invent_feeds, is_square_mask
+from ortkv_format.samples import invent_feeds, is_square_mask
 
 FIRST_SEED = 100  # The compiler probes with 0 to 9.
 _HEAVY_FLOPS = 50e9
@@ -78,8 +78,8 @@ def _shapes(pair: Pair) -> list[tuple[int, ...]]:
 
 class _Check:
     def __init__(self, bundle: Bundle, session: Session, original: Original, report: Report):
-        self._manifest, self._data = bundle.manifest, bundle.to_json()
-        self._inputs = self._data["inputs"]
+        self._manifest = bundle.manifest
+        self._inputs = self._manifest.inputs
         self._session, self._original, self._report = session, original, report
         # By size and not by the clock, so that compiling twice gives the same report.
         self._flops = (self._manifest.report.get("flops") or {}).get("original") or 0
@@ -87,17 +87,17 @@ class _Check:
         self._rejection = self._broken_guard = ""
 
     def run(self, sample: Mapping[str, Any] | None, anchors: int | None) -> None:
-        if opaque := [e["name"] for e in self._inputs if not e["dtype"] and not e.get("optional")]:
+        if opaque := [e.name for e in self._inputs if not e.dtype and not e.optional]:
             self._report.note(f"The check feeds tensors only, which {listing(opaque)} is not.")
             return
-        pair = None if sample is None else divided_sample(self._data, sample, anchors)
-        is_fixed = all(type(n) is int for entry in self._inputs for n in entry["shape"] or [None])
+        pair = None if sample is None else divided_sample(self._manifest, sample, anchors)
+        is_fixed = all(type(n) is int for entry in self._inputs for n in entry.shape or [None])
         if pair is None or not is_fixed:
             self._check_invented(few=self._flops > _TOO_MANY_FLOPS or (self._heavy and is_fixed))
         if pair is not None and self._flops > _TOO_MANY_FLOPS and self._report.checked:
             self._report.note("The sample is very large, so smaller inputs were checked instead.")
         elif pair is not None:
-            self._check_sample(with_fewer_queries(self._data, pair, _MOST_QUERY_ROWS))
+            self._check_sample(with_fewer_queries(self._manifest, pair, _MOST_QUERY_ROWS))
             if is_fixed and not (self._heavy and self._report.checked):
                 self._check_invented(few=True)
         if self._report.cases or self._report.failures:
@@ -156,7 +156,7 @@ class _Check:
 
     def _first_style(self, styles: list[Style], seed: int) -> int:
         """A growing mask must hide the future, which no step sees. Which value hides is unknown."""
-        if not any(e["role"] == "grow" and is_square_mask(e, self._inputs) for e in self._inputs):
+        if not any(e.role == "grow" and is_square_mask(e, self._inputs) for e in self._inputs):
             return 0
         report, self._report = self._report, Report()
         self._try("the other convention", styles[1](seed), seed)

@@ -17,10 +17,10 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from ortkv._errors import Error, is_out_of_memory, listing
-from ortkv._manifest import Manifest
-from ortkv._runtime.arrays import to_numpy, to_ortvalue
+from ortkv._runtime.ort.arrays import to_numpy, to_ortvalue
 from ortkv._verify.noise import add_noise
 from ortkv._verify.row_blocks import in_row_blocks
+from ortkv_format.manifest import Manifest
 
 Model = str | os.PathLike[str] | bytes | onnx.ModelProto
 Rewrite = Callable[[onnx.ModelProto, dict[str, onnx.TypeProto.Tensor]], int]

@@ -1,22 +1,22 @@
 """One set of feeds, through the original and through every way of calling the bundle."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ortkv._api.session import Session
 from ortkv._errors import GuardError
-from ortkv._manifest import Manifest, Output
-from ortkv._runtime import Session
 from ortkv._verify import compare
 from ortkv._verify.calls import Calls, Outputs, sequence_length
 from ortkv._verify.inputs import Pair, real_rows
 from ortkv._verify.original import Original, RejectedError
 from ortkv._verify.report import Report
-from ortkv_passes.samples import Input, invent_feeds, join_feeds
+from ortkv_format.manifest import Manifest, Output
+from ortkv_format.samples import Input, invent_feeds, join_feeds
 
 _NOISY_RUNS = {False: 16, True: 4}
 
@@ -25,7 +25,12 @@ class Trial:
     """Runs the original when it is made, and raises `RejectedError` if that fails."""
 
     def __init__(
-        self, original: Original, manifest: Manifest, inputs: list[Input], pair: Pair, heavy: bool
+        self,
+        original: Original,
+        manifest: Manifest,
+        inputs: Sequence[Input],
+        pair: Pair,
+        heavy: bool,
     ) -> None:
         self._original, self._manifest, self._inputs = original, manifest, inputs
         self._pair, self._heavy = pair, heavy
@@ -86,7 +91,7 @@ class Trial:
         second, other = first, self
         if not self._heavy:
             varied = invent_feeds(self._inputs, seed + 1, like=self._pair)[1]
-            grouped = {entry["name"] for entry in self._inputs if entry.get("group") is not None}
+            grouped = {entry.name for entry in self._inputs if entry.group is not None}
             second = {name: varied[name] if name in grouped else first[name] for name in first}
             other = Trial(self._original, self._manifest, self._inputs, (anchors, second), False)
         for index, outputs in enumerate(calls.query_blocks(first, second)):

@@ -4,7 +4,7 @@ It is private to ortkv. Programs should call `ortkv.optimize`.
 """
 
 from .choices import survey
-from .errors import CompileError
+from .errors import CompileError, SampleNeeded
 from .pipeline import compile_model
 
-__all__ = ["CompileError", "compile_model", "survey"]
+__all__ = ["CompileError", "SampleNeeded", "compile_model", "survey"]

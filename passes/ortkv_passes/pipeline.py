@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
+
+from ortkv_format.codec import parse
+from ortkv_format.manifest import FORMAT, Manifest
 
 from .backend.bundle import BundleWriter
 from .core.topology import Topology
@@ -44,7 +46,7 @@ def compile_model(
     target: str = "onnxruntime",
     custom_ops: Sequence[str] = (),
     session_options: onnxruntime.SessionOptions | None = None,
-) -> dict[str, Any]:
+) -> Manifest:
     """Write a bundle's graphs and weights into an empty folder, and return its manifest."""
     source = load(model, custom_ops, session_options)
     inputs = assign_roles(source, {"query": query or {}, "split": split or {}, "grow": grow or {}})
@@ -64,7 +66,10 @@ def compile_model(
         prove_chunking(program)
     guard_nonempty(program)
     route_anchor_lengths(program, cut)
-    return BundleWriter(program, cut, folder, target).write()  # cut, lower, schedule, route
+    data = BundleWriter(program, cut, folder, target).write()  # cut, lower, schedule, route
+    if program.mode == "split" and anchors is not None:
+        data["anchors"] = int(anchors)
+    return parse(Manifest, data | {"format": FORMAT, "fingerprint": "", "files": {}}, "manifest")
 
 
 def separated(

@@ -47,6 +47,7 @@ class Output:
     named: Tensor
     parts: list[Part]
     axis: int | None = None
+    layout: tuple[int, Dim] | None = None
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> Output:

@@ -6,9 +6,9 @@ import pytest
 import safetensors.numpy
 
 from ortkv import Error
-from ortkv._io import arrays, outputs
-from ortkv._io.feeds import add_batch_axis, read_feeds
-from ortkv._io.table import read_table
+from ortkv._jobs.files import arrays, outputs
+from ortkv._jobs.files.feeds import add_batch_axis, read_feeds
+from ortkv._jobs.files.table import read_table
 
 POINTS = [[1.5, -2.25, 3], [1234.5, 0.125, 6]]
 PLAIN = "x,y,z\n1.5,-2.25,3\n1234.5,0.125,6\n"

@@ -6,8 +6,8 @@ import pytest
 from written_bundles import two_domains
 
 from ortkv import Error
-from ortkv._io.feeds import read_feeds
-from ortkv._io.meshes import read_mesh
+from ortkv._jobs.files.feeds import read_feeds
+from ortkv._jobs.files.meshes import read_mesh
 
 
 @pytest.fixture

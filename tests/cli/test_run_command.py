@@ -10,9 +10,10 @@ import pytest
 from written_bundles import centred, running_sum, two_domain_feeds, two_domain_outputs, two_domains
 
 import ortkv
-from ortkv._bundle import add_to_report
-from ortkv._io import outputs
-from ortkv._io.ranges import measure_ranges
+from ortkv._bundle.folder import add_to_report
+from ortkv._jobs.files import outputs
+from ortkv._jobs.files.ranges import measure_ranges
+from ortkv_format.codec import parse_manifest
 
 RUN = ("run", "bundle", "in.npz", "-o", "out.npz")
 
@@ -135,7 +136,7 @@ def test_it_refuses_to_resume_with_anything_else(cli, feeds, monkeypatch, tmp_pa
     cli(*RUN, "--chunk", 2, status=130)
     if changed == "bundle":
         data = ortkv.Bundle.load("bundle").to_json() | {"target": "onnxruntime"}
-        ortkv._bundle.seal(tmp_path / "bundle", data)
+        ortkv._bundle.folder.seal(tmp_path / "bundle", parse_manifest(data))
     else:
         feeds[changed][0, -1, -1] += 1
         np.savez("in.npz", **feeds)
@@ -162,7 +163,7 @@ def test_a_full_disk_keeps_the_earlier_output_and_the_work(cli, feeds, monkeypat
 KILL_AT = """
 import os, signal, sys
 from ortkv._cli import main
-from ortkv._io import journal
+from ortkv._jobs.files import journal
 journal.SECONDS_BETWEEN_CHECKPOINTS = 0
 left = int(sys.argv[1])
 

@@ -1,21 +1,15 @@
 import numpy as np
 import pytest
 
-from ortkv_passes.samples import divide_sample, invent_feeds, join_feeds
+from ortkv_format.manifest import Input
+from ortkv_format.samples import divide_sample, invent_feeds, join_feeds
 
 
 def entry(name, role, prime, query, shape=None, dtype="float32", **more):
-    return {
-        "name": name,
-        "dtype": dtype,
-        "shape": shape,
-        "role": role,
-        "prime_shape": prime,
-        "query_shape": query,
-        "axis": None if role == "anchor" else 1,
-        "optional": False,
-        "index_limit": None,
-    } | more
+    shape, prime, query = (None if s is None else tuple(s) for s in (shape, prime, query))
+    return Input(
+        name, dtype, shape, role, prime, query, **{"axis": None if role == "anchor" else 1} | more
+    )
 
 
 TABLE = [

@@ -4,7 +4,11 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from ortkv._bundle import seal
+from ortkv._bundle.folder import seal
+from ortkv_format.codec import parse_manifest
+
+FILES = {f"{name}.onnx": {"bytes": 0, "sha256": ""} for name in ("prime", "query", "whole")}
+UNSEALED = {"format": 1, "fingerprint": "", "files": FILES}
 
 
 def parse(text, opset=21):
@@ -20,7 +24,7 @@ def write(folder, original, prime, query, **manifest):
         onnx.save(parse(text), folder / "bundle" / f"{name}.onnx")
     defaults = {"target": "portable", "mode": "query", "chunking": {"exact": True}}
     manifest = {**defaults, "graphs": {name: f"{name}.onnx" for name in graphs}, **manifest}
-    return seal(folder / "bundle", manifest), folder / "model.onnx"
+    return seal(folder / "bundle", parse_manifest(UNSEALED | manifest)), folder / "model.onnx"
 
 
 def entry(name, role, shape, dtype="float32", **more):

@@ -10,9 +10,9 @@ from attention_models import SCALE, attend, bundle, field_model, held, normal, p
 
 import ortkv
 from ortkv import Compression, TwinKV
-from ortkv._demo import flow
-from ortkv._runtime import engine
-from ortkv._runtime.device import Accelerator
+from ortkv._apps.demo import flow
+from ortkv._runtime.ort import engine
+from ortkv._runtime.ort.device import Accelerator
 from ortkv.policies import Policy
 
 POLICIES = ["uniform", "farthest", "streaming", "knorm", "keydiff", "snapkv"]

@@ -14,7 +14,7 @@ from compression import attention_models
 
 import ortkv
 from ortkv import Compression, TwinKV
-from ortkv._demo import flow
+from ortkv._apps.demo import flow
 
 TOLERANCE = 1e-4
 _WRITTEN = {

@@ -14,9 +14,9 @@ import pytest
 from deploy_cases import NAMES, assert_agree, case
 
 import ortkv
-from ortkv._demo import flow
-from ortkv._web import npm
-from ortkv._web.server import Server
+from ortkv._apps.demo import flow
+from ortkv._apps.web import npm
+from ortkv._apps.web.server import Server
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ortkv import Error
-from ortkv._io import outputs, parquet
-from ortkv._io.feeds import read_feeds
+from ortkv._jobs.files import outputs, parquet
+from ortkv._jobs.files.feeds import read_feeds
 
 pyarrow = pytest.importorskip("pyarrow")
 write_table = pytest.importorskip("pyarrow.parquet").write_table

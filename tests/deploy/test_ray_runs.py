@@ -17,7 +17,7 @@ from ortkv._cli import main
 ROWS = 60_000
 CLUSTER = """
 import sys
-from ortkv._ray.cluster import LOCAL, connected
+from ortkv._jobs.ray.cluster import LOCAL, connected
 with connected(LOCAL, num_cpus=2, object_store_memory=200 << 20) as context:
     print(context.address_info["address"], flush=True)
     sys.stdin.read()
@@ -181,7 +181,7 @@ def test_a_local_cluster_listens_on_loopback_and_has_no_api_server(cluster):
     ],
 )
 def test_what_cannot_run_on_a_cluster_is_refused_first(name, options, message, capsys, monkeypatch):
-    monkeypatch.setattr("ortkv._ray.cluster._is_installed", lambda: True)
+    monkeypatch.setattr("ortkv._jobs.ray.cluster._is_installed", lambda: True)
     assert main([*job(name), "-o", "out.npz", *options]) == 2
     assert message in capsys.readouterr().err
 

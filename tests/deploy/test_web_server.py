@@ -4,8 +4,8 @@ from http.client import HTTPConnection
 import pytest
 
 from ortkv import Error
-from ortkv._web import npm
-from ortkv._web.server import Server
+from ortkv._apps.web import npm
+from ortkv._apps.web.server import Server
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from ortkv._demo.flow import MODEL, Body, sample_feeds  # noqa: E402
+from ortkv._apps.demo.flow import MODEL, Body, sample_feeds  # noqa: E402
 from ortkv_models import train_flow  # noqa: E402
 from ortkv_models.abupt import PUBLISHED, TINY  # noqa: E402
 from ortkv_models.built_in import abupt_recipe, random_abupt, trained_flow  # noqa: E402

@@ -57,7 +57,7 @@ def test_sources_are_told_from_onnx_files():
 def test_the_package_imports_without_torch():
     script = (
         "import sys; sys.modules['torch'] = None\n"
-        "import ortkv_models, ortkv._demo.picture\n"
+        "import ortkv_models, ortkv._apps.demo.picture\n"
         "ortkv_models.export_source('flow', 'unused.onnx')"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

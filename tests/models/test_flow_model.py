@@ -2,8 +2,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from ortkv._demo.flow import MODEL, Body, Plane, exact_outputs, relative_l2, sample_feeds
-from ortkv._demo.picture import draw_flow
+from ortkv._apps.demo.flow import MODEL, Body, Plane, exact_outputs, relative_l2, sample_feeds
+from ortkv._apps.demo.picture import draw_flow
 
 BODIES = [Body(), *(Body.random(np.random.default_rng(seed)) for seed in (101, 102))]
 

@@ -10,8 +10,8 @@ from one_node import INSTRUCTION_SETS, cpu_library, host_cuda_library, node_mode
 from twinkv_reference import Case, assert_agrees, clustered_keys, random_case
 
 from ortkv import _native
+from ortkv._compression.twinkv import OUTPUTS, Status, function_proto, raise_for_status, settings
 from ortkv._errors import Error
-from ortkv._twinkv import OUTPUTS, Status, function_proto, raise_for_status, settings
 
 KERNELS = [*INSTRUCTION_SETS, "cuda-on-host"]
 FORMS = ["function", *KERNELS]

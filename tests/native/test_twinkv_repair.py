@@ -9,9 +9,9 @@ import onnx
 import pytest
 from twinkv_reference import Case, Reference, lattice_keys
 
+from ortkv._compression.twinkv import Swap, twinkv_repair
+from ortkv._compression.twinkv.node import MODEL_PATH
 from ortkv._errors import Error
-from ortkv._twinkv import Swap, twinkv_repair
-from ortkv._twinkv.node import MODEL_PATH
 
 KEYS = lattice_keys(np.random.default_rng(0), (2, 3, 300, 64))
 RETAINED = np.arange(299, 0, -2)
@@ -81,7 +81,7 @@ def test_bad_input(change, message):
 
 LARGE_REPAIR = """
 import sys, numpy as np
-from ortkv._twinkv import twinkv_repair
+from ortkv._compression.twinkv import twinkv_repair
 def peak_kb():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 keys = np.random.default_rng(0).standard_normal((16384, 8), np.float32)
@@ -115,9 +115,9 @@ def operators(nodes):
 
 
 def test_the_stored_function_is_current():
-    from ortkv._twinkv.function import build_model
+    from ortkv._compression.twinkv.function import build_model
 
     stored = onnx.load(MODEL_PATH)
     onnx.checker.check_model(stored, full_check=True)
     built = list(operators(build_model().functions[0].node))
-    assert list(operators(stored.functions[0].node)) == built, "python -m ortkv._twinkv.function"
+    assert list(operators(stored.functions[0].node)) == built, "repair.onnx is stale"

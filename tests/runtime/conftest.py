@@ -1,7 +1,7 @@
 import pytest
 
-from ortkv._runtime import dlpack, engine
-from ortkv._runtime.device import Accelerator
+from ortkv._runtime.ort import dlpack, engine
+from ortkv._runtime.ort.device import Accelerator
 
 
 @pytest.fixture(autouse=True)

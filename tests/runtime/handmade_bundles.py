@@ -3,7 +3,11 @@
 import onnx
 import onnx.parser
 
-from ortkv._bundle import seal
+from ortkv._bundle.folder import seal
+from ortkv_format.codec import parse_manifest
+
+FILES = {f"{name}.onnx": {"bytes": 0, "sha256": ""} for name in ("prime", "query", "whole")}
+UNSEALED = {"format": 1, "fingerprint": "", "files": FILES}
 
 HEADER = '<ir_version: 10, opset_import: ["": 21]>\n'
 
@@ -14,7 +18,8 @@ def write(folder, graphs, **manifest):
     for name, text in graphs.items():
         onnx.save(onnx.parser.parse_model(HEADER + text), folder / f"{name}.onnx")
     defaults = {"target": "onnxruntime", "mode": "query", "chunking": {"exact": True}}
-    return seal(folder, {**defaults, "graphs": {n: f"{n}.onnx" for n in graphs}, **manifest})
+    manifest = {**defaults, "graphs": {n: f"{n}.onnx" for n in graphs}, **manifest}
+    return seal(folder, parse_manifest(UNSEALED | manifest))
 
 
 def anchor(name, shape, dtype="float32"):

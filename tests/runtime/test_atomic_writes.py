@@ -11,7 +11,7 @@ import small_graphs as graphs
 from small_graphs import coupled, field, field_feeds
 
 import ortkv
-from ortkv import _atomic
+from ortkv._bundle import atomic as _atomic
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="kills a forked writer")
 pytestmark = pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")

@@ -96,7 +96,7 @@ def test_the_source_folder_is_refused(tmp_path):
         (lambda f: edit(f / "manifest.json", mode="split"), "does not match its fingerprint"),
         (lambda f: edit(f / "manifest.json", cache=[{}]), r"cache\[0\].name is missing"),
         (lambda f: edit(f / "manifest.json", inputs=7), "inputs cannot be 7"),
-        (lambda f: edit(f / "manifest.json", format=2), "format 2, which is newer"),
+        (lambda f: edit(f / "manifest.json", format=3), "format 3, which is newer"),
     ],
 )
 def test_a_damaged_bundle_says_which_and_can_be_replaced(folder, damage, message):
@@ -162,7 +162,7 @@ def test_cache_files_that_are_refused(tmp_path):
         (good.replace(b'length\\": 0', b'length\\": 1'), "do not match their digest"),
         (good[:-9], "damaged or cut short"),
         (b"", "damaged or cut short"),
-        (good.replace(b'format\\": 1', b'format\\": 2'), "format 2, which is newer"),
+        (good.replace(b'format\\": 2', b'format\\": 3'), "format 3, which is newer"),
         (safetensors.numpy.save({"w": np.ones(2)}), "not a cache"),
     ]:
         path.write_bytes(data)

@@ -7,7 +7,7 @@ import small_graphs as graphs
 from small_graphs import assert_same, decoder, expected, field, field_feeds, table, table_feeds
 
 import ortkv
-from ortkv._runtime.binding import Binding
+from ortkv._runtime.ort.binding import Binding
 
 torch = pytest.importorskip("torch")
 

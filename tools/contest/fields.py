@@ -120,7 +120,7 @@ def _pytorch(folder: Path, threads: int) -> Job:
 def _ortkv(*, file_order: bool = True, native: bool = True) -> Callable[[Path, int], Job]:
     def load(folder: Path, threads: int) -> Job:
         import ortkv
-        from ortkv._runtime.engine import Engine
+        from ortkv._runtime.ort.engine import Engine
 
         os.environ["ORTKV_NO_NATIVE"] = "0" if native else "1"
         Engine.file_order = file_order

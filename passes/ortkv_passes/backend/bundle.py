@@ -136,6 +136,12 @@ class BundleWriter:
             "random": any(part.tensor.varies & RANDOM for part in output.parts),
             "axis": output.axis,
             "parts": parts,
+            "layout": {
+                "axis": output.layout[0],
+                "periods": length_entry(self._program, output.layout[1]),
+            }
+            if output.layout and self._program.mode == "grow"
+            else None,
         }
 
     def _lowered(self, graph: str, roots: Sequence[Tensor]) -> list[Tensor]:
@@ -235,6 +241,8 @@ class BundleWriter:
             "name": self._given[x],
             "dtype": dtype_name(x.dtype),
             "shape": shape,
+            "update": "append" if rows else "fixed",
+            "encoding": {"dtype": dtype_name(x.dtype), "tokens": "all"},
             "grows": rows and {"axis": axis, "rows": rows},
         }
 

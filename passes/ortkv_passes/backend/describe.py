@@ -51,6 +51,7 @@ def describe_inputs(program: Program) -> list[dict[str, Any]]:
             "query_shape": taken(spec.queries, spec.columns),
             "axis": spec.axis,
             "group": spec.group,
+            "columns": spec.columns,
             "optional": spec.name in program.source.weights,
             "index_limit": length_entry(program, limit)
             if (limit := spec.index_limit) is not None

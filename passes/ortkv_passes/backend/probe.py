@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from ortkv_format.codec import parse_inputs
+from ortkv_format.samples import divide_sample, invent_feeds
+
 from ..core import views
 from ..core.build import cast, op, reduce
 from ..core.constants import scalar
 from ..core.graph import INT64, Tensor
-from ..errors import CompileError
+from ..errors import SampleNeeded
 from ..program import Feeds, Guard, Program
-from ..samples import divide_sample, invent_feeds
 from ..steps.lower import lower_attention
 from .describe import describe_inputs
 from .emit import Emission, declare
@@ -83,20 +85,21 @@ def _false_somewhere(program: Program, tensors: list[Tensor]) -> set[Tensor]:
     if not ran and program.sample is None:
         advice = f"The model rejects invented inputs ({problem}). Pass real ones with --sample"
         if program.mode == "grow":
-            raise CompileError(f"{advice}.")
+            raise SampleNeeded(f"{advice}.")
         program.notes.append(f"{advice}, and more may be cached.")
     return false if ran else set(tensors)
 
 
 def _trials(program: Program) -> Iterator[tuple[Feeds, Feeds]]:
-    inputs = describe_inputs(program)
+    described = describe_inputs(program)
+    inputs = parse_inputs(described)
     like = None
     if program.sample is not None and 0 not in program.sample_lengths.values():
         like = divide_sample(inputs, program.sample, program.sample_anchors)
         yield _with_square_masks(program, like)
     for seed in _SEEDS[: 2 if like else None]:
         anchors, queries = invent_feeds(
-            inputs, seed, like, lengths=_as_labelled(inputs) if seed > 1 else None
+            inputs, seed, like, lengths=_as_labelled(described) if seed > 1 else None
         )
         if seed % 2 and like is None:  # a maximum over all rows may only seem to ignore queries
             queries = {name: v * 8 if v.dtype.kind == "f" else v for name, v in queries.items()}

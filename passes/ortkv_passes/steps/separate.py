@@ -12,7 +12,7 @@ from ..core.lengths import OLD_ROWS, QUERIES
 from ..core.marks import Mark, window
 from ..core.rewrite import Rewrite
 from ..core.topology import Topology
-from ..errors import CompileError
+from ..errors import CompileError, SampleNeeded
 from ..limits import MAX_ROUNDS
 from ..program import Guard, Output, Part, Program
 from .cost import is_product
@@ -91,7 +91,7 @@ def _divided(program: Program, sinker: Sinker, name: str, whole: Tensor) -> Outp
         old = (sinker.assumptions.settle([old], old) or [old])[0]
     earlier = [sinker.take(whole, new.between(0, first))] * (first != 0) + [old]
     parts = [*(Part(x, anchor_rows=True) for x in earlier), Part(sinker.take(whole, new))]
-    return Output(name, parts[-1].tensor, parts, new.axis if new.outer == 1 else None)
+    return Output(name, parts[-1].tensor, parts, new.axis if new.outer == 1 else None, new[:2])
 
 
 def _new_rows(program: Program, x: Tensor) -> Mark | None:
@@ -141,7 +141,7 @@ def _require_causal(program: Program, live: Topology) -> None:
     where = f"{stops[0].origin}: {stops[0].reason}" if stops else f"{offenders[0].node.origin}"
     growing = ", ".join(repr(spec.name) for spec in program.inputs if spec.role == "grow")
     real = " If its mask is causal only for real inputs, pass some with --sample."
-    raise CompileError(
+    raise (SampleNeeded if program.sample is None else CompileError)(
         f"The model is not causal along {growing}, so its cache cannot grow: earlier rows depend "
         f"on later ones at {where}.\nIf another input has that axis (a mask, positions), "
         f"name it with --grow too.{real * (program.sample is None)} "

@@ -1,0 +1,165 @@
+"""A bundle's manifest as typed records. docs/bundle.md says what each key means."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = 2
+
+Length = int | str | tuple[int | str, ...] | None
+Shape = tuple[Length, ...]
+Role = Literal["anchor", "query", "split", "grow"]
+ANY_RANK: Shape = ("...",)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: str | None
+    shape: Shape | None
+    role: Role
+    prime_shape: Shape | None = None
+    query_shape: Shape | None = None
+    axis: int | None = None
+    group: int | None = None
+    columns: int | None = None
+    optional: bool = False
+    index_limit: int | str | None = None
+
+    @property
+    def is_joined(self) -> bool:
+        """Its earlier rows are anchors, and its last rows queries."""
+        return self.role in ("split", "grow")
+
+
+@dataclass(frozen=True)
+class Part:
+    graph: Literal["prime", "query"]
+    name: str
+    group: int | None = None
+    axis: int | None = None
+    anchor_rows: bool = False
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """Where a step's output has its new rows: along `axis`, in each of `periods` equal runs.
+
+    `[B, T, E]` is (1, 1), and `[B * T, E]` is (0, "B"). `periods` is None where it is not stated.
+    """
+
+    axis: int | None
+    periods: Length
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str | None
+    shape: Shape | None
+    parts: tuple[Part, ...]
+    axis: int | None = None
+    random: bool = False
+    layout: RowLayout | None = None
+
+
+@dataclass(frozen=True)
+class Growth:
+    axis: int
+    rows: str
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a cache tensor is stored. Compression changes it, and the graph to run follows."""
+
+    dtype: str | None
+    tokens: Literal["all", "chosen"] = "all"
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    name: str
+    dtype: str | None = field(init=False)
+    shape: Shape | None
+    update: Literal["fixed", "append"]
+    encoding: Encoding
+    grows: Growth | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", self.encoding.dtype)
+
+
+@dataclass(frozen=True)
+class Boundary:
+    rows: int | None = None
+    input: str | None = None
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Guard:
+    name: str
+    node: str
+    assumes: str
+
+
+@dataclass(frozen=True)
+class Chunking:
+    exact: bool
+    reason: str | None = None
+    bytes_per_row: int | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    keys: str
+    values: str
+    scale: float
+    ordered: bool
+    key_bias: str | None = None
+    positions: str | None = None
+    log_counts: str | None = None
+    queries: str | None = None
+    bias: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredCompression:
+    setting: dict[str, Any]
+    graph: str
+    outputs: dict[str, str]
+    status: str
+
+
+@dataclass(frozen=True)
+class File:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """An entry's slot is its position in `inputs`, `cache` or `outputs`."""
+
+    format: int
+    fingerprint: str
+    files: dict[str, File]
+    target: str
+    mode: Role = field(init=False)
+    """A summary of the inputs' roles, for users. Code asks the input or tensor that it handles."""
+    graphs: dict[str, str | None]
+    inputs: tuple[Input, ...]
+    cache: tuple[CacheTensor, ...]
+    outputs: tuple[Output, ...]
+    chunking: Chunking
+    boundary: Boundary | None = None
+    anchors: int | None = None
+    guards: tuple[Guard, ...] = ()
+    controls: dict[str, str | None] = field(default_factory=dict)
+    attention: tuple[Attention, ...] = ()
+    report: dict[str, Any] = field(default_factory=dict)
+    compression: StoredCompression | None = None
+
+    def __post_init__(self) -> None:
+        joined = (entry.role for entry in self.inputs if entry.is_joined)
+        object.__setattr__(self, "mode", next(joined, "query"))

@@ -1,0 +1,1 @@
+"""Whole jobs: files in and out, meshes, and Ray."""

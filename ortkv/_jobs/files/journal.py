@@ -1,0 +1,164 @@
+"""A run's results so far, kept in a folder beside its output so that it can resume.
+
+Each part of an output is a file that only grows, with its rows first. `progress.json` says how
+much of each file is on disk for certain; anything after that is dropped on resuming.
+"""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortkv._errors import Error
+from ortkv._jobs.files.arrays import blocks
+
+_FORMAT = 1
+_PROGRESS, _LOCK = "progress.json", "lock"
+SECONDS_BETWEEN_CHECKPOINTS = 2.0
+
+
+class Journal:
+    def __init__(self, folder: Path, identity: Mapping[str, str]) -> None:
+        self.folder = folder
+        self._state: dict[str, Any] = {"format": _FORMAT, "of": identity, "rows": 0, "parts": {}}
+        self._saved_at = -math.inf
+
+    @property
+    def rows(self) -> int:
+        """How many rows of each group are done."""
+        return self._state["rows"]
+
+    def has(self, part: int) -> bool:
+        return str(part) in self._state["parts"]
+
+    def record(self, rows: int, pieces: Mapping[int, tuple[np.ndarray, int | None]]) -> None:
+        """Append to each part its next piece, along the axis given with it."""
+        parts = dict(self._state["parts"])
+        for part, (piece, axis) in pieces.items():
+            piece = piece[None] if axis is None else np.moveaxis(piece, axis, 0)
+            with self._path(part).open("ab") as file:
+                file.write(piece.tobytes())
+            before = parts[str(part)]["shape"][0] if self.has(part) else 0
+            shape = [before + len(piece), *piece.shape[1:]]
+            parts[str(part)] = {"dtype": piece.dtype.str, "shape": shape, "axis": axis}
+        # One assignment, so that an interrupt never sees half of a chunk.
+        self._state = self._state | {"rows": rows, "parts": parts}
+        if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
+            self.checkpoint()
+
+    def read(self, part: int) -> np.ndarray:
+        entry = self._state["parts"][str(part)]
+        shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+        array = (
+            np.empty(shape, dtype)
+            if 0 in shape
+            else np.memmap(self._path(part), dtype, "r", 0, shape)
+        )
+        array = np.asarray(array)
+        return array[0, ...] if entry["axis"] is None else np.moveaxis(array, 0, entry["axis"])
+
+    def checkpoint(self) -> None:
+        staged = self.folder / f"{_PROGRESS}.new"
+        staged.write_text(json.dumps(self._state))
+        for path in (*map(self._path, self._state["parts"]), staged):
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        staged.replace(self.folder / _PROGRESS)
+        self._saved_at = time.monotonic()
+
+    def resume(self) -> None:
+        restart = "Pass --restart to discard it."
+        try:
+            state = json.loads((self.folder / _PROGRESS).read_text())
+            if state["format"] != _FORMAT:
+                raise ValueError("it has another format")
+            ours, theirs = self._state["of"], state["of"]
+            if changed := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
+                raise Error(
+                    f"Cannot resume the interrupted run in {self.folder}: {changed[0]} is not the "
+                    f"same. Run the same command to resume it. {restart}"
+                )
+            for part, entry in state["parts"].items():
+                size = math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize
+                if self._path(part).stat().st_size < size:
+                    raise ValueError(f"{self._path(part).name} is cut short")
+                os.truncate(self._path(part), size)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            damage = f"The interrupted run in {self.folder} is damaged ({error}). {restart}"
+            raise Error(damage) from error
+        self._state = state
+
+    def clear(self) -> None:
+        (self.folder / _PROGRESS).unlink(missing_ok=True)
+        for path in self.folder.glob("*.rows"):
+            path.unlink()
+
+    def _path(self, part: int | str) -> Path:
+        return self.folder / f"{int(part)}.rows"
+
+
+@contextmanager
+def open_journal(output: Path, identity: Mapping[str, str], restart: bool) -> Iterator[Journal]:
+    """The journal outlives the block only if the run was interrupted, or could not write."""
+    output = Path(os.path.abspath(output))
+    folder = output.with_name(f"{output.name}.partial")
+    if folder.exists() and not (folder / _LOCK).exists() and any(folder.iterdir()):
+        raise Error(
+            f"{folder} is in the way of this run's progress. Move it, or rename the output."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(_locked(folder))
+        journal = Journal(folder, identity)
+        if (folder / _PROGRESS).exists() and not restart:
+            journal.resume()
+        else:
+            journal.clear()
+        resumed, keep = journal.rows > 0, False
+        try:
+            yield journal
+        except BaseException as error:
+            is_refusal = isinstance(error, Error) and not isinstance(error.__cause__, OSError)
+            keep = resumed or (journal.rows > 0 and not is_refusal)
+            raise
+        finally:
+            if keep:
+                with suppress(OSError):
+                    journal.checkpoint()
+            else:
+                journal.clear()
+                cleanup.close()
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def digest(array: np.ndarray) -> str:
+    content = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+    for block in blocks(array):
+        content.update(block.tobytes())
+    return content.hexdigest()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with (folder / _LOCK).open("a") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Error(
+                    f"Another run is writing {folder}. Wait, or name another output."
+                ) from None
+            except OSError:  # Some network file systems have no locks.
+                pass
+        yield

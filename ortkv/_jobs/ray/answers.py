@@ -1,0 +1,105 @@
+"""The Ray Data pipeline: read on this machine, answer in actors, and return in order."""
+
+import logging
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ortkv._api.session import Session
+from ortkv._errors import Error
+from ortkv._jobs.files.chunked import Chunked
+from ortkv._jobs.ray.cluster import check_address, connected
+from ortkv._runtime.cache import Cache
+
+_BLOCK_ROWS = 1 << 16
+_BLOCKS_PER_WORKER = 8  # At least, so that workers finish together and a lost block is small.
+_READERS = 2
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        check_address(self.address)
+
+    def answers(
+        self, session: Session, cache: Cache, chunked: Chunked, options: Mapping[str, Any]
+    ) -> Generator[dict[str, Any], None, None]:
+        """What `session.query` returns for each chunk. `options` make each actor's session."""
+        with connected(self.address):
+            import ray
+
+            from ortkv._jobs.ray.stages import unpacked
+
+            done = 0
+            try:
+                dataset = self._pipeline(session, cache, chunked, options)
+                for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+                    for first, block in unpacked(batch).items():
+                        if first != done:
+                            raise RuntimeError(f"Ray returned chunk {first} in place of {done}")
+                        for answer in block:
+                            if isinstance(answer, Error):
+                                raise answer
+                            done += 1
+                            yield answer
+            except ray.exceptions.RayError as error:
+                # An OSError as the cause keeps the run's progress, to resume from.
+                reason = str(error).strip().splitlines()[-1]
+                raise Error(
+                    f"The Ray job failed: {reason}\nEvery machine needs this version of ortkv. "
+                    "The same command resumes the run."
+                ) from ConnectionError(error)
+
+    def _pipeline(
+        self, session: Session, cache: Cache, chunked: Chunked, options: Mapping[str, Any]
+    ) -> Any:
+        import ray.data
+
+        from ortkv._jobs.ray import stages
+
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+        threads, gpus = options.get("threads") or 1, int(options.get("providers") == "cuda")
+        count = len(chunked.starts)
+        workers = min(self._count_workers(threads, gpus), count)
+        per_block = max(min(_BLOCK_ROWS // chunked.size, count // workers // _BLOCKS_PER_WORKER), 1)
+        firsts = [{"first": first} for first in range(0, count, per_block)]
+        reader: Any = stages.read_block  # Ray's annotations leave out `fn_args`.
+        read = ray.data.from_items(firsts, override_num_blocks=len(firsts)).map_batches(
+            reader,
+            fn_args=(stages.share_queries(chunked), per_block),
+            batch_format="pyarrow",
+            compute=ray.data.TaskPoolStrategy(size=_READERS),
+            num_cpus=0,  # Only this machine has the files, and a head node often offers no CPU.
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        )
+        shared = stages.share_files(session.bundle, cache)
+        return read.map_batches(
+            stages.Answerer,
+            fn_constructor_args=(shared, chunked.size, {**options, "threads": threads}),
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(size=workers),
+            num_cpus=threads,
+            num_gpus=gpus,
+        )
+
+    def _count_workers(self, threads: int, gpus: int) -> int:
+        """Ray waits for ever for an actor that fits nowhere, so count the places first."""
+        import ray
+
+        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        needs = {"CPU": threads, **({"GPU": gpus} if gpus else {})}
+        room = sum(min(int(has.get(k, 0)) // n for k, n in needs.items()) for has in machines)
+        if room == 0:
+            each = " and ".join(f"{n} {kind}" for kind, n in needs.items())
+            raise Error(
+                f"No machine in the Ray cluster has the {each} that a worker needs. "
+                "Add one, or change --threads or --device."
+            )
+        return min(self.workers or room, room)

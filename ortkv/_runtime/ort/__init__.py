@@ -1,0 +1,1 @@
+"""ONNX Runtime's sessions, bindings, devices and values."""

@@ -1,0 +1,182 @@
+"""Opens ONNX Runtime sessions with the providers and options that bundles need."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from ortkv import _native
+from ortkv._errors import Error, listing, printable, suggestion
+from ortkv._runtime.ort.device import SCATTER
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
+Providers = str | Sequence[Any] | None
+Provider = tuple[str, dict[str, Any]]
+
+_ATTRIBUTES = (
+    "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "enable_profiling",
+    "execution_mode", "execution_order", "graph_optimization_level", "inter_op_num_threads",
+    "intra_op_num_threads", "log_severity_level", "optimized_model_filepath",
+    "profile_file_prefix", "use_deterministic_compute",
+)  # fmt: skip
+FATAL_ONLY = 4  # ONNX Runtime would log each error that it also raises.
+_shared_options = threading.RLock()
+
+
+class Opener:
+    """The caller's choices, applied to each graph as it is first needed."""
+
+    def __init__(
+        self,
+        providers: Providers = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        threads: int | None = None,
+        sess_options: ort.SessionOptions | None = None,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        if threads is not None and (not isinstance(threads, int) or threads < 0):
+            raise Error(f"`threads` must be a whole number, or None for all cores: {threads!r}.")
+        if sess_options is not None and not isinstance(sess_options, ort.SessionOptions):
+            raise Error("`sess_options` must be an onnxruntime.SessionOptions.")
+        self.providers = _normalise(providers, provider_options)
+        if not self.providers and not (sess_options and sess_options.has_providers()):
+            self.providers = [(CPU, {})]
+        self.cuda = bool(self.providers) and self.providers[0][0] in ON_CUDA
+        self._arguments = {**(arguments or {}), "enable_fallback": False}
+        # SessionOptions cannot be copied with their libraries, so the caller's are borrowed.
+        self.options = sess_options or ort.SessionOptions()
+        with _shared_options:
+            self._chosen = {name: getattr(self.options, name) for name in _ATTRIBUTES}
+            self._register(library_paths(custom_ops))
+        if threads is not None:
+            self._chosen["intra_op_num_threads"] = threads
+        if self._chosen["log_severity_level"] < 0:
+            self._chosen["log_severity_level"] = FATAL_ONLY
+
+    def open(self, model: Path | bytes, **attributes: Any) -> ort.InferenceSession:
+        """A session on exactly the providers that were asked for."""
+        names = [name for name, _ in self.providers]
+        try:
+            with _shared_options, _overridden(self.options, {**self._chosen, **attributes}):
+                session = ort.InferenceSession(
+                    model, self.options, self.providers or None, **self._arguments
+                )
+        except Exception as error:  # ONNX Runtime's exceptions share no other base.
+            what = f"'{model}'" if isinstance(model, Path) else "the graph"
+            advice = "Check the providers and their options with `ortkv doctor`."
+            if "not a registered function/op" in str(error):
+                advice = "Pass the library that holds that operator as `custom_ops`."
+            raise Error(
+                f"ONNX Runtime cannot load {what} on {listing(names)}: {brief(error)} {advice}"
+            ) from error
+        if dropped := [name for name in names if name not in session.get_providers()]:
+            raise Error(
+                f"{listing(dropped)} is installed but could not start, and ortkv does not fall "
+                "back silently. Check the driver and libraries with `ortkv doctor`, or use the CPU."
+            )
+        return session
+
+    def probe(self, model: Path | bytes = SCATTER, **attributes: Any) -> ort.InferenceSession:
+        """A session that writes no file. With the default tiny graph, it tests the providers."""
+        return self.open(model, enable_profiling=False, optimized_model_filepath="", **attributes)
+
+    def _register(self, libraries: list[str]) -> None:
+        options, kernels = self.options, "cuda" if self.cuda else "cpu"
+        # Another provider would lose our nodes to the CPU's kernels. It can take the functions.
+        if not self.cuda and {name for name, _ in self.providers} != {CPU}:
+            kernels = "non-cpu"
+        registered = _entry(options, "ortkv.kernels")
+        if registered is None:
+            if kernels != "non-cpu":
+                _native.register(options, cuda=self.cuda)
+            options.add_session_config_entry("ortkv.kernels", kernels)
+        elif registered != kernels:
+            raise Error(
+                f"These `sess_options` already served a {registered.upper()} session. "
+                f"Make new ones for {kernels.upper()}."
+            )
+        # An idle session's spinning threads would take cores from the one that runs next.
+        if _entry(options, "session.force_spinning_stop") is None:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        for path in libraries:
+            if _entry(options, key := f"ortkv.library.{hash(path)}") is None:
+                try:
+                    options.register_custom_ops_library(path)
+                except Exception as error:
+                    raise Error(f"Cannot load the library '{path}': {brief(error)}") from error
+                options.add_session_config_entry(key, "1")
+
+
+def library_paths(custom_ops: Sequence[str | os.PathLike[str]]) -> list[str]:
+    paths = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
+    for path in paths:
+        if not os.path.isfile(path):
+            raise Error(f"The custom operator library '{path}' does not exist. Check the path.")
+    return [os.path.abspath(path) for path in paths]
+
+
+def brief(error: BaseException) -> str:
+    """ONNX Runtime's message as one printable sentence."""
+    text = " ".join(str(error).split()).rpartition("[ONNXRuntimeError] : ")[2]
+    text = text if len(text) <= 600 else f"{text[:200]} ... {text[-400:]}"
+    return printable(text).rstrip(".") + "."
+
+
+def _normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None) -> list[Provider]:
+    entries = [providers] if isinstance(providers, str) else list(providers or ())
+    if options is not None and entries and len(options) != len(entries):
+        raise Error(f"`provider_options` needs one mapping for each of {len(entries)} providers.")
+    result = []
+    for index, entry in enumerate(entries):
+        if isinstance(entry, str):
+            entry = (entry, options[index] if options else {})
+        if not isinstance(entry, tuple | list) or len(entry) != 2 or not hasattr(entry[1], "keys"):
+            raise Error(f"A provider is a name or a (name, options) pair, not {entry!r}.")
+        name, settings = {"cpu": CPU, "cuda": CUDA}.get(entry[0], str(entry[0])), dict(entry[1])
+        _check_provider(name, settings)
+        result.append((name, settings))
+    return result
+
+
+def _check_provider(name: str, settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if "cuda_graph" in key and str(value).lower() in ("1", "true"):
+            raise Error(
+                f"The provider option {key!r} replays fixed addresses, and would return stale "
+                "results when the cache or the queries change. Turn it off."
+            )
+    available = ort.get_available_providers()
+    if name in available:
+        return
+    if name in ON_CUDA:
+        advice = "Replace the package onnxruntime by onnxruntime-gpu, or use the CPU."
+    else:
+        advice = f"Available: {listing(available)}.{suggestion(name, available)}"
+    raise Error(f"The provider {name!r} is not in this build of ONNX Runtime. {advice}")
+
+
+def _entry(options: ort.SessionOptions, key: str) -> str | None:
+    with suppress(RuntimeError):
+        return options.get_session_config_entry(key)
+    return None
+
+
+@contextmanager
+def _overridden(options: ort.SessionOptions, attributes: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(options, name) for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(options, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(options, name, value)
