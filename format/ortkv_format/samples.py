@@ -7,7 +7,6 @@ in both, under its own name. `join_feeds` turns a pair into feeds for the origin
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .manifest import ANY_RANK, Input
+from .shapes import evaluate, factors
 
 Feeds = dict[str, np.ndarray]
 
@@ -90,6 +90,16 @@ def join_feeds(inputs: Sequence[Input], prime_feeds: Feeds, query_feeds: Feeds) 
     return feeds
 
 
+def placeholder(entry: Input, shape: Sequence[int]) -> np.ndarray:
+    """Values that nearly any graph accepts: 0 is a valid index, and 1 a divisor or a shown token.
+
+    Numbers come as booleans, which convert to every element type. Text is "1".
+    """
+    if entry.dtype == "object":
+        return np.full(shape, "1", object)
+    return np.full(shape, entry.index_limit is None)
+
+
 def is_square_mask(entry: Input, inputs: Sequence[Input]) -> bool:
     """Whether the last two axes of a split or grow input both span its old and new rows."""
     if not entry.is_joined or entry.axis != len(entry.query_shape) - 2:
@@ -148,19 +158,9 @@ def _hide_new_rows(inputs: Sequence[Input], pair: tuple[Feeds, Feeds]) -> None:
             feeds[name] = np.broadcast_to(mask, array.shape).astype(array.dtype)
 
 
-def _factors(length: Any) -> tuple[Any, ...]:
-    return length if isinstance(length, tuple) else (length,)
-
-
 def _symbols(entry: Input, side: str) -> Iterator[str]:
     for length in getattr(entry, side) or ():
-        yield from (f for f in _factors(length) if isinstance(f, str) and f != "...")
-
-
-def _evaluate(length: Any, values: Mapping[str, int]) -> int | None:
-    factors = [values.get(f) if isinstance(f, str) else f for f in _factors(length)]
-    known = [factor for factor in factors if factor is not None]
-    return math.prod(known) if len(known) == len(factors) else None
+        yield from (f for f in factors(length) if isinstance(f, str) and f != "...")
 
 
 def _original_length(entry: Input, axis: int) -> int | None:
@@ -203,7 +203,7 @@ def _bind_fixed_lengths(entry: Input, values: dict[str, int], rng: np.random.Gen
             if getattr(entry, side) not in (None, ANY_RANK)
         ]
         if entry.is_joined and axis == entry.axis:
-            old, new = (_evaluate(length, values) for length in lengths)
+            old, new = (evaluate(length, values) for length in lengths)
             if old is None:
                 shift = int(rng.integers(0, total // 8 + 1))
                 old = _two_thirds(total) - shift if new is None else total - new
@@ -217,7 +217,7 @@ def _bind_fixed_lengths(entry: Input, values: dict[str, int], rng: np.random.Gen
 
 def _joined_length(inputs: Sequence[Input], values: Mapping[str, int]) -> int | None:
     for entry in (e for e in inputs if e.is_joined):
-        old, new = (_evaluate(getattr(entry, side)[entry.axis], values) for side in _SIDES)
+        old, new = (evaluate(getattr(entry, side)[entry.axis], values) for side in _SIDES)
         if old is not None and new is not None:
             return old + new
     return None
@@ -230,7 +230,7 @@ def _shape(
         return [unchecked, unchecked]
     shape = []
     for axis, length in enumerate(getattr(entry, side)):
-        size = _evaluate(length, values)
+        size = evaluate(length, values)
         if size is None:
             size = _original_length(entry, axis) or joined or unchecked
         shape.append(size)
@@ -247,7 +247,7 @@ def _invent_array(
         return np.asarray(rng.choice(["a", "b", "c"], shape)).astype(object)
     if dtype.kind not in "biu":
         return np.asarray(rng.standard_normal(shape)).astype(dtype)
-    limit = _evaluate(entry.index_limit, values)
+    limit = evaluate(entry.index_limit, values)
     if limit is None or dtype.kind == "b":
         return np.ones(shape, dtype)
     return np.asarray(rng.integers(0, min(max(limit, 1), np.iinfo(dtype.name).max), shape), dtype)
@@ -262,7 +262,7 @@ def _implied_anchor_rows(inputs: Sequence[Input], sample: Mapping[str, np.ndarra
             values.update((length, size) for length, size in sizes if isinstance(length, str))
     entry = next(e for e in inputs if e.is_joined)
     total = np.shape(sample[entry.name])[entry.axis]
-    old, new = (_evaluate(getattr(entry, side)[entry.axis], values) for side in _SIDES)
+    old, new = (evaluate(getattr(entry, side)[entry.axis], values) for side in _SIDES)
     if old is not None:
         return old
     return _two_thirds(total) if new is None else total - new
