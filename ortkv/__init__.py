@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ortkv._errors import CheckError, Error, GuardError
 
 if TYPE_CHECKING:
+    from ortkv._api.bundle import Bundle
     from ortkv._api.dropin import InferenceSession
     from ortkv._api.optimize import optimize
     from ortkv._api.session import Session
-    from ortkv._bundle.folder import Bundle
     from ortkv._compression import Compression, TwinKV
     from ortkv._compression.twinkv import twinkv_repair
     from ortkv._runtime.cache import Cache
@@ -31,7 +31,7 @@ __all__ = [
 
 # Imported on first use, so that `ortkv --help` does not wait for NumPy and ONNX Runtime.
 _HOMES = {
-    "Bundle": "_bundle.folder",
+    "Bundle": "_api.bundle",
     "Cache": "_runtime.cache",
     "Compression": "_compression",
     "InferenceSession": "_api.dropin",

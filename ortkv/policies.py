@@ -1,6 +1,6 @@
 """Eviction policies, and what it takes to write one. See docs/compression.md."""
 
-from ortkv._compression.builder import Builder, Value
+from ortkv._builder import Builder, Value
 from ortkv._compression.policies import (
     Farthest,
     KeyDiff,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from ortkv._api.bundle import Bundle
 from ortkv._api.dropin import InferenceSession
 from ortkv._api.session import Session
-from ortkv._bundle.folder import Bundle
 from ortkv._errors import Error, listing
 
 try:

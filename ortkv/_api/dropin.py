@@ -15,14 +15,16 @@ from typing import Any
 import onnxruntime as ort
 
 from ortkv._api import shelf
+from ortkv._api.bundle import Bundle
 from ortkv._api.interface import ModelMetadata, NodeArg, describe
 from ortkv._api.optimize import Names, Roles, optimize, sample_arrays
-from ortkv._api.session import RECENT_BYTES, Session
-from ortkv._bundle.folder import Bundle, add_to_report, file_digest
+from ortkv._api.session import Session
+from ortkv._bundle.folder import add_to_report, file_digest
 from ortkv._errors import Error, SampleError
 from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.ort.arrays import copy_to_ortvalue, digest
 from ortkv._runtime.ort.options import Opener, Providers, library_paths
+from ortkv._runtime.session import RECENT_BYTES
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 

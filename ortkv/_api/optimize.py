@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ortkv._bundle.folder import Bundle, add_to_report, discard_with, seal, temporary_folder
+from ortkv._api.bundle import Bundle
+from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_folder
 from ortkv._errors import CheckError, Error, SampleError
 from ortkv._runtime.ort.dlpack import adopt, on_host
 from ortkv._runtime.ort.options import library_paths
@@ -120,7 +121,9 @@ def _compile(model: Any, roles: Roles, target: str, shared: dict[str, Any]) -> B
             model, folder, query=roles.query, split=roles.split, grow=roles.grow, target=target,
             **shared,
         )  # fmt: skip
-        bundle = seal(folder, compiled, model.absolute() if isinstance(model, Path) else None)
+        bundle = seal(
+            Bundle, folder, compiled, model.absolute() if isinstance(model, Path) else None
+        )
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, CompileError):

@@ -15,7 +15,8 @@ from typing import Any
 import onnxruntime as ort
 
 import ortkv
-from ortkv._bundle.folder import Bundle, file_digest
+from ortkv._api.bundle import Bundle
+from ortkv._bundle.folder import file_digest
 from ortkv._errors import Error
 
 

@@ -9,17 +9,15 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO, Self, TypeVar
 
 from ortkv._bundle.atomic import atomic_folder, recover_folder
 from ortkv._errors import Error, listing
 from ortkv_format.codec import InvalidManifest, parse_manifest, to_json
 from ortkv_format.manifest import FORMAT, Manifest
-
-if TYPE_CHECKING:
-    from ortkv._compression import Compression
 
 MANIFEST = "manifest.json"
 _USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "weights.bin"}
@@ -29,8 +27,8 @@ _REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
 _rescuing = threading.Lock()
 
 
-class Bundle:
-    """Compiled graphs, their weights and a manifest. Made by `ortkv.optimize` or `Bundle.load`."""
+class BundleFolder:
+    """Compiled graphs, their weights and a manifest. `ortkv.Bundle` adds compression to it."""
 
     def __init__(self, folder: Path, data: dict[str, Any]) -> None:
         self.folder = folder
@@ -41,7 +39,7 @@ class Bundle:
         self._handles: dict[str, BinaryIO] = {}
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Bundle:
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """Open a bundle's folder, and check every file against its digest."""
         folder = Path(os.path.realpath(path))
         recover_folder(folder)
@@ -87,12 +85,6 @@ class Bundle:
             check_destination(path, source=self._source)
         return Path(path)
 
-    def with_compression(self, setting: Compression) -> Bundle:
-        """A copy that stores a lossy setting as compress.onnx, for other runtimes to run."""
-        from ortkv._compression.stored import with_compression
-
-        return with_compression(self, setting)
-
     def check_files(self) -> None:
         """Raise unless the files are as sealed. Those untouched since a check are not read."""
         for name, expected in self.manifest.files.items():
@@ -136,7 +128,7 @@ class Bundle:
             self._handles = {n: files.enter_context((self.folder / n).open("rb")) for n in names}
 
     def _rescue(self) -> None:
-        copy = Bundle(temporary_folder(), self._data)
+        copy = BundleFolder(temporary_folder(), self._data)
         discard_with(self, copy.folder)
         try:
             for name, handle in self._handles.items():
@@ -153,11 +145,14 @@ class Bundle:
         return f"<ortkv.Bundle {self.manifest.mode} {self.fingerprint[:12]} at {self.folder}>"
 
 
+Kind = TypeVar("Kind", bound=BundleFolder)
+
+
 def temporary_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="ortkv-bundle-"))
 
 
-def discard_with(bundle: Bundle, folder: Path) -> None:
+def discard_with(bundle: BundleFolder, folder: Path) -> None:
     """Delete `folder` when `bundle` goes, unless it is a forked child's copy that goes."""
 
     def discard(owner: int) -> None:
@@ -167,20 +162,37 @@ def discard_with(bundle: Bundle, folder: Path) -> None:
     weakref.finalize(bundle, discard, os.getpid())
 
 
-def seal(folder: Path, manifest: Manifest, source: Path | None = None) -> Bundle:
+def seal(kind: type[Kind], folder: Path, manifest: Manifest, source: Path | None = None) -> Kind:
     """Make a bundle of the compiler's files in `folder`, by writing their manifest."""
     files = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
     data = to_json(manifest) | {"format": FORMAT}
     data["files"] = {f.name: {"bytes": f.stat().st_size, "sha256": file_digest(f)} for f in files}
     data["fingerprint"] = _fingerprint(data)
-    bundle = Bundle(folder, data)
+    bundle = kind(folder, data)
     bundle._source = source
     bundle._checked = {file.name: _stamp(file) for file in files}
     _write_manifest(folder, data)
     return bundle
 
 
-def add_to_report(bundle: Bundle, **entries: Any) -> None:
+def with_files(bundle: Kind, manifest: Manifest, files: Mapping[str, bytes]) -> Kind:
+    """A temporary copy of `bundle`, with another manifest, and `files` added or replaced."""
+    folder = temporary_folder()
+    try:
+        bundle.secure_files()
+        for name in bundle.manifest.files:
+            shutil.copyfile(bundle.folder / name, folder / name)
+        for name, contents in files.items():
+            (folder / name).write_bytes(contents)
+        copy = seal(type(bundle), folder, manifest, bundle._source)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    discard_with(copy, folder)
+    return copy
+
+
+def add_to_report(bundle: BundleFolder, **entries: Any) -> None:
     """Extend the report of a bundle that `seal` made. The fingerprint does not cover it."""
     bundle._data["report"] = {**bundle._data.get("report", {}), **entries}
     bundle.manifest = parse_manifest(bundle._data)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
-from ortkv._bundle.folder import Bundle
 from ortkv._cli import terminal
 from ortkv._cli.selection import Selection
 from ortkv._compression.settings import Compression, describe

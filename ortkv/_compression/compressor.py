@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._bundle.folder import Bundle
+from ortkv._bundle.folder import BundleFolder
 from ortkv._compression.graph import ROLES, Method, grows
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
@@ -206,7 +206,7 @@ class Compressor:
         return smaller, receipts
 
 
-def checked(bundle: Bundle, setting: object) -> Compression:
+def checked(bundle: BundleFolder, setting: object) -> Compression:
     """The setting that an argument stands for, if this bundle can take it."""
     manifest = bundle.manifest
     if isinstance(setting, str) and setting == "stored":

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ortkv._builder import BOOL, DOUBLE, FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression import twinkv as _twinkv
-from ortkv._compression.builder import BOOL, FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression.merge import merge, weights_of
 from ortkv._compression.policies import Policy
 from ortkv._compression.settings import Compression, TwinKV
@@ -24,7 +24,6 @@ SIGNATURES: dict[str, Signature] = {
 ROLES = ("keys", "values", "key_bias", "positions", "log_counts", "queries", "bias")
 """The inputs that the manifest names."""
 NON_FINITE_KEY, NAN_SCORE, OVERFLOW = int(_twinkv.Status.NON_FINITE_KEY), 12, 13
-_DOUBLE = 11
 _HIDDEN = -5e3  # As in the compiler: some models mask with only -1e4.
 _FAINTEST = -30.0
 
@@ -116,9 +115,9 @@ def share_budget(op: Builder, lengths: Value, widths: Value, keep: Value, budget
 
     All are cut to one length, so short ones stay whole: they have the least to spare.
     """
-    n, width = op.Cast(lengths, to=_DOUBLE), op.Cast(widths, to=_DOUBLE)
-    whole = op.Cast(n < op.Unsqueeze(n, [1]), to=_DOUBLE)  # Row j: those shorter than j.
-    left = op.Cast(keep, to=_DOUBLE) * op.ReduceSum(n * width) - whole @ (n * width)
+    n, width = op.Cast(lengths, to=DOUBLE), op.Cast(widths, to=DOUBLE)
+    whole = op.Cast(n < op.Unsqueeze(n, [1]), to=DOUBLE)  # Row j: those shorter than j.
+    left = op.Cast(keep, to=DOUBLE) * op.ReduceSum(n * width) - whole @ (n * width)
     level = op.ReduceMax(left / (op.ReduceSum(width) - whole @ width))
     return op.Min(lengths, budget, op.Max(op.Cast(op.Round(level), to=INT64), 1))
 
@@ -154,8 +153,8 @@ def _repair(
 ) -> tuple[Value, dict[str, Value]]:
     settings = _twinkv.settings(**repair.arguments(tokens.ordered))
     inputs = {**settings, "positions": positions, "valid": tokens.valid}
-    repaired, swaps, _, orphans, donors, refusal = op.node(
-        "TwinKVRepair", tokens.keys, kept, *inputs.values(), outputs=6, domain="ortkv"
+    repaired, swaps, _, orphans, donors, refusal = op.call(
+        _twinkv.function_proto(), tokens.keys, kept, *inputs.values()
     )
     made = op.ReduceSum(op.Cast(op.Gather(swaps, 0, axis=3) > -1, to=INT64), [2], keepdims=0)
     status = op.Where(status > 0, status, refusal)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortkv._compression.builder import FLOAT, INT64, Builder, Value
+from ortkv._builder import FLOAT, INT64, Builder, Value
 from ortkv._compression.nearest import nearest
 from ortkv._compression.tokens import FAR, Tokens
 

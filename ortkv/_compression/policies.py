@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ortkv._compression.builder import FLOAT, Builder, Value
+from ortkv._builder import FLOAT, Builder, Value
 from ortkv._compression.nearest import farthest_point_gaps
 from ortkv._compression.tokens import FAR, Tokens
 from ortkv._errors import Error

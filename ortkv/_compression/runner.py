@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ortkv._builder import FLOAT, FLOAT16, INT64, Builder
 from ortkv._compression import graph
-from ortkv._compression.builder import FLOAT, FLOAT16, INT64, Builder
 from ortkv._compression.graph import SIGNATURES, Method
 from ortkv._compression.settings import Compression
 from ortkv._compression.twinkv import raise_for_status

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ortkv._bundle.folder import Bundle, discard_with, seal, temporary_folder
-from ortkv._compression.builder import FLOAT16, Builder, Signature, Value
+from ortkv._builder import FLOAT16, Builder, Signature, Value
+from ortkv._bundle.folder import Kind, with_files
 from ortkv._compression.compressor import checked
 from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, narrowed, share_budget
 from ortkv._compression.observe import hides_by_bias
@@ -22,28 +21,17 @@ if TYPE_CHECKING:
 FILE = "compress.onnx"
 
 
-def with_compression(bundle: Bundle, setting: Compression) -> Bundle:
+def with_compression(bundle: Kind, setting: Compression) -> Kind:
     model, entry = _graph(bundle.manifest, checked(bundle, setting))
     graphs = bundle.manifest.graphs | {"compress": FILE}
     data = replace(bundle.manifest, graphs=graphs, compression=StoredCompression(**entry))
-    folder = temporary_folder()
-    try:
-        bundle.secure_files()
-        for name in bundle.manifest.files:
-            shutil.copyfile(bundle.folder / name, folder / name)
-        (folder / FILE).write_bytes(model.SerializeToString())
-        stored = seal(folder, data, bundle._source)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    discard_with(stored, folder)
-    return stored
+    return with_files(bundle, data, {FILE: model.SerializeToString()})
 
 
 def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """Fixed attentions are compressed once. Only where there are none does it take growing ones."""
     pairs = [pair for pair in manifest.attention if not grows(pair)] or list(manifest.attention)
-    op = Builder()
+    op = Builder("compress/")
     # Where nothing is evicted, the cheapest policy keeps every token.
     choice = setting if setting.evicts else replace(setting, keep=1, policy="uniform", merge=False)
     methods = [Method.of(choice, manifest, pair, observed=grows(pair)) for pair in pairs]

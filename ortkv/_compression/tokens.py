@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ortkv._compression.builder import FLOAT, INT64, Builder, Value
+from ortkv._builder import FLOAT, INT64, Builder, Value
 
 FAR = 1e30
 _ISOTROPIC_SHARE = 0.1  # Keeps every direction in the metric, whatever the queries were.

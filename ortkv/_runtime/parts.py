@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 
-from ortkv._bundle.folder import Bundle
+from ortkv._bundle.folder import Kind
 from ortkv_format.manifest import Output, Part
 
 
@@ -14,7 +14,7 @@ def keyed_parts(output: Output) -> dict[str, Part]:
     return {f"{output.name} (part {index + 1})": part for index, part in enumerate(output.parts)}
 
 
-def by_part(bundle: Bundle) -> Bundle:
+def by_part(bundle: Kind) -> Kind:
     """The same bundle, and so the same caches, with every part as an output of its own."""
     if all(len(output.parts) == 1 for output in bundle.manifest.outputs):
         return bundle

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._api.session import Session
 from ortkv._runtime.parts import keyed_parts
 from ortkv._runtime.results import along
+from ortkv._runtime.session import ExactSession
 from ortkv_format.manifest import Manifest
 from ortkv_format.samples import Feeds
 
@@ -24,7 +24,7 @@ _MOST_PERIODS = 256
 class Calls:
     """`session` returns outputs part by part, and `manifest` says how the parts join."""
 
-    def __init__(self, session: Session, manifest: Manifest, anchors: Feeds) -> None:
+    def __init__(self, session: ExactSession, manifest: Manifest, anchors: Feeds) -> None:
         self._session, self._manifest = session, manifest
         self._inputs = {entry.name: entry for entry in manifest.inputs}
         self._parts = {k: p for output in manifest.outputs for k, p in keyed_parts(output).items()}

@@ -7,10 +7,10 @@ from typing import Any
 
 import onnxruntime
 
-from ortkv._api.session import Session
-from ortkv._bundle.folder import Bundle
+from ortkv._bundle.folder import BundleFolder
 from ortkv._errors import Error, GuardError, is_out_of_memory, listing
 from ortkv._runtime.parts import by_part
+from ortkv._runtime.session import ExactSession
 from ortkv._verify.inputs import (
     Pair,
     Style,
@@ -34,7 +34,7 @@ _LONGER = 20
 
 
 def verify(
-    bundle: Bundle | Session | str | os.PathLike[str],
+    bundle: BundleFolder | ExactSession | str | os.PathLike[str],
     model: Model,
     *,
     sample: Mapping[str, Any] | None = None,
@@ -43,11 +43,11 @@ def verify(
     session_options: onnxruntime.SessionOptions | None = None,
 ) -> Report:
     """Raises `Error` if the original accepts neither `sample` nor any invented inputs."""
-    given = bundle if isinstance(bundle, Session) else None
-    if isinstance(bundle, Session):
+    given = bundle if isinstance(bundle, ExactSession) else None
+    if isinstance(bundle, ExactSession):
         bundle = bundle.bundle
-    elif not isinstance(bundle, Bundle):
-        bundle = Bundle.load(bundle)
+    elif not isinstance(bundle, BundleFolder):
+        bundle = BundleFolder.load(bundle)
     report = Report()
     try:
         with bounded_memory():
@@ -56,7 +56,7 @@ def verify(
             view = by_part(bundle)
             if given is None or view is not bundle:
                 providers = given.get_providers() if given else "cpu"
-                given = Session(
+                given = ExactSession(
                     view, providers, sess_options=session_options, custom_ops=custom_ops
                 )
             _Check(bundle, given, original, report).run(sample, anchors)
@@ -77,7 +77,9 @@ def _shapes(pair: Pair) -> list[tuple[int, ...]]:
 
 
 class _Check:
-    def __init__(self, bundle: Bundle, session: Session, original: Original, report: Report):
+    def __init__(
+        self, bundle: BundleFolder, session: ExactSession, original: Original, report: Report
+    ):
         self._manifest = bundle.manifest
         self._inputs = self._manifest.inputs
         self._session, self._original, self._report = session, original, report

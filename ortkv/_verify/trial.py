@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ortkv._api.session import Session
 from ortkv._errors import GuardError
+from ortkv._runtime.session import ExactSession
 from ortkv._verify import compare
 from ortkv._verify.calls import Calls, Outputs, sequence_length
 from ortkv._verify.inputs import Pair, real_rows
@@ -44,7 +44,7 @@ class Trial:
         floats = [a for a in self.expected.values() if getattr(a, "dtype", int) in ("e", "f", "d")]
         return max((float(np.isnan(array).mean()) for array in floats if array.size), default=0)
 
-    def run(self, session: Session, report: Report, label: str, seed: int) -> None:
+    def run(self, session: ExactSession, report: Report, label: str, seed: int) -> None:
         """Raises `GuardError` if the feeds break a guard in the plainest call."""
         calls = Calls(session, self._manifest, self._pair[0])
 

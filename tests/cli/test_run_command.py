@@ -136,7 +136,7 @@ def test_it_refuses_to_resume_with_anything_else(cli, feeds, monkeypatch, tmp_pa
     cli(*RUN, "--chunk", 2, status=130)
     if changed == "bundle":
         data = ortkv.Bundle.load("bundle").to_json() | {"target": "onnxruntime"}
-        ortkv._bundle.folder.seal(tmp_path / "bundle", parse_manifest(data))
+        ortkv._bundle.folder.seal(ortkv.Bundle, tmp_path / "bundle", parse_manifest(data))
     else:
         feeds[changed][0, -1, -1] += 1
         np.savez("in.npz", **feeds)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
+import ortkv
 from ortkv._bundle.folder import seal
 from ortkv_format.codec import parse_manifest
 
@@ -24,7 +25,9 @@ def write(folder, original, prime, query, **manifest):
         onnx.save(parse(text), folder / "bundle" / f"{name}.onnx")
     defaults = {"target": "portable", "mode": "query", "chunking": {"exact": True}}
     manifest = {**defaults, "graphs": {name: f"{name}.onnx" for name in graphs}, **manifest}
-    return seal(folder / "bundle", parse_manifest(UNSEALED | manifest)), folder / "model.onnx"
+    return seal(
+        ortkv.Bundle, folder / "bundle", parse_manifest(UNSEALED | manifest)
+    ), folder / "model.onnx"
 
 
 def entry(name, role, shape, dtype="float32", **more):

@@ -3,6 +3,7 @@
 import onnx
 import onnx.parser
 
+import ortkv
 from ortkv._bundle.folder import seal
 from ortkv_format.codec import parse_manifest
 
@@ -19,7 +20,7 @@ def write(folder, graphs, **manifest):
         onnx.save(onnx.parser.parse_model(HEADER + text), folder / f"{name}.onnx")
     defaults = {"target": "onnxruntime", "mode": "query", "chunking": {"exact": True}}
     manifest = {**defaults, "graphs": {n: f"{n}.onnx" for n in graphs}, **manifest}
-    return seal(folder, parse_manifest(UNSEALED | manifest))
+    return seal(ortkv.Bundle, folder, parse_manifest(UNSEALED | manifest))
 
 
 def anchor(name, shape, dtype="float32"):

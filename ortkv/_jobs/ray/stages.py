@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow
 import ray
 
+from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
-from ortkv._bundle.folder import MANIFEST, Bundle
+from ortkv._bundle.folder import MANIFEST
 from ortkv._errors import Error
 from ortkv._jobs.files.chunked import Chunked
 from ortkv._runtime.cache import Cache

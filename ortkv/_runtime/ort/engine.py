@@ -7,7 +7,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ortkv._bundle.folder import Bundle
+from ortkv._bundle.folder import BundleFolder
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES
 from ortkv._runtime.ort.device import HOST, Accelerator, Host
 from ortkv._runtime.ort.options import CPU, Opener
@@ -36,7 +36,7 @@ class Engine:
     file_order = True
     """False lets ONNX Runtime sort the nodes itself, for tools that compare the two orders."""
 
-    def __init__(self, bundle: Bundle, opener: Opener) -> None:
+    def __init__(self, bundle: BundleFolder, opener: Opener) -> None:
         self.bundle, self.opener = bundle, opener
         self.graphs: dict[str, Graph] = {}
         self._lock = threading.Lock()

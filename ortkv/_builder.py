@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortkv._compression import twinkv as _twinkv
-
 if TYPE_CHECKING:
     import onnx
 
-FLOAT, INT64, BOOL, FLOAT16 = 1, 7, 9, 10  # TensorProto.DataType
+OPSET = 18
+FLOAT, INT64, BOOL, FLOAT16, DOUBLE = 1, 7, 9, 10, 11  # TensorProto.DataType
 Signature = tuple[int, int]
 """An element type and a rank."""
 
@@ -49,33 +48,44 @@ class Builder:
     """`op.Name(*inputs, **attributes)` adds that operator of opset 18, and returns its output.
 
     An input may be an array, a number or a list: integers become int64, and floats float32.
+    A string names a tensor of an existing graph, and "" leaves an input out. New names start
+    with `prefix`. End with `model` for a whole graph, or `take` for nodes to put into another.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "built/") -> None:
         import onnx
 
         self._onnx = onnx
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, Signature] = {}
         self._constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
-        self._numbers = itertools.count()
-        self._repairs = False
+        self._functions: dict[tuple[str, str], onnx.FunctionProto] = {}
+        self._names = (f"{prefix}{number}" for number in itertools.count())
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         if not name[0].isupper():
             raise AttributeError(name)
         return partial(self._first_output, name)
 
-    def node(self, name: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
-        """An operator with several outputs."""
-        results = [self._fresh() for _ in range(outputs)]
-        self._repairs |= attributes.get("domain") == "ortkv"
-        self._nodes.append(
-            self._onnx.helper.make_node(
-                name, [self._name(x) for x in inputs], [x.name for x in results], **attributes
-            )
-        )
-        return results
+    def node(
+        self, name: str, *inputs: Any, outputs: int | Sequence[str] = 1, **attributes: Any
+    ) -> list[Value]:
+        """Add an operator. `outputs` is their number, or their names."""
+        if isinstance(outputs, int):
+            outputs = [next(self._names) for _ in range(outputs)]
+        names = [self._name(x) for x in inputs]
+        self.add(self._onnx.helper.make_node(name, names, outputs, **attributes))
+        return [Value(self, output) for output in outputs]
+
+    def call(self, function: onnx.FunctionProto, *inputs: Any) -> list[Value]:
+        """Add a node that calls `function`, whose body `model` will include."""
+        self._functions[function.domain, function.name] = function
+        outputs = len(function.output)
+        return self.node(function.name, *inputs, outputs=outputs, domain=function.domain)
+
+    def add(self, *nodes: onnx.NodeProto) -> None:
+        """Add existing nodes as they are."""
+        self._nodes += nodes
 
     def input(self, name: str, dtype: int, rank: int) -> Value:
         self._inputs[name] = dtype, rank
@@ -103,7 +113,7 @@ class Builder:
         self,
         count: Value,
         body: Callable[..., Sequence[Value]],
-        carried: Sequence[tuple[Value, Signature]] = (),
+        carried: Sequence[tuple[Value, Signature | onnx.TypeProto]] = (),
         stacked: Sequence[Signature] = (),
     ) -> list[Value]:
         """`body(index, *carried)` returns the next carried values, and then those to stack."""
@@ -124,33 +134,43 @@ class Builder:
         total = len(carried) + len(stacked)
         return self.node("Loop", self.Squeeze(count), True, *first, outputs=total, body=graph)
 
+    def take(self) -> list[onnx.NodeProto]:
+        """The nodes added since the last `take`, after a Constant for each of their constants."""
+        make = self._onnx.helper.make_node
+        constants = [make("Constant", [], [c.name], value=c) for c in self._constants.values()]
+        nodes, self._nodes, self._constants = self._nodes, [], {}
+        return constants + nodes
+
     def model(self, outputs: Mapping[str, tuple[Value, Signature]]) -> onnx.ModelProto:
+        """A model of every input and node so far, with these outputs by name."""
         helper = self._onnx.helper
         named = [helper.make_node("Identity", [x.name], [n]) for n, (x, _) in outputs.items()]
         graph = helper.make_graph(
             self._nodes + named,
-            "compress",
+            "built",
             [self._declared(name, kind) for name, kind in self._inputs.items()],
             [self._declared(name, kind) for name, (_, kind) in outputs.items()],
             list(self._constants.values()),
         )
-        imports = [helper.make_opsetid("", _twinkv.OPSET)]
-        imports += [helper.make_opsetid("ortkv", 1)] * self._repairs
-        functions = [_twinkv.function_proto()] if self._repairs else []
+        versions = {"": OPSET} | {domain: 1 for domain, _ in self._functions}
+        imports = [helper.make_opsetid(*entry) for entry in versions.items()]
+        functions = list(self._functions.values())
         return helper.make_model(graph, opset_imports=imports, ir_version=10, functions=functions)
 
     def _first_output(self, name: str, *inputs: Any, **attributes: Any) -> Value:
         return self.node(name, *inputs, **attributes)[0]
 
     def _fresh(self) -> Value:
-        return Value(self, f"compress/{next(self._numbers)}")
+        return Value(self, next(self._names))
 
-    def _declared(self, name: str, kind: Signature) -> onnx.ValueInfoProto:
+    def _declared(self, name: str, kind: Signature | onnx.TypeProto) -> onnx.ValueInfoProto:
+        if not isinstance(kind, tuple):
+            return self._onnx.helper.make_value_info(name, kind)
         return self._onnx.helper.make_tensor_value_info(name, kind[0], [None] * kind[1])
 
     def _name(self, x: Any) -> str:
-        if isinstance(x, Value):
-            return x.name
+        if isinstance(x, Value | str):
+            return x if isinstance(x, str) else x.name
         array = np.asarray(x)
         if not isinstance(x, np.ndarray) and array.dtype.kind != "b":
             array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
