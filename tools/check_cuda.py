@@ -24,8 +24,7 @@ import numpy as np
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests" / "native"))
-from twinkv_reference import Case, assert_agrees, clustered_keys, random_case  # noqa: E402
+from checks.twinkv_reference import Case, assert_agrees, clustered_keys, random_case  # noqa: E402
 
 SIZES = ("batch", "heads", "n", "d", "budget")
 COUNTS = ("window", "sink", "recent", "max_swaps")

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from hard_graphs import JOIN, Compiled, assert_close, graph, joined, random_feeds
+from support.graphs import JOIN, Compiled, graph, joined
+
+from tools.graphs.oracle import assert_close, random_feeds
 
 FIXED = "float[1,6,8] a, float[1,4,8] q"
 COUNTS = """n = Shape<start=1, end=2>(a)  all = Shape<start=1, end=2>(x)  count = Squeeze(all)

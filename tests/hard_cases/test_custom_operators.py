@@ -6,10 +6,11 @@ from pathlib import Path
 
 import onnxruntime as ort
 import pytest
-from hard_graphs import CROSS, Compiled, assert_close, graph, joined, original, random_feeds
 from onnx import TensorProto, helper
+from support.graphs import CROSS, Compiled, graph, joined
 
 import ortkv
+from tools.graphs.oracle import assert_close, original, random_feeds
 
 HERE = Path(__file__).parent
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from hard_graphs import JOIN, Compiled, graph, joined, random_feeds
 from onnx import TensorProto, helper
+from support.graphs import JOIN, Compiled, graph, joined
 
 import ortkv
 from ortkv_passes import limits
+from tools.graphs.oracle import random_feeds
 
 
 def function(name, body):

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from hard_graphs import Compiled, assert_close, graph, random_feeds
+from support.graphs import Compiled, graph
 
 import ortkv
+from tools.graphs.oracle import assert_close, random_feeds
 
 LOWEST = float(np.finfo("f4").min)
 ATTEND = """

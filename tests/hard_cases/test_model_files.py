@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from hard_graphs import Compiled, graph, joined, original
 from onnx import TensorProto
+from support.graphs import Compiled, graph, joined
 
 import ortkv
+from tools.graphs.oracle import original
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 

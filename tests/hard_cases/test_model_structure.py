@@ -8,20 +8,11 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from hard_graphs import (
-    CROSS,
-    INPUTS,
-    JOIN,
-    Compiled,
-    assert_close,
-    graph,
-    joined,
-    original,
-    random_feeds,
-)
 from onnx import helper, numpy_helper
+from support.graphs import CROSS, INPUTS, JOIN, Compiled, graph, joined
 
 import ortkv
+from tools.graphs.oracle import assert_close, original, random_feeds
 
 
 def newest_opset():

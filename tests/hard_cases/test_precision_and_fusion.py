@@ -7,12 +7,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from hard_graphs import CROSS, JOIN, Compiled, graph, joined, random_feeds
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_by_fusion
+from support.graphs import CROSS, JOIN, Compiled, graph, joined
+
+from tools.graphs.oracle import random_feeds
 
 HALVES = "float16[1,A,8] a, float16[1,Q,8] q"
 BLOCK = f"""{JOIN} g = Add(h, b0)  r = Relu(g)  m = MatMul(r, w1)  n = Shape<start=1, end=2>(a)

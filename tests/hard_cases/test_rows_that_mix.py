@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from hard_graphs import CROSS, JOIN, Compiled, assert_close, graph, joined, random_feeds
+from support.graphs import CROSS, JOIN, Compiled, graph, joined
 
 import ortkv
+from tools.graphs.oracle import assert_close, random_feeds
 
 ACROSS = {
     "ReduceMean": "[it] r = ReduceMean(h, i1)  m = Sub(h, r)",

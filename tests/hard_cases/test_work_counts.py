@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hard_graphs import Compiled, graph
+from support.graphs import Compiled, graph
 
 ROWS, KEYS, WIDTH = 5, 3, 8
 LINEAR = 2 * ROWS * WIDTH * WIDTH

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import onnx
 import pytest
-from one_node import host_cuda_library, open_session
+from support.native import host_cuda_library, open_session
 
 from ortkv._compression.twinkv import settings
 from ortkv._compression.twinkv.node import MODEL_PATH

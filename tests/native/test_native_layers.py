@@ -6,8 +6,10 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from one_node import INSTRUCTION_SETS, cpu_library, node_model, open_session
 from onnx import numpy_helper
+from support.native import INSTRUCTION_SETS, cpu_library, open_session
+
+from tools.graphs.build import node_model
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 

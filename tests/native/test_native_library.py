@@ -3,11 +3,12 @@
 import numpy as np
 import onnxruntime
 import pytest
-from one_node import cpu_library, node_model, open_session
 from onnx import helper
+from support.native import cpu_library, open_session
 
 from ortkv import _native
 from ortkv._errors import Error
+from tools.graphs.build import node_model
 
 X = np.ones((1, 1, 1, 2), np.float32)
 FEEDS = {"X": X, "Cos": 2 * X, "Sin": 0 * X}

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from one_node import INSTRUCTION_SETS, cpu_library, host_cuda_library, node_model, open_session
-from twinkv_reference import Case, assert_agrees, clustered_keys, random_case
+from support.native import INSTRUCTION_SETS, cpu_library, host_cuda_library, open_session
 
 from ortkv import _native
 from ortkv._compression.twinkv import OUTPUTS, Status, function_proto, raise_for_status, settings
 from ortkv._errors import Error
+from tools.checks.twinkv_reference import Case, assert_agrees, clustered_keys, random_case
+from tools.graphs.build import node_model
 
 KERNELS = [*INSTRUCTION_SETS, "cuda-on-host"]
 FORMS = ["function", *KERNELS]

@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from twinkv_reference import Case, Reference, lattice_keys
 
 from ortkv._compression.twinkv import Swap, twinkv_repair
 from ortkv._compression.twinkv.node import MODEL_PATH
 from ortkv._errors import Error
+from tools.checks.twinkv_reference import Case, Reference, lattice_keys
 
 KEYS = lattice_keys(np.random.default_rng(0), (2, 3, 300, 64))
 RETAINED = np.arange(299, 0, -2)

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import onnx
-import onnxruntime as ort
-from onnx import helper, numpy_helper
 
 import ortkv
+from tools.graphs.build import parse
+from tools.graphs.oracle import assert_close, original, random_feeds
 
 WIDTH = 8
 INPUTS = "float[1,A,8] a, float[1,Q,8] q"
@@ -22,14 +22,6 @@ LENGTHS = [(5, 3), (4, 4), (2, 7), (6, 1), (1, 2)]
 
 def graph(body, inputs=INPUTS, outputs="float[] y", opset=18, ir=10, functions="", **weights):
     """`w0`, `w1`... are square weights, `b0`... biases, `i3` is [3], `m1` is [-1] and `s3` is 3."""
-    imports = f'"": {opset}, "com.microsoft": 1, "local": 1, "ai.onnx.ml": 3'
-    model = onnx.parser.parse_model(
-        f"<ir_version: {ir}, opset_import: [{imports}]> g ({inputs}) => ({outputs}) {{ {body} }}"
-        + functions
-    )
-    used = [o for o in model.opset_import if not o.domain or f"{o.domain}." in body + functions]
-    model.ClearField("opset_import")
-    model.opset_import.extend(used)
     for kind, digits in sorted(set(re.findall(r"\b([wbims])(\d+)\b", body))):
         rng, number = np.random.default_rng([ord(kind), int(digits)]), int(digits)
         stock = {
@@ -40,53 +32,14 @@ def graph(body, inputs=INPUTS, outputs="float[] y", opset=18, ir=10, functions="
             "s": number,
         }
         weights.setdefault(kind + digits, stock[kind])
-    for name, value in weights.items():
-        array = np.asarray(value, "f4" if isinstance(value, float) else None)
-        model.graph.initializer.append(numpy_helper.from_array(array, name))
-    return model
+    return parse(
+        f"g ({inputs}) => ({outputs}) {{ {body} }}{functions}", weights, opset=opset, ir=ir
+    )
 
 
 def joined(middle, **options):
     """A projection of anchors and queries together into `h`, then `middle`, which makes `m`."""
     return graph(f"{JOIN} {middle}\n y = MatMul(m, w1)", **options)
-
-
-def original(model, libraries=(), optimize=False):
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    for library in libraries:
-        options.register_custom_ops_library(str(library))
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
-
-
-def random_feeds(model, seed=0, **lengths):
-    rng, feeds = np.random.default_rng([seed, *lengths.values()]), {}
-    stored = {tensor.name for tensor in model.graph.initializer}
-    for value in (value for value in model.graph.input if value.name not in stored):
-        kind = value.type.tensor_type
-        shape = [dim.dim_value or lengths[dim.dim_param] for dim in kind.shape.dim]
-        dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
-        array = rng.integers(1, 8, shape) if dtype.kind in "iu" else rng.normal(size=shape)
-        feeds[value.name] = np.asarray(array).astype(dtype)
-    return feeds
-
-
-def assert_close(actual, expected, tolerance=None):
-    if isinstance(expected, list):
-        assert len(actual) == len(expected)
-        for pair in zip(actual, expected, strict=True):
-            assert_close(*pair, tolerance)
-        return
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind != "f":
-        np.testing.assert_array_equal(actual, expected)
-        return
-    tolerance = tolerance or (1e-2 if expected.dtype == np.float16 else 1e-4)
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
 class Compiled:

@@ -1,0 +1,1 @@
+"""What tests in several folders share. What the tools need too is in tools/graphs."""
