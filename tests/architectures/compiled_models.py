@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 
 import ortkv
 from ortkv_models.export import export
+from tools.graphs import oracle
 
 TOLERANCE = 1e-4
 
@@ -21,13 +21,10 @@ class Compiled:
         self.bundle = ortkv.optimize(exported.path, **roles, sample=sample, check=False)
         self.manifest = self.bundle.manifest
         self.session = ortkv.Session(self.bundle, threads=1)
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._original = ort.InferenceSession(exported.path, options)
+        self._original = oracle.original(exported.path, optimize=True)
 
     def original(self, feeds):
-        names = [output.name for output in self._original.get_outputs()]
-        return dict(zip(names, self._original.run(None, feeds), strict=True))
+        return oracle.answers(self._original, feeds)
 
     def answer(self, feeds, **options):
         """The cache of the anchors among the original's feeds, and its answer to the queries."""
@@ -72,8 +69,8 @@ def exports(names, by_dynamo=None, dynamo_only=(), quick=None):
 
 def assert_close(actual, expected, keep=...):
     assert actual.shape == expected.shape
-    actual, expected = actual[keep], expected[keep]
-    assert np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max()
+    assert np.isfinite(expected[keep]).all()
+    oracle.assert_close(actual[keep], expected[keep], TOLERANCE)
 
 
 def assert_all_close(actual, expected):

@@ -1,6 +1,5 @@
-"""The gate of tools/protocol.py, and a short run of the tool."""
+"""The gate of tools/bench/protocol, and a short run of the tool."""
 
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-TOOLS = Path(__file__).parents[2] / "tools"
+from tools.bench.protocol.report import gate
+
+CLONE = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
@@ -23,15 +24,16 @@ TOOLS = Path(__file__).parents[2] / "tools"
     ],
 )
 def test_the_gate(gains, control, seconds, verdict):
-    gate = runpy.run_path(TOOLS / "protocol_report.py")["gate"]
     assert gate(np.array(gains), control, seconds, saved=2) == verdict
 
 
 @pytest.mark.slow
 def test_the_protocol_runs_on_fields_and_resumes(tmp_path):
-    command = [sys.executable, TOOLS / "protocol.py", tmp_path, "--only=fields", "--samples=2"]
+    command = [sys.executable, "-m", "tools.bench.protocol", tmp_path]
+    command += ["--only=fields", "--samples=2"]
     first, second = (
-        subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)
+        subprocess.run(command, cwd=CLONE, capture_output=True, text=True, check=True)
+        for _ in range(2)
     )
     assert "fields-costs" in first.stderr and "fields-" not in second.stderr
     assert second.stdout == first.stdout

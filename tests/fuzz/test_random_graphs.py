@@ -3,9 +3,10 @@
 import random
 
 import pytest
-from differential import MODES, check, generate
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+from tools.checks.fuzz.differential import MODES, check, generate
 
 quick = settings(
     max_examples=60,

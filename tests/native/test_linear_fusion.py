@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from onnx import numpy_helper
 
 import ortkv
+from tools.graphs.build import parse
+from tools.graphs.oracle import original
 
 NUMBERS = {"half": 0.5, "one": 1, "three": 3, "root": 2**0.5, "cubic": 0.044715}
 NUMBERS |= {"slope": (2 / np.pi) ** 0.5, "rough": 1.414}
@@ -37,23 +37,17 @@ CASES = {  # The body, and the operators that are left.
 
 
 def model_of(body, signature="float[1, Q, 64] x", **weights):
-    model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 20]>g ({signature}) => (float[1, Q, N] y) {{{body}}}'
-    )
-    read = {name for node in model.graph.node for name in node.input}
-    for name, value in (NUMBERS | weights).items():
-        if name in read:
-            model.graph.initializer.append(numpy_helper.from_array(np.float32(value), name))
-    return model
+    stock = {name: np.float32(value) for name, value in (NUMBERS | weights).items()}
+    return parse(f"model ({signature}) => (float[1, Q, N] y) {{{body}}}", stock=stock)
 
 
 def checked_query_graph(model, feeds, folder, monkeypatch):
-    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)[0]
+    expected = original(model, optimize=True).run(None, feeds)[0]
     ortkv.optimize(model, query=list(feeds), sample=feeds).save(folder)
     results = [ortkv.Session(folder).run(None, feeds)[0]]
     monkeypatch.setenv("ORTKV_NO_NATIVE", "1")
     results.append(ortkv.Session(folder).run(None, feeds)[0])
-    results.append(onnxruntime.InferenceSession(folder / "whole.onnx").run(None, feeds)[0])
+    results.append(original(folder / "whole.onnx", optimize=True).run(None, feeds)[0])
     for result in results:
         np.testing.assert_allclose(result, expected, rtol=0, atol=2e-6 * abs(expected).max())
     return onnx.load(folder / "query.onnx").graph
@@ -115,4 +109,4 @@ def test_a_runtime_that_ignores_overloads_refuses_to_load():
     for item in (*query.graph.node, *query.functions):
         item.overload = ""
     with pytest.raises(Exception, match="NeedsANewerRuntime"):
-        onnxruntime.InferenceSession(query.SerializeToString())
+        original(query, optimize=True)

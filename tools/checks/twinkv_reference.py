@@ -1,6 +1,6 @@
 """TwinKV repair of one head in float64, straight from the definition, and cases to try it on.
 
-It shares no code with the package and needs only NumPy, so the GPU check in tools/ uses it too.
+It shares no code with the package and needs only NumPy, so the GPU check uses it too.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,15 @@
-"""The models that the onnx package ships to test backends, with each input in turn as the query."""
+"""Compile the onnx package's backend test models, with each input in turn as the query.
 
+    python -m tools.checks.onnx_models
+    python -m tools.checks.onnx_models 'attention' 'light_*'
+
+A pattern chooses among ONNX's case modules, which are named after operators, and its networks.
+"""
+
+import argparse
 import importlib
 import pkgutil
+import sys
 import warnings
 from collections import Counter
 from fnmatch import fnmatch
@@ -15,7 +23,8 @@ from onnx.backend.test.case import model as model_cases
 from onnx.backend.test.case import node as node_cases
 
 import ortkv
-from ortkv_passes.core.fold import quiet_options
+from tools.graphs.oracle import assert_close, original
+from tools.measure import counts
 
 NETWORKS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 # Importing one of a package's modules adds that module's cases to the package's list.
@@ -64,8 +73,7 @@ def _images(model):
 def outcomes(name, model, feeds):
     """A tally with one entry for each input. A wrong answer or a crash is FAILED, and printed."""
     try:
-        original = onnxruntime.InferenceSession(model.SerializeToString(), quiet_options())
-        expected = original.run(None, feeds)
+        expected = original(model).run(None, feeds)
     except Exception:
         expected = None
     tally = Counter()
@@ -109,12 +117,26 @@ def _assert_close(found, expected, random):
         return
     if found.dtype.isbuiltin == 2:  # ONNX Runtime returns the bits of a type that NumPy lacks
         found = found.view(expected.dtype)
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     if random:
-        return
-    if expected.dtype.kind != "f":
-        np.testing.assert_array_equal(found, expected)
-        return
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    tolerance = 1e-2 if expected.dtype == np.float16 else 1e-4
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    else:
+        assert_close(found, expected)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    onnxruntime.set_default_logger_severity(4)
+    tally: Counter[str] = Counter()
+    seen = set()
+    for pattern in parser.parse_args().patterns:
+        for name, model, feeds in models(pattern):
+            if name not in seen:
+                seen.add(name)
+                tally += outcomes(name, model, feeds)
+    print(f"{len(seen):>8,} models, with these inputs:\n{counts(tally)}")
+    return int("FAILED" in tally)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

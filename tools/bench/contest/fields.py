@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from contest.worker import Job
+from tools.bench.contest.worker import Job
 
 # Past this, a graph that builds the anchors' score matrices needs over 10 GB.
 MOST_ANCHORS_UNFUSED = 8192

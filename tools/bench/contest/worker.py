@@ -28,7 +28,7 @@ class Worker:
     def __init__(
         self, module: str, name: str, folder: Path, threads: int, paths: list[Path]
     ) -> None:
-        search = [*paths, Path(__file__).parents[1], *filter(None, [os.getenv("PYTHONPATH")])]
+        search = [*paths, Path(__file__).parents[3], *filter(None, [os.getenv("PYTHONPATH")])]
         variables = {"PYTHONPATH": os.pathsep.join(map(str, search)), "OPENBLAS_NUM_THREADS": "1"}
         self.name = name
         self._process = subprocess.Popen(

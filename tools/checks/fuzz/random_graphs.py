@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper
+
+from tools.graphs.build import from_nodes, value_info
 
 END = 2**63 - 1
 
@@ -36,7 +38,7 @@ class Builder:
     def __init__(self, rng, opset):
         self.rng, self.opset = rng, opset
         self.numbers = np.random.default_rng(rng.randrange(1000))
-        self.nodes, self.constants, self.inputs, self.pool = [], [], [], []
+        self.nodes, self.constants, self.inputs, self.pool = [], {}, [], []
         self._ids = count()
         self.joined = self.anchors = self.queries = None  # axes
 
@@ -48,7 +50,7 @@ class Builder:
 
     def constant(self, value, dtype=np.int64):
         name = f"c{next(self._ids)}"
-        self.constants.append(numpy_helper.from_array(np.array(value, dtype), name))
+        self.constants[name] = np.array(value, dtype)
         return name
 
     def weight(self, *shape):
@@ -92,16 +94,11 @@ class Builder:
         return self.node(op, x, axes=axes, keepdims=keepdims)
 
     def input(self, name, dims):
-        self.inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, dims))
+        self.inputs.append(value_info(name, np.float32, dims))
 
     def model(self, outputs):
-        infos = [
-            helper.make_tensor_value_info(self.node("Identity", x), TensorProto.FLOAT, None)
-            for x in outputs
-        ]
-        graph = helper.make_graph(self.nodes, "random", self.inputs, infos, self.constants)
-        opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        infos = [value_info(self.node("Identity", x), np.float32) for x in outputs]
+        return from_nodes(self.nodes, self.inputs, infos, self.constants, opset=self.opset)
 
 
 def replaced(axes, position, *new):

@@ -1,6 +1,6 @@
 """Show that `ortkv run` streams: its memory and rate at 2 and at 20 million queries.
 
-python tools/bench_streaming.py [--queries N ...] [--folder DIR]
+python -m tools.bench.streaming [--queries N ...] [--folder DIR]
 
 Prints the table of docs/files.md. Exits with 1 if the memory differs by more than 10%, or if an
 output is wrong. Needs Linux or macOS, and about 0.8 GB of disk.
@@ -15,9 +15,11 @@ import time
 from multiprocessing import get_context
 from pathlib import Path
 
+from tools.measure import peak_bytes, table
+
 ORTKV = [sys.executable, "-m", "ortkv"]
 ANCHORS, WIDTH, BLOCK = 256, 32, 1_000_000
-MODEL = """<ir_version: 10, opset_import: ["": 21]>
+MODEL = """
 attend (float[1, A, 3] anchors, float[1, Q, 3] points) => (float[1, Q, 3] field) {
     keys = MatMul(anchors, to_keys)
     values = MatMul(anchors, to_values)
@@ -34,15 +36,12 @@ attend (float[1, A, 3] anchors, float[1, Q, 3] points) => (float[1, Q, 3] field)
 def write_inputs(folder: Path, counts: list[int]) -> None:
     import numpy as np
     import onnx
-    import onnx.parser
 
+    from tools.graphs.build import parse, random_weights
+
+    lifts = dict.fromkeys(("to_keys", "to_values", "to_queries"), (3, WIDTH))
+    onnx.save(parse(MODEL, random_weights(1, **lifts, to_field=(WIDTH, 3))), folder / "model.onnx")
     rng = np.random.default_rng(0)
-    model = onnx.parser.parse_model(MODEL)
-    for name in ("to_keys", "to_values", "to_queries", "to_field"):
-        shape = (WIDTH, 3) if name == "to_field" else (3, WIDTH)
-        weight = rng.standard_normal(shape, np.float32) * shape[0] ** -0.5
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
-    onnx.save(model, folder / "model.onnx")
     np.save(folder / "anchors.npy", rng.random((1, ANCHORS, 3), np.float32))
     for count in counts:
         points = np.lib.format.open_memmap(folder / f"{count}.npy", "w+", np.float32, (count, 3))
@@ -52,14 +51,14 @@ def write_inputs(folder: Path, counts: list[int]) -> None:
 
 def largest_error(folder: Path, count: int) -> float:
     import numpy as np
-    import onnxruntime
+
+    from tools.graphs.oracle import original, relative_error
 
     rows = np.linspace(0, count - 1, 5000).astype(int)
     points = np.load(folder / f"{count}.npy", mmap_mode="r")[None, rows]
     feeds = {"anchors": np.load(folder / "anchors.npy"), "points": points}
-    (expected,) = onnxruntime.InferenceSession(folder / "model.onnx").run(None, feeds)
-    actual = np.load(folder / "field.npy", mmap_mode="r")[:, rows]
-    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+    (expected,) = original(folder / "model.onnx").run(None, feeds)
+    return relative_error(np.load(folder / "field.npy", mmap_mode="r")[:, rows], expected)
 
 
 def measure(folder: Path, count: int) -> tuple[float, float]:
@@ -70,7 +69,7 @@ def measure(folder: Path, count: int) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("ortkv run failed")
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 977)
+    return time.perf_counter() - start, peak_bytes(usage) / 1e6
 
 
 def main() -> int:
@@ -88,17 +87,15 @@ def main() -> int:
         command = [*ORTKV, "optimize", "model.onnx", "-o", "bundle", "--query", "points"]
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         start_up = min(measure(folder, 1)[0] for _ in range(3))
-        lines, peaks, errors = [], [], []
+        rows, peaks, errors = [], [], []
         for count in arguments.queries:
             seconds, peak = measure(folder, count)
             peaks.append(peak)
             errors.append(worker.apply(largest_error, (folder, count)))
             rate = count / (seconds - start_up) / 1e6
-            lines.append(
-                f"| {count:,} | {peak:.0f} | {seconds:.1f} | {rate:.2f} | {errors[-1]:.0e} |"
-            )
-    print("| queries | peak resident MB | seconds | million queries a second | error |")
-    print("|---|---|---|---|---|", *lines, sep="\n")
+            rows.append(f"{count:,} {peak:.0f} {seconds:.1f} {rate:.2f} {errors[-1]:.0e}".split())
+    header = ["queries", "peak resident MB", "seconds", "million queries a second", "error"]
+    print(table(header, rows))
     print(f"\nThe rate leaves out {start_up:.2f} s of start-up.")
     return int(max(peaks) > 1.1 * min(peaks) or max(errors) > 1e-4)
 

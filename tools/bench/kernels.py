@@ -1,6 +1,6 @@
 """Time the CPU kernels beside their limits, and print the tables of docs/kernels.md and twinkv.md.
 
-python tools/bench_kernels.py [--threads N] [--repeats N] [TABLE]...
+python -m tools.bench.kernels [--threads N] [--repeats N] [TABLE]...
 
 The tables are twinkv, chunk, prefill, decode, rotary and linear.
 The jobs of a row take turns, and each reports its best time.
@@ -11,8 +11,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 PARSER = argparse.ArgumentParser(description=__doc__)
@@ -24,14 +23,15 @@ ARGS = PARSER.parse_args()
 os.environ |= {"OPENBLAS_NUM_THREADS": str(ARGS.threads), "OPENBLAS_THREAD_TIMEOUT": "16"}
 
 import numpy as np  # noqa: E402
-import onnxruntime  # noqa: E402
-from onnx import helper, numpy_helper  # noqa: E402
-from peak_fma import fma_burst  # noqa: E402
 
 from ortkv import _native  # noqa: E402
 from ortkv._compression import twinkv as _twinkv  # noqa: E402
+from tools import measure  # noqa: E402
+from tools.bench.peak import fma_burst  # noqa: E402
+from tools.graphs.build import node_model  # noqa: E402
+from tools.graphs.oracle import cpu_session, quiet_options  # noqa: E402
 
-Job = Callable[[], object]
+Job = measure.Job
 Row = dict[str, str]
 RANDOM = np.random.default_rng(0)
 
@@ -50,28 +50,16 @@ def node_job(
     native: bool = True,
     **attributes: Any,
 ) -> Job:
-    weights = weights or {}
-    graph = helper.make_graph(
-        [helper.make_node(op_type, [*feeds, *weights], outputs, domain=domain, **attributes)],
-        op_type,
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feeds.items()
-        ],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-        [numpy_helper.from_array(array, name) for name, array in weights.items()],
-    )
-    imports = [helper.make_opsetid(*x) for x in (("", 18), ("ortkv", 1), ("com.microsoft", 1))]
     functions = [] if native else [_twinkv.function_proto()]
-    model = helper.make_model(graph, opset_imports=imports, functions=functions, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = ARGS.threads
+    untyped = dict.fromkeys(outputs)
+    model = node_model(
+        op_type, feeds, untyped, functions, domain=domain, weights=weights, **attributes
+    )
+    options = quiet_options(threads=ARGS.threads)
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if native:
         _native.register(options, cuda=False)
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = cpu_session(model, options)
     binding = session.io_binding()
     for name, array in feeds.items():
         binding.bind_cpu_input(name, array)
@@ -81,13 +69,7 @@ def node_job(
 
 
 def best_seconds(*jobs: Job, repeats: int = 1) -> list[float]:
-    best = [float("inf")] * len(jobs)
-    for _ in range(ARGS.repeats * repeats):
-        for index, job in enumerate(jobs):
-            start = time.perf_counter()
-            job()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
+    return measure.best_seconds(jobs, ARGS.repeats * repeats)
 
 
 def against_peak(flops: float, ours: Job, theirs: Job, their_name: str) -> Row:
@@ -244,11 +226,7 @@ def main() -> None:
         PARSER.error(f"no table {unknown.pop()}: choose from {', '.join(tables)}")
     print(f"{ARGS.threads} thread(s); CPU kernels: {_native.describe()['CPU kernels']}")
     for name in ARGS.tables or tables:
-        print(f"\n{name}\n")
-        for index, row in enumerate(tables[name]()):
-            if index == 0:
-                print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
-            print(f"| {' | '.join(row.values())} |", flush=True)
+        print(f"\n{name}\n\n{measure.table_of(tables[name]())}", flush=True)
 
 
 if __name__ == "__main__":

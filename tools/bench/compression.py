@@ -1,6 +1,6 @@
 """Measures the default compression of anchor caches at 25%, and prints Markdown tables.
 
-python tools/bench_compression.py [flow] [abupt] [--anchors 8192] [--chunk 2048] [--threads N]
+python -m tools.bench.compression [flow] [abupt] [--anchors 8192] [--chunk 2048] [--threads N]
 
 `flow` is the error on the trained flow model. `abupt` is the speed at the published width, and
 needs ortkv[export] or `--bundle`. With one thread, times are CPU time. Exits with 1 on a miss.
@@ -9,15 +9,15 @@ needs ortkv[export] or `--bundle`. With one thread, times are CPU time. Exits wi
 import argparse
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from protocol_workloads import Fields
 
 import ortkv
 from ortkv._apps.demo import flow
+from tools.bench.protocol.workloads import Fields
+from tools.measure import Job, best_seconds, table
 
 KEEP, BODIES, FLOW_ANCHORS = 0.25, 12, (1024, 2048)
 DEFAULT = ortkv.Compression(KEEP)
@@ -25,9 +25,7 @@ REPAIRED = ortkv.Compression(KEEP, repair=ortkv.TwinKV(), merge=False)
 
 
 def flow_errors(model: Path) -> bool:
-    fields, met = Fields(model), True
-    print("| anchors a domain | `keep=0.25` | worst body | a quarter of the anchors | ratio |")
-    print("|---" * 5 + "|")
+    fields, met, rows = Fields(model), True, []
     for anchors in FLOW_ANCHORS:
         errors = []
         for number in range(BODIES):
@@ -36,8 +34,10 @@ def flow_errors(model: Path) -> bool:
             caches = sample.session.compress(exact, DEFAULT), sample.fewer_anchors(KEEP)
             errors.append([sample.loss(cache)["loss"] for cache in caches])
         (ours, fewer), worst = np.mean(errors, 0), np.max(errors, 0)[0]
-        print(f"| {anchors} | {ours:.2%} | {worst:.2%} | {fewer:.2%} | {ours / fewer:.2f} |")
+        rows.append([anchors, *(f"{x:.2%}" for x in (ours, worst, fewer)), f"{ours / fewer:.2f}"])
         met &= bool(worst <= 0.02 and ours <= fewer / 2)
+    header = ["anchors a domain", "`keep=0.25`", "worst body", "a quarter of the anchors", "ratio"]
+    print(table(header, rows))
     return met
 
 
@@ -49,21 +49,15 @@ def abupt_speed(options: argparse.Namespace) -> bool:
     anchors, queries = session.partition(feeds)
     exact = session.prime(anchors)
     small = session.compress(exact, DEFAULT)
-    calls: dict[str, Callable[[], object]] = {
+    calls: dict[str, Job] = {
         "`prime`": partial(session.prime, anchors),
         "a chunk, exact": partial(session.query, exact, queries, options.chunk),
         "a chunk, 25% kept": partial(session.query, small, queries, options.chunk),
         "choosing keys, with repair": partial(session.compress, exact, REPAIRED),
         "choosing keys and merging (the default)": partial(session.compress, exact, DEFAULT),
     }
-    best = dict.fromkeys(calls, float("inf"))
-    for _ in range(options.rounds):
-        for name, call in calls.items():
-            start = clock()
-            call()
-            best[name] = min(best[name], clock() - start)
-
-    prime, whole, fast, repair, merge = best.values()
+    best = best_seconds(list(calls.values()), options.rounds, clock)
+    prime, whole, fast, repair, merge = best
     payback = merge / (whole - fast) if fast < whole else float("inf")
     notes = [
         "",
@@ -72,9 +66,8 @@ def abupt_speed(options: argparse.Namespace) -> bool:
         f"{repair / prime:.0%} of `prime`",
         f"{merge / prime:.0%} of `prime`, paid back in {payback:.1f} chunks",
     ]
-    print("| step | seconds | |\n|---|---|---|")
-    for (name, seconds), note in zip(best.items(), notes, strict=True):
-        print(f"| {name} | {seconds:.2f} | {note} |")
+    rows = zip(calls, (f"{seconds:.2f}" for seconds in best), notes, strict=True)
+    print(table(["step", "seconds", ""], rows))
     return whole / fast >= 2.5 and repair < prime / 4 and payback <= 4
 
 

@@ -1,6 +1,6 @@
 """Runs each eviction policy with and without TwinKV repair, and prints Markdown tables.
 
-python tools/protocol.py FOLDER [--only fields|language] [--samples 8] [--seconds S]
+python -m tools.bench.protocol FOLDER [--only fields|language] [--samples 8] [--seconds S]
 
 Results are kept in FOLDER, and the same command resumes. Everything runs on one thread, and times
 are CPU time. The language workloads download SmolLM2-135M-Instruct, and need ortkv[export].
@@ -8,22 +8,21 @@ are CPU time. The language workloads download SmolLM2-135M-Instruct, and need or
 
 import argparse
 import json
-import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from protocol_report import EVICTED, key, report
-from protocol_workloads import LONG, OPENINGS, SHORT, Fields, Language, Sample
-
 import ortkv
 from ortkv._apps.demo import flow
 from ortkv._bundle.atomic import atomic_file
 from ortkv._compression.policies import BUILT_IN
+from tools.bench.protocol.report import EVICTED, key, report
+from tools.bench.protocol.workloads import LONG, OPENINGS, SHORT, Fields, Language, Sample
+from tools.measure import Job, best_seconds, peak_bytes
 
 Maker = Callable[[int], tuple[Sample, ortkv.Cache]]
 
@@ -66,18 +65,13 @@ def costs(make: Maker) -> dict[str, Any]:
     }
     for name, setting in settings(sample):
         results["compress"] |= fastest({name: partial(compress, sample, exact, setting)}, rounds=2)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    results["peak_bytes"] = peak * (1 if sys.platform == "darwin" else 1024)
+    results["peak_bytes"] = peak_bytes()
     return results | fastest({"prime": sample.prime}, rounds=1)
 
 
-def fastest(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    best = dict.fromkeys(calls, float("inf"))
-    for _, (name, call) in product(range(rounds), calls.items()):
-        start = time.process_time()
-        call()
-        best[name] = min(best[name], time.process_time() - start)
-    return best
+def fastest(calls: Mapping[str, Job], rounds: int) -> dict[str, float]:
+    seconds = best_seconds(list(calls.values()), rounds, time.process_time)
+    return dict(zip(calls, seconds, strict=True))
 
 
 def main() -> None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime
-import random_operators as operators
-from random_graphs import Axis, Builder, Value, fixed
 
 import ortkv
+from tools.checks.fuzz import random_operators as operators
+from tools.checks.fuzz.random_graphs import Axis, Builder, Value, fixed
+from tools.graphs import oracle
 
 TOLERANCE = 1e-4
 WIDTH = 3
@@ -84,20 +84,15 @@ def _start(b, mode, lengths, parts, one_symbol):
 
 class Original:
     def __init__(self, model):
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        self._session = oracle.original(model)
 
     def __call__(self, feeds):
         """None where the graph is not defined at these lengths."""
         try:
-            values = self._session.run(None, feeds)
+            values = oracle.answers(self._session, feeds)
         except Exception:
             return None
-        if not all(value.size and np.isfinite(value).all() for value in values):
-            return None
-        return {o.name: value for o, value in zip(self._session.get_outputs(), values, strict=True)}
+        return values if all(x.size and np.isfinite(x).all() for x in values.values()) else None
 
 
 def assert_close(found, expected, new_rows=False):

@@ -1,11 +1,12 @@
-"""The gate for repair, and the tables of tools/protocol.py."""
+"""The gate for repair, and the protocol's tables."""
 
 import json
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from tools.measure import table
 
 EVICTED = (30, 50, 70)
 CONTROL_LIMIT = 0.01
@@ -87,7 +88,7 @@ def _quality(family: str, results: Results, control: Results, costs: dict[str, A
         rows.append(["fewer anchors", *(cell for text in fewer for cell in (text, ""))])
     header = ["policy", *(text for e in EVICTED for text in (f"{e}% evicted", "repaired"))]
     others = (f"{name}: {results.spread(name, scale)}" for name in ("exact", "float16"))
-    return [_table(header, rows), "; ".join(others)]
+    return [table(header, rows), "; ".join(others)]
 
 
 def _work(family: str, results: Results, control: Results, costs: dict[str, Any]) -> str:
@@ -101,7 +102,7 @@ def _work(family: str, results: Results, control: Results, costs: dict[str, Any]
         ]
         for method in results.methods
     ]
-    return _table(["policy", "control", *counts, "ms alone", "ms repaired"], rows)
+    return table(["policy", "control", *counts, "ms alone", "ms repaired"], rows)
 
 
 def _speed(costs: dict[str, Any]) -> str:
@@ -109,7 +110,7 @@ def _speed(costs: dict[str, Any]) -> str:
         [name, f"{costs['bytes'][name] / 1e6:.2f}", f"{1000 * seconds:.1f}", f"{1 / seconds:.1f}"]
         for name, seconds in costs["call"].items()
     ]
-    return _table(["cache", "MB", "ms a call", "calls a second"], rows)
+    return table(["cache", "MB", "ms a call", "calls a second"], rows)
 
 
 def _control_loss(family: str, control: Results, method: str, evicted: int) -> float:
@@ -121,11 +122,6 @@ def _control_loss(family: str, control: Results, method: str, evicted: int) -> f
 def _repair_seconds(costs: dict[str, Any], method: str, evicted: int) -> float:
     alone, repaired = (costs["compress"][key(method, evicted, r)] for r in (False, True))
     return max(repaired - alone, 0)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def _read(path: Path) -> Any:

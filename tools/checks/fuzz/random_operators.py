@@ -5,7 +5,8 @@
 
 import numpy as np
 from onnx import TensorProto
-from random_graphs import END, Axis, Value, fixed, replaced
+
+from tools.checks.fuzz.random_graphs import END, Axis, Value, fixed, replaced
 
 
 def unary(b, x, _):

@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from tools import measure
+
 Result = dict[str, Any]
 
 
@@ -19,11 +21,16 @@ def speed_ups(result: Result, name: str, key: str) -> list[float]:
 def table(result: Result) -> str:
     steps = result["steps"]
     unit = "step" if steps > 1 else "chunk"
-    lines = [
-        f"### {result['title']}\n",
-        f"| contender | {unit}, ms | speed-up (range) | prime, s | job, s | peak MB | error |",
-        "|---|---|---|---|---|---|---|",
+    header = [
+        "contender",
+        f"{unit}, ms",
+        "speed-up (range)",
+        "prime, s",
+        "job, s",
+        "peak MB",
+        "error",
     ]
+    rows = []
     for name, row in result["contenders"].items():
         ratios, primes = speed_ups(result, name, "chunk"), None not in row["prime"]
         cells = [
@@ -35,10 +42,11 @@ def table(result: Result) -> str:
             f"{row['memory'] / 1e6:.0f}",
             f"{row['error']:.0e}" if row["error"] else "0",
         ]
-        lines.append(f"| {' | '.join(cells)} |")
+        rows.append(cells)
     limits = f"{result['gflops']:.0f} GFLOP/s and {result['bandwidth']:.0f} GB/s"
     counts = f"{result['rounds']} rounds; a whole job has {result['chunks'] * steps} {unit}s"
-    return "\n".join([*lines, f"\nLimits: {limits} on {result['threads']} threads. {counts}.\n"])
+    footer = f"Limits: {limits} on {result['threads']} threads. {counts}."
+    return f"### {result['title']}\n\n{measure.table(header, rows)}\n\n{footer}\n"
 
 
 def chart(results: list[Result], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The workloads of tools/protocol.py. Each makes numbered, seeded samples."""
+"""The protocol's workloads. Each makes numbered, seeded samples."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

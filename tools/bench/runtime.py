@@ -1,14 +1,13 @@
 """Measures the runtime's own costs, and prints Markdown tables for docs/python.md.
 
-python tools/bench_runtime.py [--calls 100000]
+python -m tools.bench.runtime [--calls 100000]
 """
 
 import argparse
 import gc
-import sys
 import timeit
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import onnxruntime as ort
@@ -16,32 +15,30 @@ import psutil
 
 import ortkv
 from ortkv import _native
+from tools.graphs import examples as graphs
+from tools.graphs.build import parse, random_weights
+from tools.graphs.oracle import cpu_session, quiet_options
+from tools.measure import Job, best_seconds, table
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "runtime"))
-import small_graphs as graphs
 
-
-def best_microseconds(*calls: Callable[[], object], number: int = 200) -> list[float]:
-    """The calls take turns, so that a busy moment costs them all alike."""
-    rounds = [[timeit.timeit(call, number=number) for call in calls] for _ in range(25)]
-    return list(np.min(rounds, axis=0) / number * 1e6)
+def best_microseconds(*calls: Job, number: int = 200) -> list[float]:
+    jobs = [partial(timeit.Timer(call).timeit, number) for call in calls]
+    return [seconds / number * 1e6 for seconds in best_seconds(jobs, 25)]
 
 
 def plain_session(bundle: ortkv.Bundle) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options = quiet_options()
     _native.register(options, cuda=False)
-    return ort.InferenceSession(bundle.graph_path("query"), options)
+    return cpu_session(bundle.graph_path("query"), options)
 
 
-def query_row(count: int = 50) -> str:
+def query_row(count: int = 50) -> list[str]:
     layers = "\n".join(
         f"a{i + 1} = MatMul(a{i}, w{i})\n x{i + 1} = Add(x{i}, a{i + 1})" for i in range(count)
     )
     text = f"g (float[1, 4] a0, float[Q, 4] x0) => (float[Q, 4] x{count}) {{ {layers} }}"
-    bundle = ortkv.optimize(
-        graphs.build(text, **{f"w{i}": (4, 4) for i in range(count)}), query="x0"
-    )
+    weights = random_weights(0, **{f"w{i}": (4, 4) for i in range(count)})
+    bundle = ortkv.optimize(parse(text, weights), query="x0")
     session, plain = ortkv.Session(bundle, threads=1), plain_session(bundle)
     cache, feeds = session.prime({"a0": np.ones((1, 4))}), {"x0": np.ones((2, 4), np.float32)}
     everything = cache.tensors() | feeds
@@ -51,7 +48,7 @@ def query_row(count: int = 50) -> str:
     return _row(f"`query`, {len(bundle.manifest.cache)} cache tensors", ours, theirs)
 
 
-def step_row(context: int = 64) -> str:
+def step_row(context: int = 64) -> list[str]:
     bundle = ortkv.optimize(graphs.decoder(layers=30), grow={"ids": 1})
     session, plain = ortkv.Session(bundle, threads=1), plain_session(bundle)
     prefix, feeds = session.prime(), {"ids": graphs.tokens(1, batch=1)}
@@ -75,8 +72,8 @@ def step_row(context: int = 64) -> str:
     return _row(f"`step`, {len(growing)} growing tensors", *times)
 
 
-def _row(label: str, ours: float, theirs: float) -> str:
-    return f"| {label} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.1f} |"
+def _row(label: str, ours: float, theirs: float) -> list[str]:
+    return [label, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}"]
 
 
 def workloads() -> dict[str, Callable[[int], object]]:
@@ -114,12 +111,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000)
     calls = parser.parse_args().calls
-    print("| call | ortkv, µs | ONNX Runtime's `run`, µs | speed-up |\n|---|---|---|---|")
-    print(query_row(), step_row(), sep="\n")
-    print(f"\n| calls | MB after {calls // 10:,} | MB after {calls:,} |\n|---|---|---|")
-    for label, work in workloads().items():
-        early, late = resident_megabytes(work, calls)
-        print(f"| {label} | {early:.1f} | {late:.1f} |", flush=True)
+    header = ["call", "ortkv, µs", "ONNX Runtime's `run`, µs", "speed-up"]
+    print(table(header, [query_row(), step_row()]), end="\n\n", flush=True)
+    rows = [
+        [label, *(f"{size:.1f}" for size in resident_megabytes(work, calls))]
+        for label, work in workloads().items()
+    ]
+    print(table(["calls", f"MB after {calls // 10:,}", f"MB after {calls:,}"], rows))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 
-from contest.worker import Job
+from tools.bench.contest.worker import Job
 
 STEPS = 32
 BASELINE, GENAI, WIDE = "transformers", "onnxruntime-genai", "ortkv, weights stored as float32"

@@ -1,6 +1,6 @@
 """Compare a pretrained model's derived cache with transformers' own, and with no cache.
 
-    python tools/check_pretrained.py distilbert/distilgpt2 FOLDER
+    python -m tools.checks.pretrained distilbert/distilgpt2 FOLDER
 
 FOLDER keeps `model.onnx` and `bundle` for the next run. Times are CPU time on one thread.
 """
@@ -8,19 +8,19 @@ FOLDER keeps `model.onnx` and `bundle` for the next run. Times are CPU time on o
 import argparse
 import time
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 
 import ortkv
 from ortkv_models import export_source
-
-Feeds = dict[str, np.ndarray]
+from tools.graphs.oracle import Feeds, original, relative_error
+from tools.measure import best_seconds
 
 TOKENS, CONTEXTS, TIMED_STEPS = 40, (128, 256, 512, 1000), 9
 OPENING = "The lighthouse keeper opened the door, and"
@@ -100,12 +100,9 @@ def compare(name: str, folder: Path) -> Comparison:
         new = rows[-1].argmax(-1)
     logits = np.hstack(rows)
     tokens = logits.argmax(-1)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
     whole = source | step_feeds(source, np.hstack([prompt, tokens[:, :-1]]))
-    [expected] = onnxruntime.InferenceSession(folder / "model.onnx", options).run(None, whole)
-    expected = expected[:, -TOKENS:]
-    error = float(np.abs(logits - expected).max() / np.abs(expected).max())
+    [expected] = original(folder / "model.onnx", optimize=True).run(None, whole)
+    error = relative_error(logits, expected[:, -TOKENS:])
     return Comparison(tokens[0].tolist(), their_tokens, error, cache.nbytes, their_nbytes)
 
 
@@ -117,13 +114,8 @@ def step_seconds(session: ortkv.Session) -> dict[int, float]:
         ids = rng.integers(1000, size=(1, context - cache.length))
         session.step(cache, step_feeds({}, ids), last=True)
         caches[context] = cache.fork()
-    least = dict.fromkeys(CONTEXTS, np.inf)
-    for _ in range(TIMED_STEPS):
-        for context, cache in caches.items():
-            start = time.thread_time()
-            session.step(cache, step_feeds({}, ids[:, :1]))
-            least[context] = min(least[context], time.thread_time() - start)
-    return least
+    steps = [partial(session.step, fork, step_feeds({}, ids[:, :1])) for fork in caches.values()]
+    return dict(zip(caches, best_seconds(steps, TIMED_STEPS, time.thread_time), strict=True))
 
 
 def main() -> None:

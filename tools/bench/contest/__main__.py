@@ -1,6 +1,6 @@
 """Run ortkv beside its rivals, check that they agree, and write the tables and chart of the docs.
 
-    python tools/benchmark.py 2048 16384 smollm2 whisper
+    python -m tools.bench.contest 2048 16384 smollm2 whisper
 
 A workload is a number of anchors in each domain of AB-UPT, or a decoder's name.
 """
@@ -11,28 +11,18 @@ import argparse
 import json
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contest import decoders, fields, report
-from contest.worker import Worker
-from peak_fma import peak_gflops
+
+from tools.bench.contest import decoders, fields, report
+from tools.bench.contest.worker import Worker
+from tools.bench.peak import peak_gflops, read_bandwidth
 
 _SETTLE_SECONDS = 0.25  # for the last contender's threads to stop spinning
 _TOLERANCE = 1e-4
-
-
-def read_bandwidth(threads: int) -> float:
-    """GB/s, over arrays far larger than the processor's caches."""
-    arrays, best = [np.ones(1 << 26, np.int32) for _ in range(threads)], float("inf")
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
-            start = time.perf_counter()
-            list(pool.map(np.max, arrays))
-            best = min(best, time.perf_counter() - start)
-    return threads * arrays[0].nbytes / best / 1e9
 
 
 def prepared(workload: str, args: argparse.Namespace) -> tuple[Any, Path, str, list[str]]:
@@ -98,9 +88,7 @@ def main() -> None:
     )
     parser.add_argument("workloads", nargs="+", help=f"numbers, or {', '.join(decoders.MODELS)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
-    parser.add_argument(
-        "--peer", type=Path, help="another anchor model, as in contest/own_model.py"
-    )
+    parser.add_argument("--peer", type=Path, help="another anchor model, as in own_model.py")
     parser.add_argument("--queries", type=int, default=2048, help="in each domain of a chunk")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)

@@ -1,15 +1,14 @@
 """Measure how the compiler's CPU time and memory grow with a model's nodes and with its weights.
 
-    python tools/bench_compile.py --nodes 1000 10000 100000
-    python tools/bench_compile.py --gigabytes 2.5
+    python -m tools.bench.compiler --nodes 1000 10000 100000
+    python -m tools.bench.compiler --gigabytes 2.5
 
 Each model is compiled in a fresh process, with the self-check off.
 """
 
 import argparse
+import importlib
 import multiprocessing
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 import ortkv
-import ortkv_passes  # noqa: F401  (so that its import is not measured)
+from tools.graphs.build import parse
+from tools.measure import peak_bytes
 
 # A transformer block over joined anchors and queries, which attend to the anchors.
 BLOCK = """
@@ -38,11 +37,11 @@ NODES, WEIGHTS = BLOCK.count(" = "), ("wq", "wk", "wv", "wu")
 
 def write_model(path: Path, blocks: int, width: int) -> None:
     body = "".join(BLOCK.replace("#", str(i)).replace("+", str(i + 1)) for i in range(blocks))
-    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+    text = f"""
         stack (float[1,A,{width}] a, float[1,Q,{width}] q) => (float[1,?,{width}] x{blocks})
         <int64[1] zero = {{0}}, int64[1] one = {{1}}, float scale = {{{width**-0.5}}}>
-        {{ x0 = Concat<axis=1>(a, q)  anchors = Shape<start=1, end=2>(a)  {body} }}""")
-    model.graph.initializer.append(numpy_helper.from_array(np.ones(width, "f4"), "gain"))
+        {{ x0 = Concat<axis=1>(a, q)  anchors = Shape<start=1, end=2>(a)  {body} }}"""
+    model = parse(text, {"gain": np.ones(width, "f4")}, opset=18)
     rng = np.random.default_rng(0)
     with path.with_suffix(".data").open("wb") as file:
         for name in (f"{stem}{index}" for index in range(blocks) for stem in WEIGHTS):
@@ -54,15 +53,11 @@ def write_model(path: Path, blocks: int, width: int) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def peak_megabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
-
-
 def compile_once(path: Path) -> str:
-    before, start = peak_megabytes(), time.process_time()
+    importlib.import_module("ortkv_passes")  # So that importing it is not measured.
+    before, start = peak_bytes() / 1e6, time.process_time()
     flops = ortkv.optimize(path, query=["q"], check=False).manifest.report["flops"]
-    seconds, peak = time.process_time() - start, peak_megabytes()
+    seconds, peak = time.process_time() - start, peak_bytes() / 1e6
     return (
         f"{seconds:.1f} s of CPU, peak {peak:.0f} MB ({peak - before:.0f} MB above the imports), "
         f"{1 - flops['query'] / flops['original']:.0%} of the matrix work saved"

@@ -1,0 +1,1 @@
+"""Measurements, which print the tables of the docs."""

@@ -1,0 +1,1 @@
+"""ortkv beside its rivals, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""Each eviction policy with and without TwinKV repair."""

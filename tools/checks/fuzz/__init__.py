@@ -1,0 +1,1 @@
+"""Compares the bundles of random graphs with their originals."""

@@ -1,0 +1,53 @@
+"""The long mode of the differential property test.
+
+    python tools/fuzz.py --graphs 20000 --jobs 2
+    python tools/fuzz.py --show 1234
+
+Graph N is a function of N alone, so a failure is repeated, with its graph, by --show N.
+"""
+
+import argparse
+import gc
+import multiprocessing
+import random
+import traceback
+from collections import Counter
+
+import onnx
+import onnxruntime
+
+from tools.checks.fuzz.differential import MODES, check, generate
+from tools.measure import counts
+
+
+def run(number: int, show: bool = False) -> Counter[str]:
+    onnxruntime.set_default_logger_severity(4)
+    rng = random.Random(number)
+    case = generate(rng, MODES[number % 3], row_wise=number % 5 == 0)
+    if show:
+        print(case.mode, onnx.printer.to_text(case.model))
+    try:
+        return check(case, rng, "portable" if number % 7 == 0 else "onnxruntime")[1]
+    except Exception as error:
+        reason = traceback.format_exc() if show else f"{type(error).__name__}: {error}"[:300]
+        print(f"graph {number} ({case.mode}): {reason}", flush=True)
+        return Counter(["FAILED"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--graphs", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--show", type=int, metavar="N")
+    args = parser.parse_args()
+    if args.show is not None:
+        tally = run(args.show, show=True)
+    else:
+        run(0)  # finishes the imports, which the collector then need not walk again
+        gc.freeze()
+        with multiprocessing.Pool(args.jobs, maxtasksperchild=20) as pool:
+            numbers = range(args.first, args.first + args.graphs)
+            tally = sum(pool.imap_unordered(run, numbers, 50), Counter())
+    print(counts(tally))
+    return int("FAILED" in tally)
