@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ortkv._errors import CheckError, Error, GuardError
+from ortkv._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ortkv._api.bundle import Bundle
@@ -11,10 +12,9 @@ if TYPE_CHECKING:
     from ortkv._api.optimize import optimize
     from ortkv._api.session import Session
     from ortkv._compression import Compression, TwinKV
-    from ortkv._compression.twinkv import twinkv_repair
+    from ortkv._compression.repair import twinkv_repair
     from ortkv._runtime.cache import Cache
 
-__version__ = "0.1.0"
 __all__ = [
     "Bundle",
     "Cache",
@@ -38,7 +38,7 @@ _HOMES = {
     "Session": "_api.session",
     "TwinKV": "_compression",
     "optimize": "_api.optimize",
-    "twinkv_repair": "_compression.twinkv",
+    "twinkv_repair": "_compression.repair",
 }
 
 

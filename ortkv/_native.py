@@ -39,7 +39,7 @@ def register(options: onnxruntime.SessionOptions, *, cuda: bool) -> bool:
     if path is None:
         return False
     if cuda:
-        from ortkv._compression.twinkv.self_check import check_kernel
+        from ortkv._twinkv.self_check import check_kernel
 
         if not check_kernel(path):
             return False

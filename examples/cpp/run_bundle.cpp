@@ -52,12 +52,23 @@ Values run(Ort::Session& session, Ort::IoBinding& binding, const Values& inputs)
   return outputs;
 }
 
+// This example never steps, so it takes only cache tensors that no call changes.
+void check_supported(const Json& manifest) {
+  if (manifest["format"] > 2) throw std::runtime_error("This example reads the formats 1 and 2");
+  for (const auto& entry : manifest["cache"]) {
+    const std::string in_format_1 = entry.value("grows", Json()).is_null() ? "fixed" : "append";
+    const std::string update = entry.value("update", in_format_1);
+    if (update != "fixed") throw std::runtime_error("This example does not run the update " + update);
+  }
+  for (const auto& input : manifest["inputs"])
+    if (input["role"] == "grow") throw std::runtime_error("This example takes no input that grows");
+}
+
 int main(int count, char** arguments) try {
   if (count < 4) throw std::runtime_error("Usage: run_bundle BUNDLE ANCHORS QUERIES...");
   const fs::path bundle = arguments[1];
   const Json manifest = Json::parse(std::ifstream(bundle / "manifest.json"));
-  if (manifest["format"] > 2 || manifest["mode"] == "grow")
-    throw std::runtime_error("This example runs format 1, in the modes query and split");
+  check_supported(manifest);
 
   Ort::Env env;
   Ort::SessionOptions options;

@@ -7,8 +7,9 @@ import typing
 from functools import cache
 from typing import Any, Literal
 
-from .manifest import Input, Manifest
-from .migrations import Json, migrated
+from .encodings import graph_for
+from .manifest import CacheHeader, Input, Manifest
+from .migrations import Json, migrated, migrated_header
 
 
 class InvalidManifest(ValueError):
@@ -30,7 +31,7 @@ def parse_manifest(data: Json) -> Manifest:
     """The records for a manifest of any released format. Keys that they lack are ignored."""
     try:
         data = migrated(data)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:
         raise InvalidManifest(f"a key is missing or has the wrong type: {error}") from None
     manifest: Manifest = parse(Manifest, data, "manifest")
     for key in ("prime", "query", "whole"):
@@ -41,7 +42,7 @@ def parse_manifest(data: Json) -> Manifest:
         has_rows = entry.group is not None or entry.is_joined
         _require(entry.axis is not None or not has_rows, f"input {entry.name!r} has no axis")
     for tensor in manifest.cache:
-        agree = (tensor.update == "append") == (tensor.grows is not None)
+        agree = (tensor.update == "append") == bool(tensor.grows and tensor.grows.rows)
         _require(agree, f"the update of cache tensor {tensor.name!r} disagrees with `grows`")
     groups = {None, *(entry.group for entry in manifest.inputs)}
     for output in manifest.outputs:
@@ -50,6 +51,13 @@ def parse_manifest(data: Json) -> Manifest:
         known = all(p.group in groups for p in output.parts)
         _require(joins and sliced and known, f"the parts of output {output.name!r} do not join")
     return manifest
+
+
+def parse_header(data: Json, manifest: Manifest) -> CacheHeader:
+    """The header of a cache file of any released format. Raises ValueError if it is invalid."""
+    header: CacheHeader = parse(CacheHeader, migrated_header(data, manifest), "header")
+    graph_for(manifest, header.encodings)
+    return header
 
 
 def _require(holds: bool, complaint: str) -> None:

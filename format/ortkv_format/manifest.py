@@ -1,4 +1,4 @@
-"""A bundle's manifest as typed records. docs/bundle.md says what each key means."""
+"""A bundle's manifest and a cache file's header as records. docs/bundle.md explains the keys."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -65,7 +65,8 @@ class Output:
 @dataclass(frozen=True)
 class Growth:
     axis: int
-    rows: str
+    rows: str | None
+    """The output that holds a step's new rows. None only in a tensor of their positions."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,18 @@ class StoredCompression:
     graph: str
     outputs: dict[str, str]
     status: str
+
+
+@dataclass(frozen=True)
+class CacheHeader:
+    """What a cache file says of its cache, besides where its tensors lie."""
+
+    fingerprint: str
+    anchors_digest: str
+    encodings: dict[str, Encoding]
+    length: int
+    symbols: dict[str, int]
+    compression: dict[str, Any] | None
 
 
 @dataclass(frozen=True)

@@ -172,16 +172,16 @@ class InferenceSession:
         return self._opener.options
 
     def get_providers(self) -> list[str]:
-        return list(self._opener.probe().get_providers())
+        return list(self._opener.open_scratch().get_providers())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return dict(self._opener.probe().get_provider_options())
+        return dict(self._opener.open_scratch().get_provider_options())
 
     def set_providers(
         self, providers: Providers = None, provider_options: Sequence[Any] | None = None
     ) -> None:
         opener = Opener(providers, provider_options, None, *self._given)
-        opener.probe()
+        opener.open_scratch()
         self._opener = opener
         if self._session is not None:
             self._open(self._session.bundle)
@@ -213,7 +213,9 @@ class InferenceSession:
 
     def _describe(self) -> dict[str, Any]:
         unoptimised = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return describe(self._opener.probe(self._model, graph_optimization_level=unoptimised))
+        return describe(
+            self._opener.open_scratch(self._model, graph_optimization_level=unoptimised)
+        )
 
     def _open(self, bundle: Bundle) -> None:
         self._session = Session(bundle, recent_bytes=self._recent_bytes, _opener=self._opener)

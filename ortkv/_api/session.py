@@ -54,11 +54,11 @@ class Session(ExactSession):
 
     def _step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         if cache.compression and cache.compression.get("standing"):
-            return self._compressor.step(self._plan, cache, feeds, last)
+            return self._compressor.step(cache, feeds, last)
         return self._plan.step(cache, feeds, "query", last=last)
 
     @cached_property
     def _compressor(self) -> Compressor:
         from ortkv._compression.compressor import Compressor
 
-        return Compressor(self._engine)
+        return Compressor(self._engine, self._plan)

@@ -11,12 +11,14 @@ import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
 from ortkv._bundle.atomic import atomic_folder, recover_folder
 from ortkv._errors import Error, listing
 from ortkv_format.codec import InvalidManifest, parse_manifest, to_json
+from ortkv_format.encodings import encodings_read_by
 from ortkv_format.manifest import FORMAT, Manifest
 
 MANIFEST = "manifest.json"
@@ -37,6 +39,7 @@ class BundleFolder:
         self._source: Path | None = None
         self._checked: dict[str, tuple[int, ...]] = {}
         self._handles: dict[str, BinaryIO] = {}
+        self._copies: dict[str, BundleFolder] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -68,19 +71,32 @@ class BundleFolder:
         return json.loads(json.dumps(self._data))
 
     def graph_path(self, graph: str) -> Path:
-        """The file of `prime`, `query`, `whole`, `compressed` or `float16`."""
-        name = self.manifest.graphs.get(graph)
-        if name is None or name not in self.manifest.files:
+        """The file of `prime`, `query`, `whole`, `compressed` or `float16`.
+
+        A derived graph lies in a temporary copy of the folder, which lasts as long as the bundle.
+        """
+        if (name := self.manifest.graphs.get(graph)) in self.manifest.files:
+            return self.folder / str(name)
+        if graph not in self._copies:
+            copy = with_graphs(self, self.manifest, {graph: self.derived_graph(graph)})
+            self._copies.setdefault(graph, copy)
+        return self._copies[graph].graph_path(graph)
+
+    def derived_graph(self, graph: str) -> bytes:
+        """A variant of `compressed` such as `float16`. Its weights are those in `folder`."""
+        encodings = encodings_read_by(self.manifest, graph)
+        if encodings is None or self.manifest.graphs.get("compressed") not in self.manifest.files:
             raise Error(f"The bundle has no {graph!r} graph.")
-        return self.folder / name
+        from ortkv._bundle.variants import derive
+
+        self.secure_files()
+        return derive(self.graph_path("compressed"), self.manifest, encodings)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the bundle to a folder that is new, empty or an earlier bundle."""
         check_destination(path, source=self._source)
         with atomic_folder(path) as staged:
-            self.secure_files()
-            for name in self.manifest.files:
-                shutil.copyfile(self.folder / name, staged / name)
+            _copy_files(self, staged)
             _write_manifest(staged, self._data)
             check_destination(path, source=self._source)
         return Path(path)
@@ -175,15 +191,14 @@ def seal(kind: type[Kind], folder: Path, manifest: Manifest, source: Path | None
     return bundle
 
 
-def with_files(bundle: Kind, manifest: Manifest, files: Mapping[str, bytes]) -> Kind:
-    """A temporary copy of `bundle`, with another manifest, and `files` added or replaced."""
-    folder = temporary_folder()
+def with_graphs(bundle: Kind, manifest: Manifest, graphs: Mapping[str, bytes]) -> Kind:
+    """A temporary copy of `bundle` that has `manifest`, and these graphs added or replaced."""
+    folder, files = temporary_folder(), {graph: f"{graph}.onnx" for graph in graphs}
     try:
-        bundle.secure_files()
-        for name in bundle.manifest.files:
-            shutil.copyfile(bundle.folder / name, folder / name)
-        for name, contents in files.items():
-            (folder / name).write_bytes(contents)
+        _copy_files(bundle, folder)
+        for graph, name in files.items():
+            (folder / name).write_bytes(graphs[graph])
+        manifest = replace(manifest, graphs={**manifest.graphs, **files})
         copy = seal(type(bundle), folder, manifest, bundle._source)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -229,6 +244,12 @@ def check_destination(path: str | os.PathLike[str], source: Path | None = None) 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _copy_files(bundle: BundleFolder, folder: Path) -> None:
+    bundle.secure_files()
+    for name in bundle.manifest.files:
+        shutil.copyfile(bundle.folder / name, folder / name)
 
 
 def _owned_files(folder: Path) -> set[str]:

@@ -92,7 +92,7 @@ def bench(
 
 def _check_symbols(lengths: dict[str, int], session: "ortkv.Session", has_sample: bool) -> None:
     from ortkv._errors import listing, suggestion
-    from ortkv._runtime.feeds import symbols_in
+    from ortkv_format.shapes import symbols_in
 
     if lengths and has_sample:
         raise click.UsageError("--length is for invented inputs, so it cannot go with --sample.")

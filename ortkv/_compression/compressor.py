@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from ortkv._bundle.folder import BundleFolder
-from ortkv._compression.graph import ROLES, Method, grows
+from ortkv._compression.graph import CACHED, ROLES, Method, grows
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
-from ortkv._runtime.cache import Cache, compressed
+from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.ort.arrays import shape_of, to_host
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.plan import Plan
-from ortkv._runtime.store import State
+from ortkv._runtime.state.store import State
+from ortkv_format.encodings import lossy_encodings
 from ortkv_format.manifest import Attention
 
 # An eviction copies the cache, so it waits for an eighth more tokens, or frees an eighth.
@@ -37,14 +38,16 @@ class Record(dict[str, Any]):
 
 
 class Compressor:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._runner = engine, Runner(engine)
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self._engine, self._plan, self._runner = engine, plan, Runner(engine)
         self._manifest = manifest = engine.bundle.manifest
         self._fixed = [pair for pair in manifest.attention if not grows(pair)]
         self._growing = [pair for pair in manifest.attention if grows(pair)]
         self._stored = [name for pair in manifest.attention for name in (pair.keys, pair.values)]
         self._new_rows = {
-            e.grows.rows: e.name for e in manifest.cache if e.grows and e.name in self._stored
+            rows: e.name
+            for e in manifest.cache
+            if e.name in self._stored and (rows := e.grows and e.grows.rows)
         }
 
     def checked(self, setting: object) -> Compression:
@@ -54,7 +57,7 @@ class Compressor:
         self, cache: Cache, setting: Compression, sample: Feeds | None, *, standing: bool
     ) -> Cache:
         """A smaller cache. A `budget` stands through later steps, and so may `keep`."""
-        if cache._state.store.graph == "float16":
+        if self._narrow(cache.state, self._manifest.attention):
             setting = replace(setting, float16=True)
         limits = {
             "keep": standing and setting.keep,
@@ -62,30 +65,31 @@ class Compressor:
             "float16": setting.float16,
         }
         stands = [name for name, limit in limits.items() if limit and self._growing]
-        with cache._stepping:
-            state = cache._state
+        with cache.lock:
+            state = cache.state
             tensors = self._tensors(state, self._manifest.attention)
             counts = self._runner.share_budget(
                 {pair: (tensors[pair.keys], tensors[pair.values]) for pair in self._fixed}, setting
             )
-            target = self._target(setting, state.length, state.held, first=not self._fixed)
+            target = self._target(setting, *state.counts, first=not self._fixed)
             counts |= dict.fromkeys(self._growing, target)
             counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
             if not counts and not stands and not setting.float16:
-                return cache._with(state.forked(), _record(setting, stands, Counter()))
+                return cache.holding(state.forked(), _record(setting, stands, Counter()))
             whole = tensors | self._whole(tensors)
             seen: dict[str, Any] = {}
             if counts and (sample is not None or any(map(hides_by_bias, counts))):
-                ready = compressed(cache, whole, {})._state
-                seen = observe(self._engine, ready, list(counts), sample)
+                ready = state.recoded(lossy_encodings(self._manifest), whole)
+                seen = observe(self._plan, ready, list(counts), sample)
             if sample is None:
                 seen = {name: seen[name] for p in counts if (name := p.bias or "") in seen}
             smaller, receipts = self._run(setting, counts, tensors, seen)
-            return self._store(cache, whole | smaller, _record(setting, stands, receipts))
+            state = self._recoded(state, whole | smaller, setting)
+            return cache.holding(state, _record(setting, stands, receipts))
 
-    def step(self, plan: Plan, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
+    def step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         """A step, and then an eviction if the cache has become too long."""
-        record, (_, length, held) = cache.compression or {}, cache._state
+        record, (length, held) = cache.compression or {}, cache.state.counts
         setting = getattr(record, "setting", None) or Compression.from_json(record)
         rows = self._rows(feeds)
         target = self._target(
@@ -101,7 +105,7 @@ class Compressor:
         extra = (*rounded, *(observed_outputs(self._growing) if evicts else ()))
         policy = setting.policy_for(ordered=True, observed=True)
         watched = policy.observed if evicts and policy.needs_queries else 1
-        outputs = plan.step(cache, feeds, "query", last=last, extra=extra, watched=watched)
+        outputs = self._plan.step(cache, feeds, "query", last=last, extra=extra, watched=watched)
         seen = {name: outputs.pop(name) for name in extra}
         for output, name in rounded.items():
             if np.isinf(to_host(seen[output])).any():
@@ -109,19 +113,20 @@ class Compressor:
         if not evicts:
             return outputs
         counts = dict.fromkeys(self._growing, target)
-        tensors = self._tensors(cache._state, self._growing)
+        tensors = self._tensors(cache.state, self._growing)
         smaller, receipts = self._run(setting, counts, tensors, seen, rows)
         receipts.update(record["receipts"])
-        self._store(cache, smaller, _record(setting, record["standing"], receipts), in_place=True)
+        record = _record(setting, record["standing"], receipts)
+        cache.state, cache.compression = self._recoded(cache.state, smaller, setting), record
         return outputs
 
-    def _store(
-        self, cache: Cache, tensors: dict[str, Any], record: Record, in_place: bool = False
-    ) -> Cache:
-        if not record["float16"]:
-            return compressed(cache, tensors, record, in_place=in_place)
-        halves = {n: self._runner.narrow(tensors[n], n) for n in self._stored if n in tensors}
-        return compressed(cache, tensors | halves, record, in_place=in_place, graph="float16")
+    def _recoded(self, state: State, tensors: dict[str, Any], setting: Compression) -> State:
+        """`state` with these float32 keys and values, stored as the setting says."""
+        dtype = setting.stored_type
+        halves = {
+            n: self._runner.narrow(tensors[n], n) for n in self._stored if dtype and n in tensors
+        }
+        return state.recoded(lossy_encodings(self._manifest, dtype), tensors | halves)
 
     def _target(
         self,
@@ -154,15 +159,14 @@ class Compressor:
         return 0
 
     def _tensors(self, state: State, pairs: Sequence[Attention]) -> dict[str, Any]:
-        """Fixed tensors where they lie, and the rows in use of growing ones on the host.
+        """The state's tensors, with the keys and values of `pairs` as float32."""
+        tensors = state.tensors()
+        return tensors | {n: self._runner.widen(tensors[n]) for n in self._narrow(state, pairs)}
 
-        The keys and values of `pairs` come as float32.
-        """
-        growing = state._replace(store=replace(state.store, fixed={})).tensors()
-        tensors = state.store.fixed | growing
-        for pair in pairs if state.store.graph == "float16" else ():
-            tensors |= {n: self._runner.widen(tensors[n]) for n in (pair.keys, pair.values)}
-        return tensors
+    def _narrow(self, state: State, pairs: Sequence[Attention]) -> list[str]:
+        """The keys and values of `pairs` that are stored as float16."""
+        names = (name for pair in pairs for name in (pair.keys, pair.values))
+        return [name for name in names if state.store.encodings[name].dtype == "float16"]
 
     def _whole(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """The positions and counts that make an exact cache run on the compressed graph."""
@@ -199,7 +203,7 @@ class Compressor:
                     "to. Pass some as `sample`, or choose another policy."
                 )
             results = self._runner.compress(method, given, count, pair.keys)
-            for role in ("keys", "values", "positions", "log_counts"):
+            for role in CACHED:
                 if name := getattr(pair, role):
                     smaller[name] = results[role]
             receipts.update({key: int(results[key].sum()) for key in _RECEIPTS if key in results})
@@ -210,9 +214,9 @@ def checked(bundle: BundleFolder, setting: object) -> Compression:
     """The setting that an argument stands for, if this bundle can take it."""
     manifest = bundle.manifest
     if isinstance(setting, str) and setting == "stored":
-        if (stored := bundle.to_json().get("compression")) is None:
+        if manifest.compression is None:
             raise Error("This bundle stores no compression. Choose one with `ortkv tune --store`.")
-        setting = Compression.from_json(stored["setting"])
+        setting = Compression.from_json(manifest.compression.setting)
     if not isinstance(setting, Compression):
         raise Error(f"Expected ortkv.Compression(keep=...) or 'stored', not {setting!r}.")
     if not manifest.attention:
@@ -220,8 +224,6 @@ def checked(bundle: BundleFolder, setting: object) -> Compression:
             "This bundle's cache has no attention keys and values, so there is nothing to "
             "compress. `ortkv explain` lists what it holds."
         )
-    if setting.float16 and "float16" not in manifest.graphs:
-        raise Error("This bundle has no graph for a float16 cache. Run `ortkv optimize` again.")
     if setting.merge and all(map(grows, manifest.attention)):
         raise Error("A growing cache cannot be merged, only evicted from. Leave out `merge`.")
     return setting

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ortkv import _twinkv
 from ortkv._builder import BOOL, DOUBLE, FLOAT, FLOAT16, INT64, Builder, Signature, Value
-from ortkv._compression import twinkv as _twinkv
 from ortkv._compression.merge import merge, weights_of
 from ortkv._compression.policies import Policy
 from ortkv._compression.settings import Compression, TwinKV
@@ -23,6 +23,8 @@ SIGNATURES: dict[str, Signature] = {
 }
 ROLES = ("keys", "values", "key_bias", "positions", "log_counts", "queries", "bias")
 """The inputs that the manifest names."""
+CACHED = ("keys", "values", "positions", "log_counts")
+"""The results that go into the cache."""
 NON_FINITE_KEY, NAN_SCORE, OVERFLOW = int(_twinkv.Status.NON_FINITE_KEY), 12, 13
 _HIDDEN = -5e3  # As in the compiler: some models mask with only -1e4.
 _FAINTEST = -30.0

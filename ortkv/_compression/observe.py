@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import RunError
-from ortkv._runtime.feeds import Feeds, Inputs, evaluate
-from ortkv._runtime.growth import Growth
-from ortkv._runtime.ort.engine import Engine
-from ortkv._runtime.store import State
-from ortkv._runtime.worker import Key, Worker
-from ortkv_format.manifest import Attention, Input, Manifest
+from ortkv._runtime.feeds import Feeds, Inputs
+from ortkv._runtime.plan import Plan
+from ortkv._runtime.state.store import State
+from ortkv_format.manifest import Attention, Input
+from ortkv_format.samples import placeholder
+from ortkv_format.shapes import evaluate
 
 _SAMPLE_ROWS = 256
 
@@ -28,29 +28,20 @@ def observed_outputs(pairs: list[Attention]) -> tuple[str, ...]:
 
 
 def observe(
-    engine: Engine, state: State, pairs: list[Attention], sample: Feeds | None
+    plan: Plan, state: State, pairs: list[Attention], sample: Feeds | None
 ) -> dict[str, Any]:
     """Nothing joins the cache. With no sample, one invented row shows the masks."""
-    manifest = engine.bundle.manifest
-    inputs, growth = Inputs(manifest, "query"), Growth(manifest)
-    known = state.store.symbols | dict.fromkeys(growth.length_symbols, state.length)
+    inputs, known = plan.inputs, plan.known_symbols(state)
     if sample is None:
         entries = [entry for entry in inputs.entries.values() if not entry.optional]
-        arrays = {entry.name: _invented(entry, known, state.length) for entry in entries}
+        arrays = {entry.name: _invented(entry, known, state.counts.length) for entry in entries}
     else:
         arrays = inputs.accept(sample)[0]
         inputs.bind(arrays, known)
-        arrays = _thinned(manifest, inputs, arrays)
-    if growth.inputs and state.length == 0:
-        state = growth.first_state(state, inputs.bind(arrays, known))
-    rows = next((arrays[n].shape[axis] for n, axis in growth.inputs.items() if n in arrays), 1)
-    growth.check_columns(arrays, state.length + rows)
-    key = Key(engine.graph("compressed"), frozenset(arrays), observed_outputs(pairs), True)
-    worker = Worker(manifest, key, state.store)
+        if state.store.manifest.chunking.exact:
+            arrays = _thinned(inputs, arrays)
     try:
-        return worker.step(
-            state, inputs.conform(arrays), rows, rows, None, guarded=sample is not None
-        )
+        return plan.peek(state, arrays, observed_outputs(pairs), guarded=sample is not None)
     except RunError as error:
         if sample is not None:
             raise
@@ -61,18 +52,18 @@ def observe(
 
 
 def _invented(entry: Input, symbols: dict[str, int], length: int) -> np.ndarray:
-    """0 is a valid index, and 1 shows a token in a mask. An unchecked length is its columns."""
+    """One new row. An unchecked length is a mask's columns."""
     shape = [
         length + 1 if size is None else evaluate(size, symbols) or 1
         for size in entry.query_shape or ()
     ]
-    return np.full(shape, entry.index_limit is None)
+    return placeholder(entry, shape)
 
 
-def _thinned(manifest: Manifest, inputs: Inputs, arrays: dict[str, Any]) -> dict[str, Any]:
-    """Evenly spaced rows, where rows are independent."""
+def _thinned(inputs: Inputs, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Evenly spaced rows of each group."""
     thinned = dict(arrays)
-    for name, array in arrays.items() if manifest.chunking.exact else ():
+    for name, array in arrays.items():
         entry = inputs.entries[name]
         if entry.group is not None and entry.axis is not None and entry.role != "grow":
             rows = array.shape[entry.axis]

@@ -95,6 +95,11 @@ class Compression:
         return self.keep is not None or self.budget is not None
 
     @property
+    def stored_type(self) -> str | None:
+        """The element type of the keys and values that stay; None for the graph's own."""
+        return "float16" if self.float16 else None
+
+    @property
     def needs_queries(self) -> bool:
         return self.policy_for(ordered=False, observed=False).needs_queries
 

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+
+import onnx
 
 from ortkv._builder import FLOAT16, Builder, Signature, Value
-from ortkv._bundle.folder import Kind, with_files
+from ortkv._bundle.folder import Kind, with_graphs
 from ortkv._compression.compressor import checked
-from ortkv._compression.graph import SIGNATURES, Method, add_pair, grows, narrowed, share_budget
+from ortkv._compression.graph import (
+    CACHED,
+    SIGNATURES,
+    Method,
+    add_pair,
+    grows,
+    narrowed,
+    share_budget,
+)
 from ortkv._compression.observe import hides_by_bias
 from ortkv._compression.portable import portable
 from ortkv._compression.runner import NO_BUDGET
 from ortkv._compression.settings import Compression
+from ortkv_format.encodings import graph_for, lossy_encodings
 from ortkv_format.manifest import Attention, Manifest, StoredCompression
-
-if TYPE_CHECKING:
-    import onnx
-
-FILE = "compress.onnx"
 
 
 def with_compression(bundle: Kind, setting: Compression) -> Kind:
+    """A copy of the bundle with compress.onnx, and with the graph that reads its results."""
     model, entry = _graph(bundle.manifest, checked(bundle, setting))
-    graphs = bundle.manifest.graphs | {"compress": FILE}
-    data = replace(bundle.manifest, graphs=graphs, compression=StoredCompression(**entry))
-    return with_files(bundle, data, {FILE: model.SerializeToString()})
+    graphs = {"compress": model.SerializeToString()}
+    if entry.graph not in bundle.manifest.graphs:
+        graphs[entry.graph] = bundle.derived_graph(entry.graph)
+    return with_graphs(bundle, replace(bundle.manifest, compression=entry), graphs)
 
 
-def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, dict[str, Any]]:
+def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, StoredCompression]:
     """Fixed attentions are compressed once. Only where there are none does it take growing ones."""
     pairs = [pair for pair in manifest.attention if not grows(pair)] or list(manifest.attention)
     op = Builder("compress/")
@@ -53,7 +60,7 @@ def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, d
             results[role], status = narrowed(op, results[role])
             kinds[role] = FLOAT16, 4
             statuses.append(status)
-        for role in ("keys", "values", "positions", "log_counts"):
+        for role in CACHED:
             if name := getattr(pair, role):
                 names[name] = f"kept/{name}"
                 outputs[names[name]] = results[role], kinds[role]
@@ -61,9 +68,8 @@ def _graph(manifest: Manifest, setting: Compression) -> tuple[onnx.ModelProto, d
     model = op.model(outputs | {"kept/status": (status, (SIGNATURES["status"][0], 0))})
     if manifest.target == "portable":
         model = portable(model)
-    reader = "float16" if setting.float16 else "compressed"
-    entry = {"setting": setting.to_json(), "graph": reader}
-    return model, entry | {"outputs": names, "status": "kept/status"}
+    reader = graph_for(manifest, lossy_encodings(manifest, setting.stored_type))
+    return model, StoredCompression(setting.to_json(), reader, names, "kept/status")
 
 
 def _inputs(op: Builder, pair: Attention, method: Method) -> dict[str, Value]:

@@ -15,9 +15,10 @@ def partition(
     manifest: Manifest, arrays: dict[str, Any], anchors: int | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The feeds of `prime` and of `query`. A split input's two halves are views of it."""
-    if anchors is not None and manifest.mode != "split":
+    split = [entry.name for entry in manifest.inputs if entry.role == "split"]
+    if anchors is not None and not split:
         raise Error("`anchors` divides a split input, and this bundle has none. Leave it out.")
-    rows = _anchor_rows(manifest, arrays, anchors) if manifest.mode == "split" else 0
+    rows = _anchor_rows(manifest, arrays, anchors, split[0]) if split else 0
     primed, queried = {}, {}
     for entry in manifest.inputs:
         if entry.name not in arrays:
@@ -38,7 +39,7 @@ def partition(
     return primed, queried
 
 
-def _anchor_rows(manifest: Manifest, arrays: dict[str, Any], chosen: int | None) -> int:
+def _anchor_rows(manifest: Manifest, arrays: dict[str, Any], chosen: int | None, name: str) -> int:
     if chosen is not None and (not isinstance(chosen, int | np.integer) or chosen < 0):
         raise Error(f"`anchors` must be a number of rows, not {chosen!r}.")
     boundary = manifest.boundary
@@ -50,7 +51,6 @@ def _anchor_rows(manifest: Manifest, arrays: dict[str, Any], chosen: int | None)
     elif (default := manifest.anchors if chosen is None else chosen) is not None:
         return int(default)
     else:
-        name = next(entry.name for entry in manifest.inputs if entry.role == "split")
         raise Error(
             f"The graph does not say how many rows of {name!r} are anchors. "
             "Pass anchors=N, or --anchors N on the command line."

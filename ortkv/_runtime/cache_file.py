@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +13,18 @@ import numpy as np
 from ortkv._bundle.atomic import atomic_file
 from ortkv._errors import Error
 from ortkv._runtime.ort.arrays import digest, numpy_dtype
-from ortkv_format.manifest import FORMAT
+from ortkv_format.codec import parse_header
+from ortkv_format.manifest import FORMAT, CacheHeader, Manifest
 
 _KEY = "ortkv"
 _REMEDY = "Delete it, and prime again."
 
 
-@dataclass(frozen=True)
-class Header:
-    fingerprint: str
-    anchors_digest: str
-    graph: str
-    length: int
-    symbols: dict[str, int]
-    compression: dict[str, Any] | None
-
-
 def save(
-    path: str | os.PathLike[str], header: Header, tensors: dict[str, Any], parts: dict[str, Any]
+    path: str | os.PathLike[str],
+    header: CacheHeader,
+    tensors: dict[str, Any],
+    parts: dict[str, Any],
 ) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -51,16 +45,16 @@ def save(
 
 
 def load(
-    path: str | os.PathLike[str], fingerprint: str
-) -> tuple[Header, dict[str, Any], dict[str, Any]]:
-    """The header, tensors and parts of a whole cache file for the bundle with `fingerprint`."""
+    path: str | os.PathLike[str], manifest: Manifest
+) -> tuple[CacheHeader, dict[str, Any], dict[str, Any]]:
+    """The header, tensors and parts of a whole cache file for this bundle."""
     from safetensors import SafetensorError, safe_open
 
     if not Path(path).is_file():
         raise Error(f"There is no cache file at '{path}'. Write one with cache.save().")
     try:
         with safe_open(path, "numpy") as file:
-            data = _read_header(path, file.metadata() or {}, fingerprint)
+            data = _read_header(path, file.metadata() or {}, manifest.fingerprint)
             stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if data.pop("digest") != _digest(data, stored):
             raise ValueError("its contents do not match their digest")
@@ -68,7 +62,7 @@ def load(
             {name: _decode(entry, stored) for name, entry in data[key].items()}
             for key in ("tensors", "parts")
         )
-        return Header(**{key: data[key] for key in Header.__annotations__}), tensors, parts
+        return parse_header(data, manifest), tensors, parts
     except OSError as error:
         raise Error(f"Cannot read the cache '{path}': {error}.") from error
     except (SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -7,10 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ortkv._runtime.results import Rows, along
 from ortkv_format.manifest import Input, Manifest
+from ortkv_format.samples import placeholder
 
 _MIB = 1 << 20
 _ACCELERATOR_BYTES = 1024 * _MIB
@@ -23,7 +22,7 @@ _GUESSED_BYTES_PER_ROW = 16 << 10
 
 def default_rows(manifest: Manifest, *, accelerated: bool) -> int | None:
     """Rows whose working memory fits the processor's cache, if that leaves enough of them."""
-    if not manifest.chunking.exact or manifest.mode == "grow":
+    if not manifest.chunking.exact or any(entry.role == "grow" for entry in manifest.inputs):
         return None
     per_row = manifest.chunking.bytes_per_row or _GUESSED_BYTES_PER_ROW
     if accelerated:
@@ -49,17 +48,10 @@ def chunks(
             elif total[entry.group]:
                 feeds[name] = array[along(entry.axis, 0, 1)]
             else:
-                feeds[name] = _invented_row(entry, entry.axis, array)
+                shape = list(array.shape)
+                shape[entry.axis] = 1
+                feeds[name] = placeholder(entry, shape)
         yield start, real, feeds
-
-
-def _invented_row(entry: Input, axis: int, empty: Any) -> np.ndarray:
-    """One row for a group that has none: 0 is a valid index, and 1 a valid divisor."""
-    shape = list(empty.shape)
-    shape[axis] = 1
-    if entry.dtype == "object":
-        return np.full(shape, "1", object)
-    return np.full(shape, entry.index_limit is None)
 
 
 @cache

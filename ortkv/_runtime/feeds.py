@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from ortkv._errors import Error, ShapeError, listing, printable, suggestion
 from ortkv._runtime.ort.arrays import convert, numpy_dtype
 from ortkv._runtime.ort.dlpack import Library, Resident, adopt
-from ortkv_format.manifest import ANY_RANK, Input, Length, Manifest, Shape
+from ortkv_format.manifest import ANY_RANK, Input, Manifest, Shape
+from ortkv_format.shapes import evaluate, factors
 
 Feeds = Mapping[str, Any]
 Symbols = dict[str, int]
@@ -158,16 +158,14 @@ def bind_symbols(
     ]
     # Products go last, when their factors are known.
     for name, axis, length in sorted(lengths, key=lambda item: isinstance(item[2], tuple)):
-        actual, factors = given[name][axis], _factors(length)
-        unknown = [f for f in factors if isinstance(f, str) and f not in symbols]
-        rest = evaluate(tuple(f for f in factors if f not in unknown), symbols) or 0
+        actual, terms = given[name][axis], factors(length)
+        unknown = [f for f in terms if isinstance(f, str) and f not in symbols]
+        rest = evaluate(tuple(f for f in terms if f not in unknown), symbols) or 0
         if len(unknown) == 1 and rest and actual % rest == 0:
             symbols[unknown[0]], origins[unknown[0]] = actual // rest, f"axis {axis} of {name!r}"
         elif (actual % rest if unknown and rest else actual - rest) != 0:
             sources = [
-                f"{show((f,))[1:-1]} is {symbols[f]} in {origins[f]}"
-                for f in factors
-                if f in origins
+                f"{show((f,))[1:-1]} is {symbols[f]} in {origins[f]}" for f in terms if f in origins
             ]
             raise ShapeError(
                 f"{kind} {name!r} has shape {list(given[name])}, but must have "
@@ -177,22 +175,6 @@ def bind_symbols(
     return symbols
 
 
-def evaluate(length: Length, symbols: Symbols) -> int | None:
-    """A length's value, or None if it is unchecked or has an unbound symbol."""
-    if length is None:
-        return None
-    values = [symbols.get(f) if isinstance(f, str) else f for f in _factors(length)]
-    return None if None in values else math.prod(value or 0 for value in values)
-
-
-def symbols_in(lengths: Iterable[Length]) -> set[str]:
-    return {f for length in lengths for f in _factors(length) if isinstance(f, str)}
-
-
 def show(shape: Shape) -> str:
-    lengths = ("*".join(map(str, _factors(length))) or "?" for length in shape)
+    lengths = ("*".join(map(str, factors(length))) or "?" for length in shape)
     return printable(f"[{', '.join(lengths)}]")
-
-
-def _factors(length: Length) -> tuple[int | str, ...]:
-    return length if isinstance(length, tuple) else () if length is None else (length,)

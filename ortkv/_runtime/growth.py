@@ -1,4 +1,4 @@
-"""How a growing cache starts, and how a step's rows join it."""
+"""What inputs that grow ask of a step's shapes, and of the first step's cache."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from ortkv._errors import ShapeError
-from ortkv._runtime.feeds import Symbols, evaluate, symbols_in
-from ortkv._runtime.store import State, build_state
+from ortkv._runtime.feeds import Symbols
+from ortkv._runtime.state.store import State, build_state
+from ortkv_format.encodings import stored_tensors
 from ortkv_format.manifest import Manifest
+from ortkv_format.shapes import evaluate, symbols_in
 
 
 class Growth:
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
         entries = [entry for entry in manifest.inputs if entry.role == "grow"]
         self.inputs = {entry.name: entry.axis or 0 for entry in entries}
         self._squares = [(e.name, e.columns) for e in entries if e.columns is not None]
@@ -37,38 +38,13 @@ class Growth:
 
     def first_state(self, empty: State, symbols: Symbols) -> State:
         """An empty cache reshaped for its first step, which settles the batch size."""
-        store, manifest = empty.store, self._manifest
-        tensors: dict[str, Any] = dict(store.fixed)
-        for slab in store.slabs:
-            tensors |= dict.fromkeys(slab.names, np.zeros(slab.shape_with(0)[1:], slab.dtype))
-        for entry in manifest.cache:
+        store, tensors = empty.store, empty.tensors()
+        for entry in stored_tensors(store.manifest, store.encodings):
             if entry.grows and entry.shape is not None:
                 guess = tensors[entry.name]
                 lengths = zip(entry.shape, guess.shape, strict=True)
                 shape = [evaluate(length, symbols) or default for length, default in lengths]
                 shape[entry.grows.axis] = 0
                 tensors[entry.name] = np.zeros(shape, guess.dtype)
-        for attention in manifest.attention:
-            if attention.ordered and attention.positions in tensors.keys() - store.fixed.keys():
-                shape = tensors[attention.keys].shape[:3]
-                tensors[attention.positions or ""] = np.zeros(shape, np.int64)
         kept = store.symbols | {s: symbols[s] for s in self._persistent if s in symbols}
-        return build_state(manifest, store.graph, store.device, tensors, kept)
-
-
-def extended(state: State, staged: list[Any], rows: int) -> State:
-    """Write `staged` into spare rows. Only the returned state counts them as in use."""
-    state = state.with_room(rows)
-    store = state.store
-    for slab, block in zip(store.slabs, staged, strict=True):
-        store.device.write_rows(slab.block, slab.axis, state.rows(slab), block, rows)
-    return State(store, state.length + rows, state.held + rows)
-
-
-def clear_spare_rows(state: State) -> None:
-    """After an interrupted step. Its rows may not be finite, as spare ones must be."""
-    device = state.store.device
-    for slab in state.store.slabs:
-        used = state.rows(slab)
-        spare = slab.capacity - used
-        device.write_rows(slab.block, slab.axis, used, slab.zeros(device, spare), spare)
+        return build_state(store.manifest, store.encodings, store.device, tensors, kept)

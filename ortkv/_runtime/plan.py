@@ -12,11 +12,11 @@ from ortkv._errors import Error, RunError, ShapeError
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import chunks, default_rows
 from ortkv._runtime.feeds import Feeds, Inputs, Symbols
-from ortkv._runtime.growth import Growth, extended
+from ortkv._runtime.growth import Growth
 from ortkv._runtime.ort.dlpack import Library, Resident
 from ortkv._runtime.ort.engine import Engine
-from ortkv._runtime.results import Gatherer, Layout, Rows, View, along, each
-from ortkv._runtime.store import State, Store
+from ortkv._runtime.results import Gatherer, Layout, Rows, View, each, last_row
+from ortkv._runtime.state.store import State, Store
 from ortkv._runtime.worker import Key, Worker
 
 Progress = Callable[[int, int], None]
@@ -40,8 +40,8 @@ class Plan:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._manifest = manifest = engine.bundle.manifest
-        self._inputs = Inputs(manifest, "query")
-        self._growth = Growth(manifest)
+        self.inputs = Inputs(manifest, "query")
+        self.growth = Growth(manifest)
         views: tuple[View, ...] = ("query", "stream", "run")
         self._layouts = {view: Layout(manifest, view) for view in views}
         self._parts = {p.name: p for o in manifest.outputs for p in o.parts if p.graph == "query"}
@@ -56,16 +56,16 @@ class Plan:
         options: ort.RunOptions | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
-        if self._growth.inputs:
+        if self.growth.inputs:
             return self.step(cache, feeds, view, options=options, extend=False)
-        state, layout = cache._state, self._layouts[view]
-        arrays, library = self._inputs.accept(feeds)
+        state, layout = cache.state, self._layouts[view]
+        arrays, library = self.inputs.accept(feeds)
         call = self._check(state, arrays, library)
         size = chunk or self.default_chunk
         worker = self._borrow(state.store, call.key)
         try:
             if size is None or (call.rows <= size and not call.padded):
-                values = worker.run(self._inputs.conform(arrays), options)
+                values = worker.run(self.inputs.conform(arrays), options)
                 outputs = self._assemble(cache, layout, values, library)
                 if progress:
                     progress(sum(call.groups.values()), sum(call.groups.values()))
@@ -94,28 +94,54 @@ class Plan:
 
         With `last`, those still cover the `watched` last rows.
         """
-        state = cache._state
-        arrays, library = self._inputs.accept(feeds)
-        call = self._check(state, arrays, library, extra)
-        self._growth.check_columns(arrays, state.length + call.rows)
-        if state.length == 0 and self._growth.inputs:
-            state = self._growth.first_state(state, call.symbols)
-        worker = self._borrow(state.store, call.key)
+        arrays, library = self.inputs.accept(feeds)
+        state, call = self._prepare(cache.state, arrays, library, extra)
+        worker, counts = self._borrow(state.store, call.key), state.counts
         tail = min(watched, call.rows) if last else call.rows
         try:
-            values = worker.step(state, self._inputs.conform(arrays), call.rows, tail, options)
+            values = worker.step(counts, self.inputs.conform(arrays), call.rows, tail, options)
         except RunError as error:
-            raise self._explained(error, arrays, call, state.length) from error
+            raise self._explained(error, arrays, call, counts.length) from error
+        outputs = self._assemble(cache, self._layouts[view], values, library)
         computed = tail if self._manifest.controls.get("tail") else call.rows
         if last and computed > 1:
-            values = self._last_rows(self._uploaded(values, library), computed)
-        outputs = self._assemble(cache, self._layouts[view], values, library)
+            for output in self._manifest.outputs:
+                outputs[output.name] = last_row(
+                    output, outputs[output.name], computed, call.symbols
+                )
         for name in extra:
             outputs[name] = values[name]
         if extend:
-            cache._state = extended(state, worker.staged, call.rows)
+            cache.state = state.committed(worker.staged, call.rows)
         state.store.idle.append(worker)
         return outputs
+
+    def peek(
+        self, state: State, arrays: dict[str, Any], names: tuple[str, ...], *, guarded: bool
+    ) -> dict[str, Any]:
+        """Run once for the outputs `names`, which stay on the device. Nothing joins the cache."""
+        state, call = self._prepare(state, arrays, None)
+        worker = Worker(call.key._replace(fetch=names, resident=True), state.store)
+        arrays = self.inputs.conform(arrays)
+        return worker.step(state.counts, arrays, call.rows, call.rows, None, guarded)
+
+    def known_symbols(self, state: State) -> Symbols:
+        """The symbols to which a cache gives values."""
+        return state.store.symbols | dict.fromkeys(self.growth.length_symbols, state.counts.length)
+
+    def _prepare(
+        self,
+        state: State,
+        arrays: dict[str, Any],
+        library: Library | None,
+        extra: tuple[str, ...] = (),
+    ) -> tuple[State, _Call]:
+        """Check a step's inputs, and return the state to run it on."""
+        call, length = self._check(state, arrays, library, extra), state.counts.length
+        self.growth.check_columns(arrays, length + call.rows)
+        if length == 0 and self.growth.inputs:
+            state = self.growth.first_state(state, call.symbols)
+        return state, call
 
     def _run_chunks(
         self,
@@ -128,11 +154,11 @@ class Plan:
         options: ort.RunOptions | None,
         progress: Progress | None,
     ) -> None:
-        entries, done = self._inputs.entries, 0
+        entries, done = self.inputs.entries, 0
         # With no queries at all, only an invented row could break a guard.
         guarded = call.rows > 0 or any(entries[name].group is None for name in arrays)
         for start, real, feeds in chunks(entries, arrays, call.groups, size):
-            values = worker.run(self._inputs.conform(feeds), options, guarded)
+            values = worker.run(self.inputs.conform(feeds), options, guarded)
             gatherer.add(self._uploaded(values, library), start, real)
             done += sum(real.values())
             if progress:
@@ -150,12 +176,11 @@ class Plan:
             self._check_devices(arrays)
         store = state.store
         shapes = [getattr(array, "shape", None) for array in arrays.values()]
-        length = state.length if self._growth.length_symbols else None
+        length = state.counts.length if self.growth.length_symbols else None
         signature = (self, resident, extra, length, *arrays, *shapes)
         call = store.calls.get(signature)
         if call is None:
-            known = store.symbols | dict.fromkeys(self._growth.length_symbols, state.length)
-            symbols = self._inputs.bind(arrays, known)
+            symbols = self.inputs.bind(arrays, self.known_symbols(state))
             graph = self._engine.graph(store.graph)
             key = Key(graph, frozenset(arrays), (*self._parts, *extra), resident)
             if len(store.calls) >= _REMEMBERED_CALLS:
@@ -164,12 +189,12 @@ class Plan:
         return call
 
     def _measure(self, key: Key, symbols: Symbols, arrays: dict[str, Any]) -> _Call:
-        entries = [entry for name, entry in self._inputs.entries.items() if name in arrays]
+        entries = [entry for name, entry in self.inputs.entries.items() if name in arrays]
         groups: Rows = {
             e.group: arrays[e.name].shape[e.axis] for e in entries if e.group is not None
         }
         rows = max(groups.values(), default=0)
-        for name, axis in self._growth.inputs.items():
+        for name, axis in self.growth.inputs.items():
             if (rows := arrays[name].shape[axis] if name in arrays else rows) == 0:
                 raise ShapeError(f"Input {name!r} has no rows on axis {axis}. A step needs one.")
         return _Call(key, symbols, groups, rows, 0 in groups.values())
@@ -189,19 +214,19 @@ class Plan:
         try:
             worker: Worker = store.idle.pop()
         except IndexError:
-            return Worker(self._manifest, key, store)
-        return worker if worker.key == key else Worker(self._manifest, key, store)
+            return Worker(key, store)
+        return worker if worker.key == key else Worker(key, store)
 
     def _assemble(
         self, cache: Cache, layout: Layout, values: dict[str, Any], library: Library | None
     ) -> dict[str, Any]:
         if library is None:
-            return layout.assemble(cache._parts, values)
+            return layout.assemble(cache.primed, values)
         primed = self._primed(cache, layout, library)
         return _in_kind(layout.assemble(primed, self._uploaded(values, library)), library)
 
     def _primed(self, cache: Cache, layout: Layout, library: Library | None) -> dict[str, Any]:
-        return self._uploaded({name: cache._parts[name] for name in layout.primed}, library)
+        return self._uploaded({name: cache.primed[name] for name in layout.primed}, library)
 
     def _uploaded(self, values: dict[str, Any], library: Library | None) -> dict[str, Any]:
         """For a call whose tensors are on the accelerator, `values` as tensors like them."""
@@ -210,19 +235,11 @@ class Plan:
         place = self._engine.device.place
         return each(lambda v: library.wrap(place(v) if isinstance(v, np.ndarray) else v), values)
 
-    def _last_rows(self, values: dict[str, Any], rows: int) -> dict[str, Any]:
-        values = dict(values)
-        for name, part in self._parts.items():
-            if part.axis is not None:
-                span = values[name].shape[part.axis] // rows
-                values[name] = values[name][along(part.axis, (rows - 1) * span, None)]
-        return values
-
     def _explained(
         self, error: RunError, arrays: dict[str, Any], call: _Call, length: int = 0
     ) -> RunError:
-        hint = self._inputs.explain_failure(arrays, call.symbols)
-        if self._growth.inputs:
+        hint = self.inputs.explain_failure(arrays, call.symbols)
+        if self.growth.inputs:
             hint += f" This step would take the cache from {length} to {length + call.rows} rows."
         return RunError(f"{error} {hint}")
 

@@ -15,7 +15,8 @@ from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.dlpack import on_host
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.results import each
-from ortkv._runtime.store import build_state
+from ortkv._runtime.state.store import build_state
+from ortkv_format.encodings import exact_encodings
 
 # An output pins the region of the arena that it lies in. Copying a large cache out would cost more.
 _COPY_OUT_BELOW = 128 << 20
@@ -33,7 +34,8 @@ class Primer:
         self._manifest = manifest = engine.bundle.manifest
         self._inputs = Inputs(manifest, "prime")
         self._parts = [p.name for o in manifest.outputs for p in o.parts if p.graph == "prime"]
-        self._fixed = {entry.name: entry.shape for entry in manifest.cache if not entry.grows}
+        self._fixed = {e.name: e.shape for e in manifest.cache if e.update == "fixed"}
+        self._encodings = exact_encodings(manifest)
 
     def read(self, feeds: Feeds) -> Anchors:
         """Check and convert the anchors. Their digest is taken on the host."""
@@ -55,9 +57,9 @@ class Primer:
         symbols = bind_symbols(
             "With these anchors, the cache tensor", self._fixed, shapes, anchors.symbols
         )
-        state = build_state(self._manifest, "query", self._engine.device, tensors, symbols)
+        state = build_state(self._manifest, self._encodings, self._engine.device, tensors, symbols)
         parts = {name: values[name] for name in self._parts}
-        return Cache(self._manifest, state, parts, anchors.digest)
+        return Cache(state, parts, anchors.digest)
 
     def _run(self, anchors: Anchors, options: ort.RunOptions | None) -> dict[str, Any]:
         engine, fetch = self._engine, [*(e.name for e in self._manifest.cache), *self._parts]

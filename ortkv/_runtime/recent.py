@@ -6,7 +6,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from ortkv._runtime.cache import Cache, footprint
+from ortkv._runtime.cache import Cache
+from ortkv._runtime.ort.arrays import nbytes_of
 
 _MOST_CACHES = 8
 
@@ -32,7 +33,7 @@ class RecentCaches:
             self._trim(self.limit - expected, keep=0)
         cache = prime()
         with self._lock:
-            self._caches[anchors_digest] = cache, footprint(cache)
+            self._caches[anchors_digest] = cache, cache.nbytes + nbytes_of([*cache.primed.values()])
             self._trim(self.limit if self.limit > 0 else -1, keep=int(self.limit > 0))
         return cache
 

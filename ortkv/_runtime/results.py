@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from ortkv._errors import Error
 from ortkv._runtime.ort.arrays import duplicate
 from ortkv._runtime.ort.dlpack import empty_like
 from ortkv_format.manifest import Manifest, Output, Part
+from ortkv_format.shapes import evaluate
 
 View = Literal["query", "stream", "run"]
 Rows = Mapping[int | None, int]
@@ -97,6 +99,19 @@ def along(axis: int, start: int | None, stop: int | None) -> tuple[Any, ...]:
     if axis < 0:
         return (..., slice(start, stop), *[slice(None)] * (-1 - axis))
     return (*[slice(None)] * axis, slice(start, stop))
+
+
+def last_row(output: Output, value: Any, rows: int, symbols: Mapping[str, int]) -> Any:
+    """A step's output of `rows` rows, with only the last of them in each run of its layout."""
+    if output.layout is None or output.layout.axis is None:
+        return value
+    axis, periods = output.layout.axis % value.ndim, evaluate(output.layout.periods, symbols)
+    if not periods:
+        raise Error(f"The bundle does not say where the last row of {output.name!r} lies.")
+    before, after = value.shape[:axis], value.shape[axis + 1 :]
+    span = value.shape[axis] // (periods * rows)
+    last = value.reshape(*before, periods, rows, span, *after)[along(axis + 1, rows - 1, None)]
+    return last.reshape(*before, periods * span, *after)
 
 
 def each(function: Callable[[Any], Any], values: Mapping[str, Any]) -> dict[str, Any]:

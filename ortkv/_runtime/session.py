@@ -24,7 +24,6 @@ from ortkv._runtime import cache_file
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Feeds, Inputs
-from ortkv._runtime.growth import clear_spare_rows
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.dlpack import Library
 from ortkv._runtime.ort.engine import Engine
@@ -32,7 +31,7 @@ from ortkv._runtime.ort.options import Opener, Providers
 from ortkv._runtime.plan import Plan, Progress
 from ortkv._runtime.prime import Primer
 from ortkv._runtime.recent import RecentCaches
-from ortkv._runtime.store import build_state
+from ortkv._runtime.state.store import build_state
 
 RECENT_BYTES = 1 << 30
 
@@ -120,15 +119,15 @@ class ExactSession:
     def step(self, cache: Cache, feeds: Feeds, *, last: bool = False) -> dict[str, Any]:
         """Outputs for these new rows, or for the `last` of them, which then join the cache."""
         self._check_cache(cache)
-        if self.manifest.mode != "grow":
+        if not self._plan.growth.inputs:
             raise Error("This bundle's cache does not grow. Use query(), or compile with grow=.")
-        with cache._stepping:
-            before = cache._state
+        with cache.lock:
+            before = cache.state
             try:
                 return self._step(cache, feeds, last)
             except BaseException:
-                cache._state = before
-                clear_spare_rows(before)
+                cache.state = before
+                before.roll_back()
                 raise
 
     def run(
@@ -164,7 +163,7 @@ class ExactSession:
 
     def load_cache(self, path: str | os.PathLike[str], anchors: Feeds | None = None) -> Cache:
         """Read what `Cache.save` wrote. Given `anchors`, refuse a cache primed from others."""
-        header, tensors, parts = cache_file.load(path, self.bundle.fingerprint)
+        header, tensors, parts = cache_file.load(path, self.manifest)
         if anchors is not None and self._primer.read(anchors).digest != header.anchors_digest:
             raise Error(
                 f"The cache '{path}' was primed from other anchors than these. "
@@ -172,9 +171,9 @@ class ExactSession:
             )
         device = self._engine.device
         state = build_state(
-            self.manifest, header.graph, device, tensors, header.symbols, header.length
+            self.manifest, header.encodings, device, tensors, header.symbols, header.length
         )
-        return Cache(self.manifest, state, parts, header.anchors_digest, header.compression)
+        return Cache(state, parts, header.anchors_digest, header.compression)
 
     def _step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         return self._plan.step(cache, feeds, "query", last=last)
@@ -207,7 +206,7 @@ class ExactSession:
                 f"This cache belongs to another bundle: its fingerprint is {cache.fingerprint[:12]}"
                 f", not {self.manifest.fingerprint[:12]}. Prime again with this session."
             )
-        there, here = cache._state.store.device, self._engine.device
+        there, here = cache.state.store.device, self._engine.device
         if there is not here and (there.kind, there.index) != (here.kind, here.index):
             raise Error(
                 f"This cache is on {there.kind}:{there.index}, but the session is on "

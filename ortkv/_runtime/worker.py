@@ -9,9 +9,10 @@ import onnxruntime as ort
 
 from ortkv._errors import GuardError, printable
 from ortkv._runtime.ort.binding import Binding
-from ortkv._runtime.ort.engine import Graph
-from ortkv._runtime.store import State, Store
-from ortkv_format.manifest import Guard, Manifest
+from ortkv._runtime.ort.engine import LoadedGraph
+from ortkv._runtime.state.holder import Counts
+from ortkv._runtime.state.store import Store
+from ortkv_format.manifest import Guard
 
 _CONTROLS = ("length", "held", "tail")
 
@@ -19,21 +20,21 @@ _CONTROLS = ("length", "held", "tail")
 class Key(NamedTuple):
     """What a worker's bindings depend on, besides its store."""
 
-    graph: Graph
+    graph: LoadedGraph
     inputs: frozenset[str]
     fetch: tuple[str, ...]
     resident: bool
 
 
 class Worker:
-    def __init__(self, manifest: Manifest, key: Key, store: Store) -> None:
-        self.key, graph = key, key.graph
+    def __init__(self, key: Key, store: Store) -> None:
+        self.key, graph, manifest = key, key.graph, store.manifest
         self.staged: list[Any] = []
-        """For each slab, a block of the rows that the last run computed."""
+        """For each holder, what the last step computed for it."""
         self._guards = manifest.guards
-        self._device, self._slabs, self._rows = store.device, store.slabs, 0
+        self._device, self._holders, self._rows = store.device, store.holders, 0
         guards = list(dict.fromkeys(guard.name for guard in manifest.guards))
-        sources = [source for slab in store.slabs for source in slab.sources if source]
+        sources = [source for holder in store.holders for source in holder.sources if source]
         wanted = [*key.fetch, *guards, *sources]
         # An output can go to one buffer only. One that is needed twice is fetched and copied.
         self._direct = {
@@ -42,11 +43,8 @@ class Worker:
         fetch = [name for name in wanted if name not in self._direct]
         placed = {*key.fetch} - {*guards, *sources} if key.resident else ()
         self._binding = Binding(graph, fetch, store.device, placed)
-        for name, value in store.fixed.items():
-            self._binding.hold(name, value)
-        for slab in store.slabs:
-            for name, window in zip(slab.names, store.device.windows(slab.block), strict=True):
-                self._binding.hold(name, window, changes=True)
+        for holder in store.holders:
+            holder.bind(self._binding)
         self._controls = np.zeros(len(_CONTROLS), np.int64)
         for slot, control in enumerate(_CONTROLS):
             if given := manifest.controls.get(control):
@@ -71,7 +69,7 @@ class Worker:
 
     def step(
         self,
-        state: State,
+        counts: Counts,
         arrays: dict[str, Any],
         rows: int,
         tail: int,
@@ -81,18 +79,19 @@ class Worker:
         """Run on `rows` new rows, which end up in `staged`. The store is not touched."""
         if rows != self._rows:
             self._stage(rows)
-        self._controls[:] = state.length, state.held, tail
+        self._controls[:] = counts.length, counts.held, tail
         values = self.run(arrays, options, guarded)
         for source, window in self._copied:
-            new = values[source] if source else np.arange(state.length, state.length + rows)
+            new = values[source] if source else np.arange(counts.length, counts.length + rows)
             self._device.write(window, new)
         return values
 
     def _stage(self, rows: int) -> None:
-        self.staged = [slab.zeros(self._device, rows) for slab in self._slabs]
-        self._copied, self._rows = [], rows
-        for slab, block in zip(self._slabs, self.staged, strict=True):
-            for source, window in zip(slab.sources, self._device.windows(block), strict=True):
+        self.staged, self._copied, self._rows = [], [], rows
+        for holder in self._holders:
+            memory, windows = holder.stage(rows)
+            self.staged.append(memory)
+            for source, window in zip(holder.sources, windows, strict=True):
                 if source is not None and source in self._direct:
                     self._binding.sink(source, window)
                 else:

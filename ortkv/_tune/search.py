@@ -53,9 +53,8 @@ class Search:
             self._try(replace(t.setting, keep=keep) for keep in _OTHER_KEEPS for t in finalists)
         worst_first = sorted(self.trials, key=lambda trial: -trial.error)
         best = {trial.setting.keep: trial.setting for trial in worst_first}
-        if "float16" in manifest.graphs:
-            self._try(replace(setting, float16=True) for setting in best.values())
-            self._try([Compression(float16=True)])
+        self._try(replace(setting, float16=True) for setting in best.values())
+        self._try([Compression(float16=True)])
         return [self._with_payback(trial) for trial in self.trials]
 
     def _try(self, settings: Iterable[Compression]) -> None:

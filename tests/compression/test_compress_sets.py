@@ -208,12 +208,14 @@ def test_the_cache_stays_in_device_memory(session, monkeypatch):
     setting = Compression(0.25, repair=TwinKV())
     expected = session.query(session.prime({"anchors": ANCHORS}, setting, sample=POINTS), POINTS)
     monkeypatch.setattr(
-        engine.Engine, "_choose_device", lambda self: Accelerator("cpu", 0, self.opener.probe())
+        engine.Engine,
+        "_choose_device",
+        lambda self: Accelerator("cpu", 0, self.opener.open_scratch()),
     )
     placed = ortkv.Session(bundle("field"), threads=1)
     monkeypatch.setattr(ort.OrtValue, "numpy", lambda _: pytest.fail("copied to the host"))
     cache = placed.prime({"anchors": ANCHORS}, setting, sample=POINTS)
-    assert all(isinstance(x, ort.OrtValue) for x in cache._state.store.fixed.values())
+    assert all(isinstance(x, ort.OrtValue) for x in cache.state.tensors().values())
     np.testing.assert_array_equal(placed.query(cache, POINTS)["y"], expected["y"])
 
 

@@ -7,10 +7,10 @@ import onnx
 import pytest
 from support.native import host_cuda_library, open_session
 
-from ortkv._compression.twinkv import settings
-from ortkv._compression.twinkv.node import MODEL_PATH
-from ortkv._compression.twinkv.self_check import check_kernel
 from ortkv._errors import CheckError
+from ortkv._twinkv import settings
+from ortkv._twinkv.node import MODEL_PATH
+from ortkv._twinkv.self_check import check_kernel
 
 FEEDS = {"keys": np.ones((1, 2, 9, 4), np.float32), "retained": np.array([[[0, 5]]]), **settings()}
 LEDGER = "on_stream on_default_stream allocations live_blocks live_allocators freed_in_use"

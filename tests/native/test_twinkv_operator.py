@@ -9,8 +9,8 @@ import pytest
 from support.native import INSTRUCTION_SETS, cpu_library, host_cuda_library, open_session
 
 from ortkv import _native
-from ortkv._compression.twinkv import OUTPUTS, Status, function_proto, raise_for_status, settings
 from ortkv._errors import Error
+from ortkv._twinkv import OUTPUTS, Status, function_proto, raise_for_status, settings
 from tools.checks.twinkv_reference import Case, assert_agrees, clustered_keys, random_case
 from tools.graphs.build import node_model
 

@@ -5,11 +5,9 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 
-from ortkv._compression.twinkv import Swap, twinkv_repair
-from ortkv._compression.twinkv.node import MODEL_PATH
+from ortkv._compression.repair import Swap, twinkv_repair
 from ortkv._errors import Error
 from tools.checks.twinkv_reference import Case, Reference, lattice_keys
 
@@ -81,7 +79,7 @@ def test_bad_input(change, message):
 
 LARGE_REPAIR = """
 import sys, numpy as np
-from ortkv._compression.twinkv import twinkv_repair
+from ortkv._compression.repair import twinkv_repair
 def peak_kb():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 keys = np.random.default_rng(0).standard_normal((16384, 8), np.float32)
@@ -99,25 +97,3 @@ def test_holds_no_score_matrix_and_imports_no_graph_tools():
     growth_kb, *imported = subprocess.check_output([sys.executable, "-c", LARGE_REPAIR]).split()
     assert int(growth_kb) * 1024 < 16384 * 8192 * 4 / 8
     assert not imported
-
-
-def operators(nodes):
-    """Every operator and constant, in order. The names of values differ between onnxscripts."""
-    for node in nodes:
-        yield node.op_type
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from operators(attribute.g.node)
-            elif attribute.HasField("t"):
-                yield onnx.numpy_helper.to_array(attribute.t).tolist()
-            else:
-                yield onnx.helper.get_attribute_value(attribute)
-
-
-def test_the_stored_function_is_current():
-    from ortkv._compression.twinkv.function import build_model
-
-    stored = onnx.load(MODEL_PATH)
-    onnx.checker.check_model(stored, full_check=True)
-    built = list(operators(build_model().functions[0].node))
-    assert list(operators(stored.functions[0].node)) == built, "repair.onnx is stale"

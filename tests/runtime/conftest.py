@@ -14,7 +14,9 @@ def placement(request, monkeypatch):
     """Runs a test twice. The second time, the code for a GPU works on the CPU's memory."""
     if request.param == "accelerator":
         monkeypatch.setattr(
-            engine.Engine, "_choose_device", lambda self: Accelerator("cpu", 0, self.opener.probe())
+            engine.Engine,
+            "_choose_device",
+            lambda self: Accelerator("cpu", 0, self.opener.open_scratch()),
         )
         monkeypatch.setattr(dlpack, "_HOST_MEMORY", set())
         opened = engine.Engine._open

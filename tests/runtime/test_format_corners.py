@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ortkv
-from ortkv._runtime.cache import compressed
+from ortkv_format.encodings import lossy_encodings
 
 
 def rows(*shape, start=0):
@@ -76,9 +76,11 @@ def test_a_compressed_cache_keeps_original_positions(tmp_path, placement):
     cache = session.prime()
     session.step(cache, {"x": x[:, :, :6]})
     shorter = {name: tensor[:, :, kept] for name, tensor in cache.tensors().items()}
+    encodings = lossy_encodings(session.manifest)
     with pytest.raises(ortkv.Error, match="'positions'"):
-        compressed(cache, shorter, {})
-    small = compressed(cache, {**shorter, "positions": np.array([[kept]])}, {"keep": 2})
+        cache.state.recoded(encodings, shorter)
+    state = cache.state.recoded(encodings, {**shorter, "positions": np.array([[kept]])})
+    small = cache.holding(state, {"keep": 2})
     session.step(small, {"x": x[:, :, 6:99]})
     small.save(tmp_path / "cache")
     small = session.load_cache(tmp_path / "cache").fork()

@@ -2,6 +2,7 @@
 
 import onnx
 
+import ortkv
 from ortkv._bundle.folder import seal
 from ortkv_format.codec import parse_manifest
 from tools.graphs.build import parse
@@ -22,4 +23,4 @@ def write_bundle(folder, graphs, **manifest):
         "mode": "query",
         "chunking": {"exact": True},
     }
-    return seal(folder, parse_manifest(defaults | manifest))
+    return seal(ortkv.Bundle, folder, parse_manifest(defaults | manifest))

@@ -24,8 +24,7 @@ os.environ |= {"OPENBLAS_NUM_THREADS": str(ARGS.threads), "OPENBLAS_THREAD_TIMEO
 
 import numpy as np  # noqa: E402
 
-from ortkv import _native  # noqa: E402
-from ortkv._compression import twinkv as _twinkv  # noqa: E402
+from ortkv import _native, _twinkv  # noqa: E402
 from tools import measure  # noqa: E402
 from tools.bench.peak import fma_burst  # noqa: E402
 from tools.graphs.build import node_model  # noqa: E402

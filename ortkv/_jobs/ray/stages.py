@@ -127,5 +127,5 @@ def _load(
         cache_file.tofile(Path(folder, _CACHE_FILE))
         session = Session(by_part(Bundle.load(Path(folder, "bundle"))), **options)
         cache = session.load_cache(Path(folder, _CACHE_FILE))
-        session._engine.graph(cache._state.store.graph)
+        session._engine.graph(cache.state.store.graph)
     return session, cache

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from ortkv._errors import RunError
 from ortkv._runtime.ort.arrays import duplicate, to_numpy, to_ortvalue
 from ortkv._runtime.ort.device import HOST, Host, Window
-from ortkv._runtime.ort.engine import Graph
+from ortkv._runtime.ort.engine import LoadedGraph
 from ortkv._runtime.ort.options import FATAL_ONLY, brief
 
 _BRIEF_SECONDS = 0.05
@@ -26,7 +26,11 @@ class Binding:
     """
 
     def __init__(
-        self, graph: Graph, fetch: Iterable[str], device: Host = HOST, placed: Collection[str] = ()
+        self,
+        graph: LoadedGraph,
+        fetch: Iterable[str],
+        device: Host = HOST,
+        placed: Collection[str] = (),
     ) -> None:
         self.graph, self._device, self._created = graph, device, time.monotonic()
         self._held: dict[str, Any] = {}
@@ -57,7 +61,7 @@ class Binding:
                 self._stale[name] = value
 
     def sink(self, name: str, window: np.ndarray | Window) -> None:
-        """Have later runs write an output into `window`. See `Graph.can_sink`."""
+        """Have later runs write an output into `window`. See `LoadedGraph.can_sink`."""
         self._sinks[name] = window
         self._io.bind_output(name, *_arguments(window))
 

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES, copy_to_ortvalue, dtype_of, shape_of
 
 SCATTER = Path(__file__).with_name("scatter.onnx")
-"""ScatterND over rows of bytes. tools/make_fixtures.py writes it."""
+"""ScatterND over rows of bytes. tools/generate/graphs.py writes it."""
 
 
 @dataclass(frozen=True)

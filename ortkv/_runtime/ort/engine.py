@@ -17,7 +17,9 @@ from ortkv._runtime.ort.options import CPU, Opener
 _PATTERN_PAYS_BELOW = 1 << 20
 
 
-class Graph:
+class LoadedGraph:
+    """An ONNX Runtime session, with what a binding must know of it."""
+
     def __init__(self, name: str, session: ort.InferenceSession) -> None:
         self.name, self.session = name, session
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
@@ -38,18 +40,18 @@ class Engine:
 
     def __init__(self, bundle: BundleFolder, opener: Opener) -> None:
         self.bundle, self.opener = bundle, opener
-        self.graphs: dict[str, Graph] = {}
+        self.graphs: dict[str, LoadedGraph] = {}
         self._lock = threading.Lock()
         self.device = self._choose_device()
 
-    def graph(self, name: str) -> Graph:
+    def graph(self, name: str) -> LoadedGraph:
         if name not in self.graphs:
             with self._lock:
                 if name not in self.graphs:
                     self.graphs[name] = self._open(name)
         return self.graphs[name]
 
-    def _open(self, name: str) -> Graph:
+    def _open(self, name: str) -> LoadedGraph:
         attributes: dict[str, Any] = {}
         if self.file_order:
             attributes["execution_order"] = ort.ExecutionOrder.PRIORITY_BASED
@@ -58,16 +60,20 @@ class Engine:
         if name != "query":
             attributes["profile_file_prefix"] = f"{self.opener.options.profile_file_prefix}_{name}"
             attributes["optimized_model_filepath"] = ""
-        self.bundle.secure_files()
-        session = self.opener.open(self.bundle.graph_path(name), **attributes)
-        self.bundle.check_files()  # Another bundle may have been swapped in meanwhile.
-        return Graph(name, session)
+        bundle, opener = self.bundle, self.opener
+        bundle.secure_files()
+        if name in bundle.manifest.graphs or opener.borrows:
+            session = opener.open(bundle.graph_path(name), **attributes)
+        else:  # From memory, since a file would need a copy of the weights beside it.
+            session = opener.open(bundle.derived_graph(name), bundle.folder, **attributes)
+        bundle.check_files()  # Another bundle may have been swapped in meanwhile.
+        return LoadedGraph(name, session)
 
     def _choose_device(self) -> Host:
         if all(name == CPU for name, _ in self.opener.providers):
             return HOST
         # Opening a graph now makes an unusable provider fail here, and not at the first call.
-        scatter = self.opener.probe()
+        scatter = self.opener.open_scratch()
         manifest = self.bundle.manifest
         dtypes = {e.dtype for es in (manifest.inputs, manifest.cache, manifest.outputs) for e in es}
         if not self.opener.cuda or not dtypes <= ELEMENT_TYPES.keys():

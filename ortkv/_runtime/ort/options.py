@@ -28,6 +28,7 @@ _ATTRIBUTES = (
     "profile_file_prefix", "use_deterministic_compute",
 )  # fmt: skip
 FATAL_ONLY = 4  # ONNX Runtime would log each error that it also raises.
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _shared_options = threading.RLock()
 
 
@@ -53,22 +54,34 @@ class Opener:
         self.cuda = bool(self.providers) and self.providers[0][0] in ON_CUDA
         self._arguments = {**(arguments or {}), "enable_fallback": False}
         # SessionOptions cannot be copied with their libraries, so the caller's are borrowed.
+        self.borrows = sess_options is not None
+        self._libraries = library_paths(custom_ops)
         self.options = sess_options or ort.SessionOptions()
         with _shared_options:
             self._chosen = {name: getattr(self.options, name) for name in _ATTRIBUTES}
-            self._register(library_paths(custom_ops))
+            self._register(self.options)
         if threads is not None:
             self._chosen["intra_op_num_threads"] = threads
         if self._chosen["log_severity_level"] < 0:
             self._chosen["log_severity_level"] = FATAL_ONLY
 
-    def open(self, model: Path | bytes, **attributes: Any) -> ort.InferenceSession:
-        """A session on exactly the providers that were asked for."""
-        names = [name for name, _ in self.providers]
+    def open(
+        self, model: Path | bytes, weights: Path | None = None, **attributes: Any
+    ) -> ort.InferenceSession:
+        """A session on exactly the providers that were asked for.
+
+        `weights` is the folder of the external data of a model in memory. It is not for an opener
+        that `borrows` its options: the setting cannot be taken off them again.
+        """
+        names, options = [name for name, _ in self.providers], self.options
+        if weights is not None:
+            assert not self.borrows
+            self._register(options := ort.SessionOptions())
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights))
         try:
-            with _shared_options, _overridden(self.options, {**self._chosen, **attributes}):
+            with _shared_options, _overridden(options, {**self._chosen, **attributes}):
                 session = ort.InferenceSession(
-                    model, self.options, self.providers or None, **self._arguments
+                    model, options, self.providers or None, **self._arguments
                 )
         except Exception as error:  # ONNX Runtime's exceptions share no other base.
             what = f"'{model}'" if isinstance(model, Path) else "the graph"
@@ -85,12 +98,14 @@ class Opener:
             )
         return session
 
-    def probe(self, model: Path | bytes = SCATTER, **attributes: Any) -> ort.InferenceSession:
+    def open_scratch(
+        self, model: Path | bytes = SCATTER, **attributes: Any
+    ) -> ort.InferenceSession:
         """A session that writes no file. With the default tiny graph, it tests the providers."""
         return self.open(model, enable_profiling=False, optimized_model_filepath="", **attributes)
 
-    def _register(self, libraries: list[str]) -> None:
-        options, kernels = self.options, "cuda" if self.cuda else "cpu"
+    def _register(self, options: ort.SessionOptions) -> None:
+        kernels = "cuda" if self.cuda else "cpu"
         # Another provider would lose our nodes to the CPU's kernels. It can take the functions.
         if not self.cuda and {name for name, _ in self.providers} != {CPU}:
             kernels = "non-cpu"
@@ -107,7 +122,7 @@ class Opener:
         # An idle session's spinning threads would take cores from the one that runs next.
         if _entry(options, "session.force_spinning_stop") is None:
             options.add_session_config_entry("session.force_spinning_stop", "1")
-        for path in libraries:
+        for path in self._libraries:
             if _entry(options, key := f"ortkv.library.{hash(path)}") is None:
                 try:
                     options.register_custom_ops_library(path)

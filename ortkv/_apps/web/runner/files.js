@@ -2,6 +2,7 @@
 
 import { BundleError } from "./errors.js";
 import { ARRAYS } from "./tensors.js";
+import { UPDATES } from "./updates.js";
 
 const FORMAT = 2;
 const text = new TextDecoder();
@@ -18,6 +19,12 @@ export async function readManifest(read) {
   if (manifest.format > FORMAT) {
     throw new BundleError(`The bundle has format ${manifest.format}. This runner reads ${FORMAT}.`);
   }
+  for (const entry of manifest.cache) {
+    if (manifest.format === 1) entry.update = entry.grows ? "append" : "fixed";
+    if (!Object.hasOwn(UPDATES, entry.update)) {
+      throw new BundleError(`This runner does not know the update '${entry.update}' of '${entry.name}'.`);
+    }
+  }
   return manifest;
 }
 
@@ -33,7 +40,7 @@ export async function readChecked(read, manifest, name) {
   return bytes;
 }
 
-/** The header of a file from Python's `Cache.save`, with `tensors` and `parts` as tensors. */
+/** The header of a file from Python's `Cache.save`, with its `graph`, `tensors` and `parts`. */
 export function parseCache(bytes, manifest) {
   const damaged = new BundleError("This is not a whole cache file from `Cache.save`.");
   let index, saved, start;
@@ -43,6 +50,9 @@ export function parseCache(bytes, manifest) {
     saved = JSON.parse(index.__metadata__.ortkv);
   } catch {
     throw damaged;
+  }
+  if (saved.format > FORMAT) {
+    throw new BundleError(`The cache has format ${saved.format}. This runner reads ${FORMAT}.`);
   }
   if (saved.fingerprint !== manifest.fingerprint) {
     throw new BundleError("This cache belongs to another bundle. Prime again with this one.");
@@ -55,7 +65,15 @@ export function parseCache(bytes, manifest) {
     return [name, { type: dtype, data: new ARRAYS[dtype](aligned.buffer), dims: index[key].shape }];
   };
   const decode = (entries) => Object.fromEntries(Object.entries(entries).map(tensor));
-  return { ...saved, tensors: decode(saved.tensors), parts: decode(saved.parts) };
+  const graph = saved.format === 1 ? saved.graph : graphFor(saved.encodings, manifest);
+  return { ...saved, graph, tensors: decode(saved.tensors), parts: decode(saved.parts) };
+}
+
+/** The name of the graph that reads a cache with these encodings. */
+function graphFor(encodings, manifest) {
+  const narrowed = manifest.cache.find(({ name, dtype }) => encodings[name].dtype !== dtype);
+  if (narrowed) return encodings[narrowed.name].dtype;
+  return Object.values(encodings).some(({ tokens }) => tokens === "chosen") ? "compressed" : "query";
 }
 
 const [MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_NAME] = [7, 5, 8];

@@ -3,8 +3,9 @@
 
 import { BundleError, GuardError } from "./errors.js";
 import { fetchFrom, parseCache, readChecked, readManifest, withoutDefaults } from "./files.js";
-import { bind, checkFeeds, countRows, evaluate, factors } from "./shapes.js";
-import { concat, countFrom, scalar, slice, zeros, zerosOf } from "./tensors.js";
+import { bind, checkFeeds, countRows } from "./shapes.js";
+import { concat, countFrom, scalar, slice, zerosOf } from "./tensors.js";
+import { UPDATES } from "./updates.js";
 
 export { BundleError, GuardError };
 
@@ -59,7 +60,7 @@ export class Session {
     const given = bind(shapesOf(entries, "prime_shape"), feeds, []);
     const values = await this.#run("prime", feeds);
     const parts = outputs.flatMap((output) => output.parts).filter((p) => p.graph === "prime");
-    const fixed = cache.filter((entry) => !entry.grows);
+    const fixed = cache.filter((entry) => entry.update === "fixed");
     return new Cache({
       fingerprint,
       graph: "query",
@@ -137,23 +138,18 @@ export class Session {
 
   /** Outputs for these new rows, or for the `last` of them, which then join the cache. */
   async step(cache, feeds, { last = false } = {}) {
-    const { mode, inputs, attention } = this.manifest;
-    if (mode !== "grow") throw new BundleError("This bundle's cache does not grow. Use query().");
+    const { inputs } = this.manifest;
+    if (!inputs.some(({ role }) => role === "grow")) {
+      throw new BundleError("This bundle's cache does not grow. Use query().");
+    }
     const { length } = cache;
     const { values, tensors, symbols, rows } = await this.#call(cache, feeds, last);
     if (cache.length !== length) {
       throw new BundleError("Two steps overlapped on one cache. Await each, or fork the cache.");
     }
-    const growing = this.manifest.cache.filter((entry) => entry.grows);
-    for (const { name, grows } of growing) {
-      tensors[name] = concat([tensors[name], values[grows.rows]], grows.axis);
-      const { positions } = attention.find(({ keys }) => keys === name) ?? {};
-      if (!tensors[positions]) continue;
-      const added = countFrom(length, [...tensors[name].dims.slice(0, 2), rows]);
-      tensors[positions] = concat([tensors[positions], added], 2);
-    }
+    this.#update("commit", tensors, { values, length, rows });
     // The first step settles the batch size. The number of new rows may change with each.
-    const lasting = [...inputs.map((e) => e.prime_shape), ...growing.map((e) => e.shape)].flat(2);
+    const lasting = [...inputs.map((e) => e.prime_shape), ...this.manifest.cache.map((e) => e.shape)].flat(2);
     const kept = [...symbols].filter(([name]) => lasting.includes(name) || cache.symbols.has(name));
     Object.assign(cache, { tensors, symbols: new Map(kept), length: length + rows });
     return this.#outputs(cache, [values]);
@@ -183,6 +179,9 @@ export class Session {
 
   async #create(graph) {
     const { graphs, files, controls } = this.manifest;
+    if (!graphs[graph]) {
+      throw new BundleError(`This bundle has no '${graph}' graph. Store a setting that uses it.`);
+    }
     const read = (name) => readChecked(this.#read, this.manifest, name);
     this.#weights ??= files[WEIGHTS] ? [{ path: WEIGHTS, data: await read(WEIGHTS) }] : [];
     const fed = graph === "prime" || graph === "whole" ? [] : Object.values(controls);
@@ -232,19 +231,26 @@ export class Session {
     return { entries, symbols, groups: countRows(entries, feeds) };
   }
 
+  /** Apply `start` or `commit` of each cache tensor's update. */
+  #update(phase, tensors, call) {
+    for (const entry of this.manifest.cache) {
+      const { positions } = this.manifest.attention.find(({ keys }) => keys === entry.name) ?? {};
+      UPDATES[entry.update][phase](entry, tensors, { ...call, positions });
+    }
+  }
+
   /** One run of the query graph, with its guards checked. */
   async #call(cache, feeds, last = false) {
     const { symbols, groups } = this.#check(cache, feeds);
     const tensors = { ...cache.tensors };
-    for (const { name, shape, grows } of this.manifest.cache) {
-      if (!grows || cache.length) continue;
-      const guess = tensors[name].dims;
-      const dims = shape.map((n, axis) => (factors(n).length && evaluate(n, symbols)) || guess[axis]);
-      tensors[name] = zeros(tensors[name], dims.with(grows.axis, 0));
-      const { positions } = this.manifest.attention.find(({ keys }) => keys === name) ?? {};
-      if (tensors[positions]) tensors[positions] = countFrom(0, tensors[name].dims.slice(0, 3));
-    }
+    if (!cache.length) this.#update("start", tensors, { symbols });
     const rows = groups.get("grow");
+    for (const { name, columns } of this.manifest.inputs) {
+      // A narrower mask might broadcast silently.
+      if (rows && columns != null && feeds[name] && feeds[name].dims.at(columns) !== cache.length + rows) {
+        throw new BundleError(`Input '${name}' must have ${cache.length + rows} columns on axis ${columns}.`);
+      }
+    }
     const controls = rows ? { length: cache.length, held: -1, tail: last ? 1 : rows } : {};
     const values = await this.#run(cache.graph, { ...tensors, ...feeds }, controls);
     const broken = this.manifest.guards.find(({ name }) => !values[name].data.every(Boolean));

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from ortkv._compression.twinkv.node import MODEL_PATH, OUTPUTS, settings
 from ortkv._errors import CheckError
+from ortkv._twinkv.node import MODEL_PATH, OUTPUTS, settings
 
 _TOLERANCE = 1e-5
 

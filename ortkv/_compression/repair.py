@@ -14,9 +14,9 @@ import onnxruntime
 from numpy.typing import ArrayLike
 
 from ortkv import _native
-from ortkv._compression.twinkv.node import MODEL_PATH, settings
-from ortkv._compression.twinkv.status import raise_for_status
 from ortkv._errors import Error
+from ortkv._twinkv.node import MODEL_PATH, settings
+from ortkv._twinkv.status import raise_for_status
 
 
 class Swap(NamedTuple):

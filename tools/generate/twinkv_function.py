@@ -1,7 +1,7 @@
 """TwinKVRepair in standard operators.
 
-`python -m ortkv._compression.twinkv.function` writes it to repair.onnx, which is what the package
-uses, so that nothing imports onnxscript at run time. Tensors are [batch, heads, rows].
+tools/generate/graphs.py saves it as repair.onnx, which is what the package uses, so that nothing
+imports onnxscript at run time. Tensors are [batch, heads, rows].
 """
 
 # onnxscript gives operators and annotations its own meaning, which mypy cannot follow.
@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from onnxscript import opset18 as op
 from onnxscript import script
 
-from ortkv._compression.twinkv.node import DOMAIN, INPUTS, MODEL_PATH, NAME, OPSET, OUTPUTS
+from ortkv._twinkv.node import DOMAIN, INPUTS, NAME, OPSET, OUTPUTS
 
 FLOAT, BOOL = TensorProto.FLOAT, TensorProto.BOOL
 INT32, INT64 = TensorProto.INT32, TensorProto.INT64
@@ -230,7 +230,3 @@ def build_model() -> onnx.ModelProto:
 def _value_info(name: str, dtype: str, rank: int) -> onnx.ValueInfoProto:
     element = {"float32": FLOAT, "int64": INT64, "bool": BOOL}[dtype]
     return helper.make_tensor_value_info(name, element, [None] * rank)
-
-
-if __name__ == "__main__":
-    onnx.save(build_model(), MODEL_PATH)

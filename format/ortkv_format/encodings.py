@@ -1,0 +1,56 @@
+"""How a cache may store its tensors, and what follows: its extra tensors, and its graph."""
+
+from dataclasses import replace
+
+from .manifest import CacheTensor, Encoding, Growth, Manifest
+
+Encodings = dict[str, Encoding]
+"""One for each entry of the manifest's `cache`, by name."""
+
+NARROW_TYPES = ("float16",)
+"""What keys and values may be stored as. Each names a variant of the `compressed` graph."""
+
+
+def exact_encodings(manifest: Manifest) -> Encodings:
+    """Those of a cache as `prime` makes it."""
+    return {entry.name: entry.encoding for entry in manifest.cache}
+
+
+def lossy_encodings(manifest: Manifest, dtype: str | None = None) -> Encodings:
+    """Every attention holds chosen tokens, as `dtype` or else in the declared type."""
+    exact = exact_encodings(manifest)
+    names = [name for pair in manifest.attention for name in (pair.keys, pair.values)]
+    return exact | {name: Encoding(dtype or exact[name].dtype, "chosen") for name in names}
+
+
+def encodings_read_by(manifest: Manifest, graph: str) -> Encodings | None:
+    """None unless `graph` is one that reads this bundle's caches."""
+    if graph == "query":
+        return exact_encodings(manifest)
+    if manifest.attention and graph in ("compressed", *NARROW_TYPES):
+        return lossy_encodings(manifest, graph if graph in NARROW_TYPES else None)
+    return None
+
+
+def graph_for(manifest: Manifest, encodings: Encodings) -> str:
+    """The name of the graph that reads a cache with these encodings."""
+    for graph in ("query", "compressed", *NARROW_TYPES):
+        if encodings_read_by(manifest, graph) == encodings:
+            return graph
+    raise ValueError("no graph reads its encodings")
+
+
+def stored_tensors(manifest: Manifest, encodings: Encodings) -> list[CacheTensor]:
+    """The manifest's `cache` as encoded, with the positions and counts of chosen tokens."""
+    entries = {
+        e.name: e if e.encoding == encodings[e.name] else replace(e, encoding=encodings[e.name])
+        for e in manifest.cache
+    }
+    for pair in manifest.attention:
+        keys = entries[pair.keys]
+        for name, dtype in ((pair.positions, "int64"), (pair.log_counts, "float32")):
+            if name and keys.encoding.tokens == "chosen":
+                shape, grows = keys.shape and keys.shape[:3], keys.grows and Growth(2, None)
+                encoding = Encoding(dtype, "chosen")
+                entries[name] = CacheTensor(name, shape, keys.update, encoding, grows)
+    return list(entries.values())

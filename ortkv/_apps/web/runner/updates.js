@@ -1,0 +1,27 @@
+// How a step changes a cache tensor: one entry for each `update` in the manifest.
+// `tensors` is the call's own copy of the cache's table, and `positions` may name one of them.
+
+import { evaluate, factors } from "./shapes.js";
+import { concat, countFrom, zeros } from "./tensors.js";
+
+export const UPDATES = {
+  fixed: { start() {}, commit() {} },
+
+  append: {
+    /** Before the first step, which settles the batch size. */
+    start({ name, shape, grows }, tensors, { positions, symbols }) {
+      const guess = tensors[name].dims;
+      const dims = shape.map((n, axis) => (factors(n).length && evaluate(n, symbols)) || guess[axis]);
+      tensors[name] = zeros(tensors[name], dims.with(grows.axis, 0));
+      if (tensors[positions]) tensors[positions] = countFrom(0, tensors[name].dims.slice(0, 3));
+    },
+
+    /** After a step of `rows` rows, whose outputs are `values`, on a cache of `length` rows. */
+    commit({ name, grows }, tensors, { positions, values, length, rows }) {
+      tensors[name] = concat([tensors[name], values[grows.rows]], grows.axis);
+      if (!tensors[positions]) return;
+      const added = countFrom(length, [...tensors[name].dims.slice(0, 2), rows]);
+      tensors[positions] = concat([tensors[positions], added], 2);
+    },
+  },
+};

@@ -1,0 +1,49 @@
+"""The update `fixed`: tensors that no step changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ortkv._runtime.ort.arrays import nbytes_of
+from ortkv._runtime.ort.binding import Binding
+from ortkv._runtime.ort.device import Host
+from ortkv._runtime.state.holder import Counts
+from ortkv_format.manifest import CacheTensor
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    values: dict[str, Any]
+    sources = ()
+
+    @classmethod
+    def hold(cls, tensors: Mapping[CacheTensor, Any], device: Host, counts: Counts) -> list[Self]:
+        values = {entry.name: value for entry, value in tensors.items()}
+        for name, value in values.items():
+            if isinstance(value, np.ndarray):
+                values[name] = device.place(np.require(value, requirements=("C", "A")))
+        return [cls(values)]
+
+    def bind(self, binding: Binding) -> None:
+        for name, value in self.values.items():
+            binding.hold(name, value)
+
+    def stage(self, rows: int) -> tuple[None, tuple[()]]:
+        return None, ()
+
+    def commit(self, counts: Counts, staged: None, rows: int) -> Self:
+        return self
+
+    def roll_back(self, counts: Counts) -> None:
+        """A step writes nothing here."""
+
+    def fork(self, counts: Counts) -> Self:
+        return self
+
+    def tensors(self, counts: Counts) -> dict[str, Any]:
+        return self.values
+
+    def nbytes(self, counts: Counts) -> int:
+        return sum(map(nbytes_of, self.values.values()))

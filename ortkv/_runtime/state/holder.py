@@ -1,0 +1,54 @@
+"""What the runtime asks of every kind of state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+from ortkv._runtime.ort.binding import Binding
+from ortkv._runtime.ort.device import Host
+from ortkv_format.manifest import CacheTensor
+
+
+class Counts(NamedTuple):
+    length: int
+    """The rows that steps have added."""
+    held: int
+    """Of those, the rows that tensors of chosen tokens still hold."""
+
+
+class Holder(Protocol):
+    """The memory of some cache tensors that have the same update.
+
+    What a holder shows at given counts never changes, so a step is undone by keeping the old
+    holder and counts. A method returns the same holder for as long as its bindings stay valid.
+    """
+
+    @property
+    def sources(self) -> Sequence[str | None]:
+        """The outputs that a step must compute for it. None stands for the new rows' positions."""
+
+    @classmethod
+    def hold(
+        cls, tensors: Mapping[CacheTensor, Any], device: Host, counts: Counts
+    ) -> Sequence[Self]:
+        """Put these tensors on `device`, in as many holders as it takes. They may be taken over."""
+
+    def bind(self, binding: Binding) -> None:
+        """Make the tensors inputs of all the binding's runs."""
+
+    def stage(self, rows: int) -> tuple[Any, Sequence[Any]]:
+        """Memory for the results of a step of `rows` rows, and each source's window in it."""
+
+    def commit(self, counts: Counts, staged: Any, rows: int) -> Self:
+        """The holder after a step that filled the memory from `stage`."""
+
+    def roll_back(self, counts: Counts) -> None:
+        """Erase what a step that did not finish may have left."""
+
+    def fork(self, counts: Counts) -> Self:
+        """A holder that no step on this one affects."""
+
+    def tensors(self, counts: Counts) -> dict[str, Any]:
+        """What to save or compress, and `hold` again: arrays, or OrtValues on the device."""
+
+    def nbytes(self, counts: Counts) -> int:
+        """The size of `tensors`."""

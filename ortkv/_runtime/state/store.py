@@ -1,0 +1,101 @@
+"""All of a cache's tensors, each in the holder that its update asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ortkv._errors import Error, listing
+from ortkv._runtime.feeds import Symbols
+from ortkv._runtime.ort.arrays import shape_of
+from ortkv._runtime.ort.device import Host
+from ortkv._runtime.state.append import Append
+from ortkv._runtime.state.fixed import Fixed
+from ortkv._runtime.state.holder import Counts, Holder
+from ortkv_format.encodings import Encodings, graph_for, stored_tensors
+from ortkv_format.manifest import Manifest
+
+HOLDERS: dict[str, type[Holder]] = {"fixed": Fixed, "append": Append}
+"""By `CacheTensor.update`."""
+
+
+@dataclass
+class Store:
+    """What bindings point at. Whatever moves a tensor makes a new store, with no bindings."""
+
+    manifest: Manifest
+    encodings: Encodings
+    graph: str
+    """The graph that reads these encodings."""
+    device: Host
+    holders: list[Holder]
+    symbols: Symbols
+    idle: list[Any] = field(default_factory=list, init=False)
+    """Bindings that no thread is using."""
+    calls: dict[Any, Any] = field(default_factory=dict, init=False)
+    """Combinations of input shapes that were already checked against `symbols`."""
+
+
+class State(NamedTuple):
+    """All that a step changes, so that it commits in one assignment."""
+
+    store: Store
+    counts: Counts
+
+    @property
+    def nbytes(self) -> int:
+        return sum(holder.nbytes(self.counts) for holder in self.store.holders)
+
+    def tensors(self) -> dict[str, Any]:
+        """Every tensor without its spare rows. Some may be OrtValues on the device."""
+        return {n: x for h in self.store.holders for n, x in h.tensors(self.counts).items()}
+
+    def committed(self, staged: list[Any], rows: int) -> State:
+        """The state after a step of `rows` rows, which filled each holder's `staged` memory."""
+        store, counts = self
+        holders = [h.commit(counts, x, rows) for h, x in zip(store.holders, staged, strict=True)]
+        return self._with(holders, Counts(counts.length + rows, counts.held + rows))
+
+    def roll_back(self) -> None:
+        for holder in self.store.holders:
+            holder.roll_back(self.counts)
+
+    def forked(self) -> State:
+        return self._with([holder.fork(self.counts) for holder in self.store.holders], self.counts)
+
+    def recoded(self, encodings: Encodings, tensors: Mapping[str, Any]) -> State:
+        """An independent state with other encodings, which takes `tensors` over in place of its
+        own. They include any positions and counts that the encodings add.
+        """
+        store, merged = self.store, {**self.tensors(), **tensors}
+        length = self.counts.length
+        return build_state(store.manifest, encodings, store.device, merged, store.symbols, length)
+
+    def _with(self, holders: list[Holder], counts: Counts) -> State:
+        moved = holders != self.store.holders
+        return State(replace(self.store, holders=holders) if moved else self.store, counts)
+
+
+def build_state(
+    manifest: Manifest,
+    encodings: Encodings,
+    device: Host,
+    tensors: Mapping[str, Any],
+    symbols: Symbols,
+    length: int = 0,
+) -> State:
+    """The state that holds `tensors`, after steps that added `length` rows."""
+    entries = stored_tensors(manifest, encodings)
+    if wrong := sorted({entry.name for entry in entries} ^ tensors.keys()):
+        raise Error(f"This cache lacks, or cannot hold, {listing(wrong)}.")
+    held = length
+    by_update: dict[str, dict[Any, Any]] = {}
+    for entry in entries:
+        by_update.setdefault(entry.update, {})[entry] = tensors[entry.name]
+        if entry.grows and entry.encoding.tokens == "chosen":
+            held = shape_of(tensors[entry.name])[entry.grows.axis]
+    counts = Counts(length, held)
+    holders = [h for k, given in by_update.items() for h in HOLDERS[k].hold(given, device, counts)]
+    graph = graph_for(manifest, encodings)
+    return State(Store(manifest, encodings, graph, device, holders, symbols), counts)

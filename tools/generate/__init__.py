@@ -1,0 +1,1 @@
+"""Writes the files that the repository stores, but that are not source."""
