@@ -1,22 +1,15 @@
-"""Invents feeds that fit a manifest's `inputs`, for the compiler's probes and the self-check.
-
-Feeds come in pairs: what `prime` takes and what `query` takes. A `split` or `grow` input has rows
-in both, under its own name. `join_feeds` turns a pair into feeds for the original graph.
-"""
-
-from __future__ import annotations
+"""Invents pairs of feeds that fit a manifest's `inputs`, for the compiler and the self-check."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .manifest import ANY_RANK, Input
+from .pairs import Pair, divide_sample, implied_anchor_rows, join_feeds, shapes_taken
 from .shapes import evaluate, factors
-
-Feeds = dict[str, np.ndarray]
 
 _SIDES = ("prime_shape", "query_shape")
 _FEW_VALUES = 16
@@ -26,12 +19,12 @@ _HUGE = 1e9
 def invent_feeds(
     inputs: Sequence[Input],
     seed: int,
-    like: tuple[Feeds, Feeds] | None = None,
+    like: Pair | None = None,
     *,
     lengths: Mapping[str, int] | None = None,
     smallest: int = 4,
     as_labelled: bool = False,
-) -> tuple[Feeds, Feeds]:
+) -> Pair:
     """Feeds for `prime` and for `query`. Joined, they have every length that the original fixes.
 
     With `like`, a divided sample, the result has its shapes and its structure but other values.
@@ -40,7 +33,7 @@ def invent_feeds(
     """
     rng = np.random.default_rng(seed)
     if like is not None:
-        return _vary_feeds(inputs, like, rng)
+        return edited(inputs, like, lambda entry, array: _vary_array(entry, array, rng))
     inputs = [_with_named_rows(entry) for entry in inputs if not entry.optional]
     values = _choose_lengths(inputs, rng, dict(lengths or {}), smallest)
     if as_labelled:
@@ -48,7 +41,7 @@ def invent_feeds(
     joined = _joined_length(inputs, values)
     if joined is not None:
         values |= dict.fromkeys(_symbols_of_joined_length(inputs), joined)
-    pair: tuple[Feeds, Feeds] = ({}, {})
+    pair: Pair = ({}, {})
     unchecked = int(rng.integers(smallest, smallest + 4))
     for entry in inputs:
         for side, feeds in zip(_SIDES, pair, strict=True):
@@ -57,37 +50,6 @@ def invent_feeds(
                 feeds[entry.name] = _invent_array(entry, shape, values, rng)
     _hide_new_rows(inputs, pair)
     return pair
-
-
-def divide_sample(
-    inputs: Sequence[Input], sample: Mapping[str, np.ndarray], anchor_rows: int | None = None
-) -> tuple[Feeds, Feeds]:
-    """Divide the original graph's feeds into those of `prime` and of `query`.
-
-    Without `anchor_rows` the boundary is what the shapes imply, or else two thirds of the rows.
-    """
-    prime: Feeds = {}
-    query: Feeds = {}
-    given = [entry for entry in inputs if entry.name in sample]
-    for entry in given:
-        name, array = entry.name, np.asarray(sample[entry.name])
-        if not entry.is_joined:
-            (prime if entry.role == "anchor" else query)[name] = array
-            continue
-        if anchor_rows is None:
-            anchor_rows = _implied_anchor_rows(given, sample)
-        prime[name], query[name] = np.split(array, [anchor_rows], axis=entry.axis)
-    return prime, query
-
-
-def join_feeds(inputs: Sequence[Input], prime_feeds: Feeds, query_feeds: Feeds) -> Feeds:
-    """The original graph's feeds: anchor rows followed by query rows, where an input has both."""
-    feeds = {**prime_feeds, **query_feeds}
-    for entry in inputs:
-        name = entry.name
-        if entry.is_joined and name in prime_feeds and name in query_feeds:
-            feeds[name] = np.concatenate([prime_feeds[name], query_feeds[name]], entry.axis)
-    return feeds
 
 
 def placeholder(entry: Input, shape: Sequence[int]) -> np.ndarray:
@@ -100,21 +62,34 @@ def placeholder(entry: Input, shape: Sequence[int]) -> np.ndarray:
     return np.full(shape, entry.index_limit is None)
 
 
-def is_square_mask(entry: Input, inputs: Sequence[Input]) -> bool:
-    """Whether the last two axes of a split or grow input both span its old and new rows."""
-    if not entry.is_joined or entry.axis != len(entry.query_shape) - 2:
-        return False
-    columns = entry.query_shape[-1]
-    return columns is None or columns in _symbols_of_joined_length(inputs)
+def edited(
+    inputs: Sequence[Input], pair: Pair, edit: Callable[[Input, np.ndarray], np.ndarray]
+) -> Pair:
+    """`pair` with `edit` applied to each whole input, divided at the same boundary again."""
+    feeds = join_feeds(inputs, *pair)
+    primed = (
+        pair[0][e.name].shape[e.axis or 0] for e in inputs if e.is_joined and e.name in pair[0]
+    )
+    changed = {e.name: edit(e, np.asarray(feeds[e.name])) for e in inputs if e.name in feeds}
+    return divide_sample(inputs, changed, next(primed, 0))
+
+
+def mask_columns(entry: Input, inputs: Sequence[Input]) -> int | None:
+    """The second axis that spans a square mask's old and new rows; None for any other input."""
+    shape = entry.query_shape or ()
+    if entry.columns is not None or not entry.is_joined or entry.axis != len(shape) - 2:
+        return entry.columns
+    # A split input does not state its columns, and neither does format 1.
+    return -1 if shape[-1] is None or shape[-1] in _symbols_of_joined_length(inputs) else None
 
 
 def _with_named_rows(entry: Input) -> Input:
     """Split and grow inputs share their rows, even where the manifest does not check them."""
     named: dict[str, Any] = {}
     for side in _SIDES if entry.is_joined else ():
-        shape = list(getattr(entry, side))
-        if shape[entry.axis] is None:
-            shape[entry.axis] = f"rows of {side}"
+        shape, axis = list(getattr(entry, side)), entry.axis or 0
+        if shape[axis] is None:
+            shape[axis] = f"rows of {side}"
         named[side] = tuple(shape)
     return replace(entry, **named)
 
@@ -144,14 +119,17 @@ def _equate_labelled(
         values[symbol] = given.get(symbol, min(values[other] for other in chosen))
 
 
-def _hide_new_rows(inputs: Sequence[Input], pair: tuple[Feeds, Feeds]) -> None:
+def _hide_new_rows(inputs: Sequence[Input], pair: Pair) -> None:
     """Make each square mask a causal one, or one that shows a query the anchors and itself."""
-    for entry in (entry for entry in inputs if is_square_mask(entry, inputs)):
-        name, anchors = entry.name, pair[0][entry.name].shape[-2]
+    for entry in inputs:
+        if (across := mask_columns(entry, inputs)) is None:
+            continue
+        name, axis = entry.name, entry.axis or 0
+        anchors = pair[0][name].shape[axis]
         for first_row, feeds in zip((0, anchors), pair, strict=True):
             array = feeds[name]
-            rows, columns = np.indices(array.shape[-2:])
-            rows += first_row
+            indices: Any = np.indices(array.shape, sparse=True)
+            rows, columns = first_row + indices[axis], indices[across]
             visible = (columns < anchors) | (columns == rows)
             visible = columns <= rows if entry.role == "grow" else visible
             mask = np.where(visible, 0, -np.inf) if array.dtype.kind == "f" else visible
@@ -161,15 +139,6 @@ def _hide_new_rows(inputs: Sequence[Input], pair: tuple[Feeds, Feeds]) -> None:
 def _symbols(entry: Input, side: str) -> Iterator[str]:
     for length in getattr(entry, side) or ():
         yield from (f for f in factors(length) if isinstance(f, str) and f != "...")
-
-
-def _original_length(entry: Input, axis: int) -> int | None:
-    shape = entry.shape
-    return shape[axis] if shape and isinstance(shape[axis], int) else None
-
-
-def _two_thirds(total: int) -> int:
-    return max(total - max(total // 3, 1), min(total, 1))
 
 
 def _choose_lengths(
@@ -193,31 +162,22 @@ def _choose_lengths(
 
 def _bind_fixed_lengths(entry: Input, values: dict[str, int], rng: np.random.Generator) -> None:
     """The bundle may free a length that the original fixes; the original must still run."""
-    for axis in range(len(entry.shape or ())):
-        total = _original_length(entry, axis)
-        if total is None:
+    for axis, total in enumerate(entry.shape or ()):
+        if not isinstance(total, int):
             continue
-        lengths = [
-            getattr(entry, side)[axis]
-            for side in _SIDES
-            if getattr(entry, side) not in (None, ANY_RANK)
-        ]
+        lengths = [shape[axis] for shape in shapes_taken(entry) if shape != ANY_RANK]
+        sizes = [total, total]
         if entry.is_joined and axis == entry.axis:
-            old, new = (evaluate(length, values) for length in lengths)
-            if old is None:
-                shift = int(rng.integers(0, total // 8 + 1))
-                old = _two_thirds(total) - shift if new is None else total - new
+            old = implied_anchor_rows(entry, total, values, int(rng.integers(total // 8 + 1)))
             sizes = [old, total - old]
-        else:
-            sizes = [total] * len(lengths)
-        for length, size in zip(lengths, sizes, strict=True):
+        for length, size in zip(lengths, sizes, strict=False):
             if isinstance(length, str):
                 values.setdefault(length, size)
 
 
 def _joined_length(inputs: Sequence[Input], values: Mapping[str, int]) -> int | None:
     for entry in (e for e in inputs if e.is_joined):
-        old, new = (evaluate(getattr(entry, side)[entry.axis], values) for side in _SIDES)
+        old, new = (evaluate(shape[entry.axis or 0], values) for shape in shapes_taken(entry))
         if old is not None and new is not None:
             return old + new
     return None
@@ -232,7 +192,8 @@ def _shape(
     for axis, length in enumerate(getattr(entry, side)):
         size = evaluate(length, values)
         if size is None:
-            size = _original_length(entry, axis) or joined or unchecked
+            fixed = entry.shape[axis] if entry.shape else None
+            size = fixed if isinstance(fixed, int) and fixed else joined or unchecked
         shape.append(size)
     return shape
 
@@ -251,36 +212,6 @@ def _invent_array(
     if limit is None or dtype.kind == "b":
         return np.ones(shape, dtype)
     return np.asarray(rng.integers(0, min(max(limit, 1), np.iinfo(dtype.name).max), shape), dtype)
-
-
-def _implied_anchor_rows(inputs: Sequence[Input], sample: Mapping[str, np.ndarray]) -> int:
-    values: dict[str, int] = {}
-    for entry in inputs:
-        if not entry.is_joined:
-            shape = entry.prime_shape or entry.query_shape or ()
-            sizes = zip(shape, np.shape(sample[entry.name]), strict=False)
-            values.update((length, size) for length, size in sizes if isinstance(length, str))
-    entry = next(e for e in inputs if e.is_joined)
-    total = np.shape(sample[entry.name])[entry.axis]
-    old, new = (evaluate(getattr(entry, side)[entry.axis], values) for side in _SIDES)
-    if old is not None:
-        return old
-    return _two_thirds(total) if new is None else total - new
-
-
-def _vary_feeds(
-    inputs: Sequence[Input], like: tuple[Feeds, Feeds], rng: np.random.Generator
-) -> tuple[Feeds, Feeds]:
-    joined = join_feeds(inputs, *like)
-    anchor_rows = None
-    for entry in inputs:
-        name = entry.name
-        if name not in joined:
-            continue
-        joined[name] = _vary_array(entry, np.asarray(joined[name]), rng)
-        if entry.is_joined:
-            anchor_rows = like[0][name].shape[entry.axis] if name in like[0] else 0
-    return divide_sample(inputs, joined, anchor_rows)
 
 
 def _vary_array(entry: Input, array: np.ndarray, rng: np.random.Generator) -> np.ndarray:

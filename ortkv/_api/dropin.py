@@ -1,14 +1,11 @@
 """`ortkv.InferenceSession`: the one-line change from `onnxruntime.InferenceSession`."""
 
-from __future__ import annotations
-
 import copy
 import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,7 @@ import onnxruntime as ort
 from ortkv._api import shelf
 from ortkv._api.bundle import Bundle
 from ortkv._api.interface import ModelMetadata, NodeArg, describe
-from ortkv._api.optimize import Names, Roles, optimize, sample_arrays
+from ortkv._api.optimize import Names, optimize, parse_roles, sample_arrays
 from ortkv._api.session import Session
 from ortkv._bundle.folder import add_to_report, file_digest
 from ortkv._errors import Error, SampleError
@@ -69,7 +66,7 @@ class InferenceSession:
         self._session: Session | None = None
         self._lock = threading.Lock()
         self._background = ThreadPoolExecutor()
-        roles = asdict(Roles.parse(model, query, split, grow))
+        roles = parse_roles(model, query, split, grow)
         arrays = None if sample is None else sample_arrays(sample)
         settings = {**roles, "anchors": anchors and int(anchors), "check": check}
         self._arguments = {**settings, "custom_ops": libraries, "session_options": sess_options}

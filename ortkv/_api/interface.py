@@ -1,7 +1,5 @@
 """What ONNX Runtime says about a model's inputs, outputs and metadata, kept as plain values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 from typing import Any
 

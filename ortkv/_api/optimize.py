@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from ortkv._api.bundle import Bundle
 from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_folder
-from ortkv._errors import CheckError, Error, SampleError
+from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.ort.dlpack import adopt, on_host
 from ortkv._runtime.ort.options import library_paths
 
@@ -26,27 +27,13 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 Names: TypeAlias = str | Iterable[str] | Mapping[str, int | None] | None
-TARGETS = ("onnxruntime", "portable")
+_DUMPED = re.compile(r"\d\d-.+\.(txt|onnx)|weights\.bin")
 
 
-@dataclass(frozen=True)
-class Roles:
-    """The inputs that change between calls, each with its row axis."""
-
-    query: dict[str, int | None]
-    split: dict[str, int]
-    grow: dict[str, int]
-
-    @classmethod
-    def parse(cls, model: Model, query: Names, split: Names, grow: Names) -> Roles:
-        return cls(
-            _axes(model, "query", query),
-            _required_axes(model, "split", split),
-            _required_axes(model, "grow", grow),
-        )
-
-    def __bool__(self) -> bool:
-        return bool(self.query or self.split or self.grow)
+def parse_roles(model: Model, query: Names, split: Names, grow: Names) -> dict[str, Any]:
+    """For each role, the inputs that have it and their row axes."""
+    named = {"query": query, "split": split, "grow": grow}
+    return {role: _axes(model, role, names) for role, names in named.items()}
 
 
 def optimize(
@@ -62,68 +49,107 @@ def optimize(
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     trust_remote_code: bool = False,
     session_options: onnxruntime.SessionOptions | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Bundle:
     """Compile a graph that has no cache into a bundle that has one.
 
     `model` is an ONNX file, its bytes or proto, or a SOURCE to export first. Each role takes
     names, `"NAME:AXIS"` strings or a mapping from name to axis. The bundle lives in a temporary
     folder until `Bundle.save`. Raises `CheckError` if it differs from the original.
+    `dump` names a folder that gets each stage of the compiler, as text and as ONNX.
     """
-    if target not in TARGETS:
-        raise Error(f"Unknown target {target!r}. Expected 'onnxruntime' or 'portable'.")
+    from ortkv_models import is_source
+
+    check_target(target)
     if not isinstance(model, str | os.PathLike | bytes) and not hasattr(model, "graph"):
         raise Error(
             f"Cannot compile a {type(model).__name__}. Expected an ONNX file's path, its bytes, "
             "an onnx.ModelProto or a SOURCE such as 'file.py:factory'."
         )
-    libraries = library_paths(custom_ops)
-    arrays = None if sample is None else sample_arrays(sample)
+    shared: dict[str, Any] = {
+        "sample": None if sample is None else sample_arrays(sample),
+        "anchors": anchors,
+        "custom_ops": library_paths(custom_ops),
+        "session_options": session_options,
+    }
+    dumping = {} if dump is None else {"dump": _emptied(Path(dump), model)}
     notes: list[str] = []
     with tempfile.TemporaryDirectory(prefix="ortkv-export-") as scratch:
-        if exported := _export(model, Path(scratch) / "model.onnx", trust_remote_code):
-            model, notes = exported.path, exported.notes
-            arrays = exported.sample if arrays is None else arrays
-        roles = Roles.parse(model, query, split, grow)
-        if exported and not roles:
-            chosen = exported.roles
-            roles = Roles(dict.fromkeys(chosen.query), chosen.split, chosen.grow)
-        shared: dict[str, Any] = {
-            "sample": arrays,
-            "anchors": anchors,
-            "custom_ops": libraries,
-            "session_options": session_options,
-        }
+        if isinstance(model, str | os.PathLike) and is_source(source := os.fspath(model)):
+            model = Path(scratch, "model.onnx")
+            exported = export(source, model, trust_remote_code=trust_remote_code)
+            notes = exported.notes
+            if sample is None:
+                shared["sample"] = exported.sample
+            if not (query or split or grow):
+                query, split, grow = astuple(exported.roles)
         graph = Path(model) if isinstance(model, str | os.PathLike) else model
-        bundle = _compile(graph, roles, target, shared)
-        add_to_report(bundle, checked=False, check=None, export_notes=notes)
-        if check:
-            _check(bundle, graph, shared)
+        roles = parse_roles(graph, query, split, grow)
+        bundle = _compile(graph, target=target, **roles, **shared, **dumping)
+        report = _check(bundle, graph, **shared) if check else None
+    add_to_report(
+        bundle, checked=bool(report and report["checked"]), check=report, export_notes=notes
+    )
     return bundle
 
 
-def _export(model: Model, path: Path, trust_remote_code: bool) -> Exported | None:
-    from ortkv_models import ExportError, export_source, is_source
+def export(source: str, path: Path, **options: Any) -> Exported:
+    """`ortkv_models.export_source`, raising ortkv's errors."""
+    from ortkv_models import ExportError, MismatchError, export_source
 
-    if not isinstance(model, str | os.PathLike) or not is_source(os.fspath(model)):
-        return None
     try:
-        return export_source(os.fspath(model), path, trust_remote_code=trust_remote_code)
+        return export_source(source, path, **options)
     except ExportError as error:
-        raise Error(str(error)) from error
+        raise (CheckError if isinstance(error, MismatchError) else Error)(str(error)) from error
 
 
-def _compile(model: Any, roles: Roles, target: str, shared: dict[str, Any]) -> Bundle:
+def check_target(target: str) -> None:
+    """Raises as the compiler would, but before an export that can take minutes."""
+    from ortkv_passes import TARGETS
+
+    if target not in TARGETS:
+        raise Error(f"Unknown target {target!r}. Expected {' or '.join(map(repr, TARGETS))}.")
+
+
+def check_dump(folder: Path, bundle: str | None = None) -> list[Path]:
+    """The files of an earlier dump in `folder`. Raises if it holds any other, or meets `bundle`."""
+    if bundle is not None and Path(bundle).resolve() in (
+        folder.resolve(),
+        *folder.resolve().parents,
+    ):
+        raise Error(f"Cannot dump to '{folder}': the bundle owns that folder. Name another.")
+    if folder.exists() and not folder.is_dir():
+        raise Error(f"Cannot dump to '{folder}': it is a file. Name a new or empty folder.")
+    present = sorted(folder.iterdir()) if folder.exists() else []
+    if others := [f.name for f in present if f.is_dir() or not _DUMPED.fullmatch(f.name)]:
+        raise Error(
+            f"Cannot dump to '{folder}': it holds other files than a dump's: {listing(others, 4)}. "
+            "Name a new or empty folder."
+        )
+    return present
+
+
+def _emptied(dump: Path, model: Model) -> Path:
+    try:
+        earlier = check_dump(dump)
+        if isinstance(model, str | os.PathLike) and Path(model).resolve() in map(
+            Path.resolve, earlier
+        ):
+            raise Error(f"Cannot dump to '{dump}': it holds the model. Name another folder.")
+        for file in earlier:
+            file.unlink()
+        dump.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"Cannot dump to '{dump}': {error.strerror}.") from error
+    return dump
+
+
+def _compile(model: Any, **arguments: Any) -> Bundle:
     from ortkv_passes import CompileError, SampleNeeded, compile_model
 
-    folder = temporary_folder()
+    folder, source = temporary_folder(), model.absolute() if isinstance(model, Path) else None
     try:
-        compiled = compile_model(
-            model, folder, query=roles.query, split=roles.split, grow=roles.grow, target=target,
-            **shared,
-        )  # fmt: skip
-        bundle = seal(
-            Bundle, folder, compiled, model.absolute() if isinstance(model, Path) else None
-        )
+        bundle = seal(Bundle, folder, compile_model(model, folder, **arguments), source)
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, CompileError):
@@ -138,24 +164,15 @@ def _compile(model: Any, roles: Roles, target: str, shared: dict[str, Any]) -> B
     return bundle
 
 
-def _check(bundle: Bundle, model: Any, shared: dict[str, Any]) -> None:
+def _check(bundle: Bundle, model: Any, **arguments: Any) -> dict[str, Any]:
     from ortkv._verify import verify
 
-    try:
-        report = verify(bundle, model, **shared)
-    except Error as error:
-        if _asks_for_sample(error, shared):
-            raise SampleError(str(error)) from error
-        raise
+    report = verify(bundle, model, **arguments)
     if report.checked and not report.passed:
         raise CheckError(
             f"The bundle differs from the original graph, so it was discarded.\n{report.summary()}"
         )
-    add_to_report(bundle, checked=report.checked, check=report.to_json())
-
-
-def _asks_for_sample(error: Exception, shared: dict[str, Any]) -> bool:
-    return shared["sample"] is None and "--sample" in str(error)
+    return report.to_json()
 
 
 def sample_arrays(sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,16 +190,9 @@ def _axes(model: Model, role: str, names: Names) -> dict[str, int | None]:
     for name, axis in pairs:
         if not isinstance(name, str) or not isinstance(axis, int | np.integer | None):
             raise Error(f"`{role}` takes input names with integer axes, not {name!r}: {axis!r}.")
-    return {name: None if axis is None else int(axis) for name, axis in pairs}
-
-
-def _required_axes(model: Model, role: str, names: Names) -> dict[str, int]:
-    required = {}
-    for name, axis in _axes(model, role, names).items():
-        if axis is None:
+        if axis is None and role != "query":
             raise Error(f"The {role} input {name!r} needs its row axis, as in {name + ':1'!r}.")
-        required[name] = axis
-    return required
+    return {name: None if axis is None else int(axis) for name, axis in pairs}
 
 
 def _name_and_axis(model: Model, text: str) -> tuple[str, int | None]:

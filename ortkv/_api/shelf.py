@@ -1,7 +1,5 @@
 """The bundles that `ortkv.InferenceSession` keeps in the user's cache folder."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -14,8 +12,8 @@ from typing import Any
 
 import onnxruntime as ort
 
-import ortkv
 from ortkv._api.bundle import Bundle
+from ortkv._api.optimize import read_graph
 from ortkv._bundle.folder import file_digest
 from ortkv._errors import Error
 
@@ -31,7 +29,7 @@ def place_for(model: Path | bytes, settings: dict[str, Any]) -> Path | None:
             digests += [file_digest(file) for file in _external_files(model, contents)]
     except (OSError, ValueError):
         return None
-    key = json.dumps([digests, settings, _compiler_version()], sort_keys=True)
+    key = json.dumps([digests, settings, ort.__version__, _sources_digest()], sort_keys=True)
     root = os.environ.get("ORTKV_CACHE_DIR") or user_cache_path("ortkv", appauthor=False)
     return Path(root) / "bundles" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -60,29 +58,24 @@ def put(place: Path | None, bundle: Bundle) -> Bundle:
         return bundle
 
 
-def _compiler_version() -> list[str]:
-    """A clone or a git install changes the passes without changing the version number."""
-    spec = find_spec("ortkv_passes")
-    sources = sorted(Path(spec.origin).parent.rglob("*.py")) if spec and spec.origin else []
-    passes = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
-    return [ortkv.__version__, ort.__version__, passes.hexdigest()]
+def _sources_digest() -> str:
+    """A clone or a git install changes the code without changing the version number."""
+    specs = map(find_spec, ("ortkv", "ortkv_passes", "ortkv_format"))
+    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    sources = (source for folder in folders for source in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def _external_files(model: Path, contents: bytes) -> list[Path]:
-    if b"location" not in contents:
-        return []
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        locations = sorted(set(_locations(onnx.ModelProto.FromString(contents))))
-    except DecodeError as error:
-        raise ValueError from error
-    for location in locations:
+    # The test spares a model with no external data the import of onnx.
+    locations = sorted(set(_locations(read_graph(contents)))) if b"location" in contents else []
+    for location in map(Path, locations):
         # The compiler explains these. Nothing outside the model's folder is read for a key.
-        if Path(location).is_absolute() or ".." in Path(location).parts:
-            raise ValueError(location)
-        if not (model.parent / location).is_file():
+        if (
+            location.is_absolute()
+            or ".." in location.parts
+            or not (model.parent / location).is_file()
+        ):
             raise ValueError(location)
     return [model.parent / location for location in locations]
 

@@ -37,19 +37,8 @@ def commands() -> None:
     """
 
 
-for command in (
-    demo.demo,
-    export.export,
-    optimize.optimize,
-    explain.explain,
-    verify.verify,
-    run.run,
-    tune.tune,
-    bench.bench,
-    serve.serve,
-    doctor.doctor,
-):
-    commands.add_command(command)
+for module in (demo, export, optimize, explain, verify, run, tune, bench, serve, doctor):
+    commands.add_command(module.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

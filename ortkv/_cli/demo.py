@@ -13,18 +13,17 @@ _CHUNK = 1024
 _COMPARED_CHUNKS = 4
 
 
-@click.command()
+@click.command("demo")
 @click.argument("folder", default="ortkv-demo", metavar="[DIR]", type=click.Path(path_type=Path))
-@click.option(
+@options.count(
     "--columns",
     type=click.IntRange(64),
     default=480,
     show_default=True,
-    metavar="N",
     help="The width of the grid of queries.",
 )
 @options.device
-def demo(folder: Path, columns: int, device: str) -> None:
+def command(folder: Path, columns: int, providers: str) -> None:
     """Compile a small flow model, evaluate a large field and draw it.
 
     Writes the model, its inputs, its bundle and a picture to DIR, by default ortkv-demo.
@@ -48,10 +47,10 @@ def demo(folder: Path, columns: int, device: str) -> None:
     sample = flow.sample_feeds(body, queries=_CHUNK)
     with terminal.working("Compiling and checking a small AB-UPT that was exported with no cache"):
         bundle = ortkv.optimize(flow.MODEL, query=flow.QUERIES, sample=sample)
-    session = ortkv.Session(bundle, device)
+    session = ortkv.Session(bundle, providers)
     add_to_report(bundle, ranges=measure_ranges(sample))
     bundle.save(bundle_folder)
-    explain.summarise(bundle.to_json())
+    explain.summarise(bundle.manifest)
 
     plane = flow.Plane(body, columns)
     anchors, queries = session.partition(sample)
@@ -87,7 +86,7 @@ def demo(folder: Path, columns: int, device: str) -> None:
         picture.draw_flow(plane, results["velocity"], caption).save(staged)
     with atomic_file(model) as staged:
         staged.write_bytes(flow.MODEL.read_bytes())
-    outputs.write(inputs, [outputs.Result(name, [array]) for name, array in sample.items()])
+    outputs.write_arrays(inputs, sample)
     run = ["ortkv", "run", bundle_folder, inputs, "-o", folder / "outputs.npz"]
     terminal.say(
         f"\nPicture: {image}\nTry next:\n  ortkv explain {shlex.quote(str(bundle_folder))}\n"

@@ -8,6 +8,7 @@ import click
 import ortkv
 from ortkv._cli import options, terminal
 
+_WORKS = "works"
 _LIBRARIES = ("numpy", "onnx")
 _ENGINES = ("onnxruntime", "onnxruntime-gpu")
 _EXTRAS = {
@@ -19,9 +20,9 @@ _EXTRAS = {
 }
 
 
-@click.command()
+@click.command("doctor")
 @options.as_json
-def doctor(as_json: bool) -> None:
+def command(as_json: bool) -> None:
     """Show what is installed, and which devices and kernels work."""
     from ortkv import _native
 
@@ -46,7 +47,7 @@ def doctor(as_json: bool) -> None:
             "onnxruntime and onnxruntime-gpu overwrite each other's files. "
             "Uninstall both, and then install one."
         )
-    if facts["CPU"] != "works":
+    if facts["CPU"] != _WORKS:
         raise ortkv.CheckError("ONNX Runtime cannot run on the CPU. Install it again.")
 
 
@@ -71,21 +72,19 @@ def _try_provider(provider: str) -> str:
     try:
         import numpy as np
         import onnxruntime
-        from onnx import parser
+
+        from ortkv._builder import FLOAT, Builder
 
         if provider not in onnxruntime.get_available_providers():
             return "not in this build of ONNX Runtime; it needs onnxruntime-gpu"
         onnxruntime.set_default_logger_severity(4)
-        model = parser.parse_model(
-            '<ir_version: 8, opset_import: ["": 17]> '
-            "square (float[1] x) => (float[1] y) { y = Mul(x, x) }"
-        )
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), providers=[provider], enable_fallback=False
-        )
+        op = Builder()
+        x = op.input("x", FLOAT, 1)
+        model = op.model({"y": (x * x, (FLOAT, 1))}).SerializeToString()
+        session = onnxruntime.InferenceSession(model, providers=[provider], enable_fallback=False)
         if provider not in session.get_providers():
             return "not usable: no GPU, or its driver or libraries are missing"
         (square,) = session.run(None, {"x": np.array([3], np.float32)})
-        return "works" if square[0] == 9 else "gives wrong results"
+        return _WORKS if square[0] == 9 else "gives wrong results"
     except Exception as error:
         return f"not usable: {' '.join(str(error).split())[-160:]}"

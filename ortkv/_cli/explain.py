@@ -1,6 +1,6 @@
 """`ortkv explain`"""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,49 +9,50 @@ from ortkv._cli import options
 from ortkv._cli.terminal import flops, say, say_json, say_table, shape, size
 from ortkv._errors import printable
 
-Manifest = dict[str, Any]
+if TYPE_CHECKING:
+    from ortkv_format.manifest import CacheTensor, Manifest
 
 _STOPS_IN_SUMMARY = 3
 
 
-@click.command()
+@click.command("explain")
 @click.argument("bundle")
 @options.as_json
-def explain(bundle: str, as_json: bool) -> None:
+def command(bundle: str, as_json: bool) -> None:
     """Show what a bundle caches, what that saves, and what stopped it saving more."""
-    manifest = ortkv.Bundle.load(bundle).to_json()
-    report = manifest.get("report", {})
+    loaded = ortkv.Bundle.load(bundle)
+    manifest, report = loaded.manifest, loaded.manifest.report
     if as_json:
         totals = {"saved_share": _saved_share(report), "cache_bytes": _cache_bytes(report)}
-        say_json(manifest | totals | {"stops": report.get("stops", [])})
+        say_json(loaded.to_json() | totals | {"stops": report.get("stops", [])})
         return
-    say(f"Mode {manifest['mode']}, target {manifest['target']}, {manifest['fingerprint'][:12]}.")
+    say(f"Mode {manifest.mode}, target {manifest.target}, {manifest.fingerprint[:12]}.")
     summarise(manifest, brief=False)
     say("\nInputs")
     say_table(
         ["name", "role", "type", "prime takes", "query takes", "row axis"],
         [
-            [entry["name"], entry["role"], entry["dtype"]]
-            + [_shape_or_blank(entry.get(key)) for key in ("prime_shape", "query_shape")]
-            + ["" if entry.get("axis") is None else entry["axis"]]
-            for entry in manifest["inputs"]
+            [entry.name, entry.role, entry.dtype]
+            + ["" if s is None else shape(s) for s in (entry.prime_shape, entry.query_shape)]
+            + ["" if entry.axis is None else entry.axis]
+            for entry in manifest.inputs
         ],
     )
     say("\nOutputs")
     say_table(
         ["name", "type", "shape", "from"],
         [
-            (o["name"], o["dtype"], shape(o["shape"]), " + ".join(p["graph"] for p in o["parts"]))
-            for o in manifest["outputs"]
+            (o.name, o.dtype, shape(o.shape), " + ".join(p.graph for p in o.parts))
+            for o in manifest.outputs
         ],
     )
-    if manifest["cache"]:
+    if manifest.cache:
         say("\nCache")
-        rows = [_cache_row(tensor, manifest) for tensor in manifest["cache"]]
+        rows = [_cache_row(tensor, manifest) for tensor in manifest.cache]
         say_table(["tensor", "type", "shape", "bytes", "kind"], rows)
-    if guards := manifest.get("guards"):
+    if guards := manifest.guards:
         say("\nGuards, checked on every call")
-        say_table(["node", "assumes"], [(guard["node"], guard["assumes"]) for guard in guards])
+        say_table(["node", "assumes"], [(guard.node, guard.assumes) for guard in guards])
     if stops := report.get("stops"):
         say("\nNodes that stopped the split")
         say_table(
@@ -59,9 +60,9 @@ def explain(bundle: str, as_json: bool) -> None:
         )
 
 
-def summarise(manifest: Manifest, brief: bool = True) -> None:
+def summarise(manifest: "Manifest", brief: bool = True) -> None:
     """What `optimize` prints, and what `explain` starts with."""
-    report, count = manifest.get("report", {}), len(manifest["cache"])
+    report, count = manifest.report, len(manifest.cache)
     stops = report.get("stops", [])
     if (share := _saved_share(report)) is not None:
         work = {graph: flops(value or 0) for graph, value in report["flops"].items()}
@@ -81,19 +82,18 @@ def summarise(manifest: Manifest, brief: bool = True) -> None:
             say(f"  `ortkv explain` lists {len(stops) - _STOPS_IN_SUMMARY} more.")
     if not brief and (lengths := report.get("lengths")):
         say(printable(f"Counted at {', '.join(f'{k} = {n}' for k, n in lengths.items())}."))
-    chunking = manifest["chunking"]
-    if chunking["exact"]:
+    if (chunking := manifest.chunking).exact:
         say("Chunking: exact, for any number of queries.")
-    elif manifest["mode"] == "grow":
+    elif any(entry.role == "grow" for entry in manifest.inputs):
         say("Steps: any number of new rows at a time, in order.")
     else:
-        say(printable(f"Chunking: not exact, so queries run whole: {chunking.get('reason') or ''}"))
-    if guards := manifest.get("guards"):
+        say(printable(f"Chunking: not exact, so queries run whole: {chunking.reason or ''}"))
+    if guards := manifest.guards:
         say(f"Guards: {len(guards)}, checked on every call.")
-    if stored := manifest.get("compression"):
+    if stored := manifest.compression:
         from ortkv._compression.settings import describe
 
-        say(f"Stored setting, lossy and used only on request: {describe(stored['setting'])}.")
+        say(f"Stored setting, lossy and used only on request: {describe(stored.setting)}.")
     say(_check_line(report))
     notes = [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]
     for text in notes + (report.get("check") or {}).get("notes", []):
@@ -119,15 +119,12 @@ def _cache_bytes(report: dict[str, Any]) -> int:
     return sum(count or 0 for count in report.get("cache_bytes", {}).values())
 
 
-def _shape_or_blank(lengths: list[Any] | None) -> str:
-    return "" if lengths is None else shape(lengths)
-
-
-def _cache_row(tensor: dict[str, Any], manifest: Manifest) -> list[str]:
-    name = tensor["name"]
-    count = manifest.get("report", {}).get("cache_bytes", {}).get(name)
-    attention = manifest.get("attention", [])
-    kinds = [kind for kind in ("keys", "values") if any(a[kind] == name for a in attention)]
-    kinds += ["grows"] * bool(tensor.get("grows"))
+def _cache_row(tensor: "CacheTensor", manifest: "Manifest") -> list[str | None]:
+    name, attention = tensor.name, manifest.attention
+    count = manifest.report.get("cache_bytes", {}).get(name)
+    kinds = [
+        kind for kind in ("keys", "values") if any(getattr(a, kind) == name for a in attention)
+    ]
+    kinds += ["grows"] * (tensor.update == "append")
     known = "?" if count is None else size(count)
-    return [name, tensor["dtype"], shape(tensor["shape"]), known, ", ".join(kinds)]
+    return [name, tensor.dtype, shape(tensor.shape), known, ", ".join(kinds)]

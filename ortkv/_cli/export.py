@@ -8,7 +8,7 @@ import click
 from ortkv._cli import options, terminal
 
 
-@click.command()
+@click.command("export")
 @click.argument("source")
 @click.option("-o", "--output", required=True, metavar="MODEL.onnx", help="The file to write.")
 @click.option("--save-sample", metavar="INPUTS.npz", help="Also write the example inputs.")
@@ -18,7 +18,7 @@ from ortkv._cli import options, terminal
     help="Use only this one of PyTorch's exporters. Default: each in turn.",
 )
 @options.trust_remote_code
-def export(
+def command(
     source: str, output: str, save_sample: str | None, exporter: str | None, trust_remote_code: bool
 ) -> None:
     """Export a PyTorch model to ONNX, with no cache.
@@ -43,7 +43,6 @@ def export(
     if not (roles.query or roles.split or roles.grow):
         command = command[:3]  # It then lists the choices.
     if save_sample:
-        results = [outputs.Result(name, [array]) for name, array in exported.sample.items()]
-        outputs.write(Path(save_sample), results)
+        outputs.write_arrays(Path(save_sample), exported.sample)
         command += ["--sample", save_sample]
     terminal.say(f"Next: {shlex.join(command)}")

@@ -10,7 +10,6 @@ import numpy as np
 from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
 from ortkv._cli import terminal
-from ortkv._cli.selection import Selection
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
 from ortkv._jobs.files import outputs
@@ -19,12 +18,14 @@ from ortkv._jobs.files.chunked import Chunked
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.journal import Journal, digest, open_journal
 from ortkv._jobs.ray.answers import Cluster
+from ortkv._jobs.selection import Selection
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Inputs
 from ortkv._runtime.parts import by_part
 from ortkv._runtime.results import along
 from ortkv_format.manifest import Part
+from ortkv_format.pairs import group_rows, grouped, is_sequence
 
 _MOST_ROWS = 1 << 16
 
@@ -69,7 +70,7 @@ class Job:
 
     def run(self, chunk: int | None, restart: bool, **options: Any) -> list[outputs.Result]:
         manifest = self._bundle.manifest
-        if (chunk or self._cluster) and manifest.mode == "grow":
+        if (chunk or self._cluster) and is_sequence(manifest.inputs):
             raise Error("A growing sequence runs as one step. Leave out --chunk and --ray.")
         if self._cluster and self._selection.has_strings:
             raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
@@ -134,9 +135,8 @@ class Job:
     def _query_all(
         self, session: Session, cache: Cache, journal: Journal, chunk: int | None
     ) -> None:
-        entries = {e.name: e for e in self._bundle.manifest.inputs if e.name in self._queries}
-        grouped = {n: e for n, e in entries.items() if e.group is not None and e.axis is not None}
-        total = {e.group or 0: self._queries[n].shape[e.axis or 0] for n, e in grouped.items()}
+        inputs = self._bundle.manifest.inputs
+        total = group_rows(inputs, self._queries)
         longest, first = max([1, *total.values()]), journal.rows
         if first:
             terminal.note(f"Resuming after {first:,} of {longest:,} rows.")
@@ -151,7 +151,7 @@ class Job:
                 show(longest)
             return
         size = chunk or min(session.default_chunk, _MOST_ROWS)
-        axes = {name: entry.axis or 0 for name, entry in grouped.items()}
+        axes = {name: axis for name, _, axis in grouped(inputs, self._queries)}
         chunked = Chunked(self._queries, axes, range(first, longest, size))
         if self._cluster:
             answers = self._cluster.answers(session, cache, chunked, self._options)

@@ -1,19 +1,15 @@
 """The options that choose a lossy cache, and the words that say a result is lossy."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import click
 
 import ortkv
-
-if TYPE_CHECKING:
-    from ortkv import Bundle, Compression
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+from ortkv._cli.options import gathered
 
 FRACTION = click.FloatRange(0, 1, min_open=True)
-_OPTIONS = (
+options = gathered(
+    "compression",
     click.option(
         "--keep",
         type=FRACTION,
@@ -30,13 +26,7 @@ _OPTIONS = (
 )
 
 
-def options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
-def chosen(bundle: "Bundle", stored: bool, **given: Any) -> "Compression | None":
+def chosen(bundle: "ortkv.Bundle", stored: bool, **given: Any) -> "ortkv.Compression | None":
     """The setting that those options stand for, in a run of this bundle."""
     refined = given["policy"] is not None or given["repair"] or given["merge"] is not None
     asked = given["keep"] is not None or given["float16"]
@@ -58,7 +48,7 @@ def chosen(bundle: "Bundle", stored: bool, **given: Any) -> "Compression | None"
     return setting
 
 
-def as_options(setting: "Compression") -> str:
+def as_options(setting: "ortkv.Compression") -> str:
     """The inverse of `chosen`, for the settings that `tune` tries."""
     words = ["--float16"] * setting.float16
     if setting.keep is not None:

@@ -6,67 +6,54 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
-from ortkv._api.optimize import read_graph
+from ortkv._api import optimize
 from ortkv._cli import terminal
-from ortkv._errors import CheckError, Error
-from ortkv._jobs.files.feeds import read_feeds, require_inputs
-from ortkv._runtime.ort.arrays import convert, numpy_dtype
-from ortkv_models import Exported, ExportError, MismatchError, export_source, is_source
+from ortkv._jobs.files.feeds import read_feeds
+from ortkv._verify.inputs import conformed
+from ortkv_format.manifest import Input
+from ortkv_format.pairs import Feeds
+from ortkv_models import Exported, is_source
 
 
 def export(source: str, path: Path, **options: Any) -> Exported:
-    try:
-        with terminal.working(f"Exporting {source} and comparing it with PyTorch"):
-            exported = export_source(source, path, **options)
-    except ExportError as error:
-        raise (CheckError if isinstance(error, MismatchError) else Error)(str(error)) from error
+    with terminal.working(f"Exporting {source} and comparing it with PyTorch"):
+        exported = optimize.export(source, path, **options)
     for text in exported.notes:
         terminal.note(f"Note: {text}")
     return exported
 
 
 @contextmanager
-def opened(model: str, trust_remote_code: bool) -> Iterator[tuple[Path, Exported | None]]:
-    if not is_source(model):
-        yield Path(model), None
-        return
-    with tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
-        exported = export(model, Path(folder) / "model.onnx", trust_remote_code=trust_remote_code)
-        yield exported.path, exported
-
-
-def read_sample(
-    arguments: Sequence[str],
-    inputs: list[dict[str, Any]],
-    exported: Exported | None,
+def opened(
+    inputs: Sequence[Input] | None,
+    model: str,
+    sample: Sequence[str],
+    trust_remote_code: bool,
     decimal: str | None,
-) -> dict[str, np.ndarray] | None:
-    if not arguments or not inputs:
-        return exported.sample if exported else None
-    feeds = read_feeds(arguments, inputs, decimal=decimal).feeds
-    require_inputs(feeds, inputs, "--sample")
-    dtypes = {entry["name"]: numpy_dtype(entry["dtype"] or "float32") for entry in inputs}
-    return {name: convert(name, array, dtypes[name]) for name, array in feeds.items()}
+) -> Iterator[tuple[Path, Feeds | None, Exported | None]]:
+    """The ONNX file, the sample for `inputs` (by default the file's own), and the export if any."""
+    path, feeds, exported = Path(model), None, None
+    with tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
+        if is_source(model):
+            path = Path(folder, "model.onnx")
+            exported = export(model, path, trust_remote_code=trust_remote_code)
+            feeds = exported.sample
+        # An unreadable file has no inputs, and the compiler will say why.
+        if sample and (inputs := inputs or list(_declared_inputs(optimize.read_graph(path).graph))):
+            feeds = conformed(read_feeds(sample, inputs, decimal=decimal).feeds, inputs)
+        yield path, feeds, exported
 
 
-def graph_inputs(path: Path) -> list[dict[str, Any]]:
-    """In the manifest's form. None of them if the file is unreadable: the compiler says why."""
-    graph = read_graph(path).graph
+def _declared_inputs(graph: onnx.GraphProto) -> Iterator[Input]:
     defaults = {tensor.name for tensor in graph.initializer}
-    inputs = []
     for value in graph.input:
         tensor = value.type.tensor_type
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
-        shape = [n.dim_value if n.dim_value > 0 else n.dim_param or None for n in tensor.shape.dim]
-        inputs.append(
-            {
-                "name": value.name,
-                "dtype": None if dtype is None else dtype.name,
-                "shape": shape if tensor.HasField("shape") else None,
-                "optional": value.name in defaults,
-            }
+        kind = tensor.elem_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind).name if kind else None
+        lengths = (
+            n.dim_value if n.dim_value > 0 else n.dim_param or None for n in tensor.shape.dim
         )
-    return inputs
+        shape = tuple(lengths) if tensor.HasField("shape") else None
+        yield Input(value.name, dtype, shape, "anchor", optional=value.name in defaults)

@@ -1,17 +1,41 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from functools import partial, reduce, wraps
+from typing import Any
+
 import click
 
+Decorator = Callable[[Any], Any]
+
+
+def gathered(into: str, *options: Decorator) -> Decorator:
+    """Adds `options` to a command, which gets all their values in one dict, named `into`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def gather(**values: Any) -> None:
+            command(**{into: {name: values.pop(name) for name in names}}, **values)
+
+        return add(gather)
+
+    def add(function: Any) -> Any:
+        return reduce(lambda decorated, option: option(decorated), reversed(options), function)
+
+    names = [option.name for option in click.command("")(add(lambda: None)).params]
+    return decorate
+
+
+count = partial(click.option, type=click.IntRange(1), metavar="N")
 sample = click.option(
     "--sample",
     multiple=True,
     metavar="INPUTS",
     help="Valid values for the model's inputs: an .npz file, or NAME=FILE for each.",
 )
-anchors = click.option(
+anchors = count(
     "--anchors",
     type=click.IntRange(0),
-    metavar="N",
     help="How many of a split input's rows are anchors, where the graph does not say.",
 )
 custom_ops = click.option(
@@ -24,11 +48,9 @@ trust_remote_code = click.option(
     "--trust-remote-code", is_flag=True, help="Let an hf: model run its own code from the hub."
 )
 device = click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True
+    "--device", "providers", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True
 )
-threads = click.option(
-    "--threads", type=click.IntRange(1), metavar="N", help="CPU threads. Default: one a core."
-)
+threads = count("--threads", help="CPU threads. Default: one a core.")
 decimal = click.option(
     "--decimal",
     type=click.Choice(["point", "comma"]),
@@ -36,6 +58,10 @@ decimal = click.option(
     help="The decimal mark in CSV inputs, where a file leaves it ambiguous.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+source = gathered("source", click.argument("model"), sample, trust_remote_code, decimal)
+"""The arguments of `models.opened`."""
+opening = gathered("opening", device, threads, custom_ops)
+"""The arguments of `ortkv.Session`."""
 
 
 def parse_counts(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, int]:

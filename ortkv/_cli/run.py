@@ -9,7 +9,7 @@ import ortkv
 from ortkv._cli import lossy, options, terminal
 
 
-@click.command()
+@click.command("run")
 @click.argument("bundle")
 @click.argument("inputs", nargs=-1, required=True)
 @click.option(
@@ -20,10 +20,8 @@ from ortkv._cli import lossy, options, terminal
     metavar="OUTPUTS",
     help="A folder, or a file: .npz, .npy, .safetensors, .csv, .parquet, .vtu, .vtp or .vtk.",
 )
-@click.option(
-    "--chunk", type=click.IntRange(1), metavar="N", help="Query rows at a time. Default: chosen."
-)
-@options.device
+@options.count("--chunk", help="Query rows at a time. Default: chosen.")
+@options.opening
 @click.option(
     "--cache",
     "cache_file",
@@ -55,18 +53,14 @@ from ortkv._cli import lossy, options, terminal
     metavar="[ADDRESS]",
     help="Query on a Ray cluster: auto or HOST:PORT. With no address, start one on this machine.",
 )
-@click.option(
-    "--workers", type=click.IntRange(1), metavar="N", help="For --ray. Default: all that fit."
-)
+@options.count("--workers", help="For --ray. Default: all that fit.")
 @options.decimal
-@options.threads
-@options.custom_ops
-def run(
+def command(
     bundle: str,
     inputs: tuple[str, ...],
     output: Path,
     chunk: int | None,
-    device: str,
+    opening: dict[str, Any],
     cache_file: Path | None,
     anchors: int | None,
     only: tuple[str, ...],
@@ -76,9 +70,7 @@ def run(
     ray: str | None,
     workers: int | None,
     decimal: str | None,
-    threads: int | None,
-    custom_ops: tuple[str, ...],
-    **compression: Any,
+    compression: dict[str, Any],
 ) -> None:
     """Prime once, and run all the queries in chunks.
 
@@ -96,12 +88,12 @@ def run(
     loaded = ortkv.Bundle.load(bundle)
     setting = lossy.chosen(loaded, **compression)
     primed = cache_file is not None and cache_file.exists()
-    entries = loaded.to_json()["inputs"]
+    entries = loaded.manifest.inputs
     files = read_feeds(inputs, entries, decimal=decimal, draws=draw, seed=seed, primed=primed)
     job = Job(loaded, files, output, only, cache_file, anchors, cluster, setting)
     for warning in range_warnings(files.feeds, loaded.manifest.report.get("ranges", {})):
         terminal.warn(warning)
-    results = job.run(chunk, restart, providers=device, threads=threads, custom_ops=custom_ops)
+    results = job.run(chunk, restart, **opening)
     terminal.say(f"Wrote {output}.")
     if job.compression:
         terminal.say(lossy.notice(job.compression))

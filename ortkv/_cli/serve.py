@@ -8,7 +8,7 @@ import ortkv
 from ortkv._cli import terminal
 
 
-@click.command()
+@click.command("serve")
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
@@ -17,7 +17,7 @@ from ortkv._cli import terminal
     metavar="N",
     help="0 takes any free port.",
 )
-def serve(port: int) -> None:
+def command(port: int) -> None:
     """Serve the flow demo's web page on localhost.
 
     The model runs in the browser. The first use fetches onnxruntime-web with npm.

@@ -2,17 +2,20 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from timeit import timeit
 from typing import Any
 
 from ortkv._api.session import Session
-from ortkv._errors import Error, GuardError, RunError, ShapeError
-from ortkv._verify.calls import sequence_length, step_feeds
+from ortkv._errors import Error, GuardError, RunError, ShapeError, listing, suggestion
 from ortkv._verify.check import FIRST_SEED
-from ortkv._verify.inputs import Pair, invented_styles
 from ortkv._verify.original import Original, RejectedError
-from ortkv_format.samples import join_feeds
+from ortkv_format import pairs
+from ortkv_format.manifest import Input
+from ortkv_format.pairs import Pair
+from ortkv_format.shapes import symbols_in
+from ortkv_format.styles import invented_styles
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 _INVENTED_LENGTHS = (512, 128, 24, 4)
@@ -34,15 +37,23 @@ class Timing:
         return self.original / self.query
 
 
+def check_symbols(lengths: dict[str, int], inputs: Sequence[Input]) -> None:
+    known = sorted(symbols_in(n for e in inputs for shape in pairs.shapes_taken(e) for n in shape))
+    for name in lengths.keys() - set(known):
+        raise Error(
+            f"There is no length {name!r}.{suggestion(name, known)} Expected {listing(known)}."
+        )
+
+
 def time_invented(
     session: Session, original: Original, lengths: dict[str, int], seconds: float
 ) -> Timing:
     """With the longest lengths that the model accepts, up to a few hundred rows."""
     inputs, reason = session.manifest.inputs, ""
     for smallest in _INVENTED_LENGTHS:
-        for style in invented_styles(inputs, smallest=smallest, lengths=lengths):
+        for style in invented_styles(inputs, original.positions, smallest):
             try:
-                return time_calls(session, original, style(FIRST_SEED), seconds)
+                return time_calls(session, original, style(FIRST_SEED, lengths=lengths), seconds)
             except (RejectedError, GuardError, RunError, ShapeError) as error:
                 reason = str(error)
     raise Error(f"Could not invent valid inputs: {reason}\nPass --sample INPUTS.npz.")
@@ -50,17 +61,12 @@ def time_invented(
 
 def time_calls(session: Session, original: Original, pair: Pair, seconds: float) -> Timing:
     """For a growing cache, prime includes all rows but the last, and query is the last row."""
-    manifest = session.manifest
-    feeds = join_feeds(session.manifest.inputs, *pair)
-    anchors, queries = pair
-    prefix = None
-    if manifest.mode == "grow":
-        anchors = {
-            e.name: feeds[e.name] for e in manifest.inputs if e.role == "anchor" and e.name in feeds
-        }
-        total = sequence_length(manifest, feeds)
-        prefix = step_feeds(manifest, feeds, 0, total - 1) if total > 1 else None
-        queries = step_feeds(manifest, feeds, total - 1, total)
+    inputs, queries, prefix = session.manifest.inputs, pair[1], None
+    feeds, anchors = pairs.join_feeds(inputs, *pair), pairs.sequence_anchors(inputs, pair[0])
+    if pairs.is_sequence(inputs):
+        total = pairs.sequence_length(inputs, feeds)
+        prefix = pairs.step_feeds(inputs, feeds, 0, total - 1) if total > 1 else None
+        queries = pairs.step_feeds(inputs, feeds, total - 1, total)
 
     def prime() -> Any:
         primed = session.prime(anchors)
@@ -71,21 +77,11 @@ def time_calls(session: Session, original: Original, pair: Pair, seconds: float)
     original.run_as_it_is(feeds)
     cache = prime()
     session.query(cache, queries)
-    calls: list[Callable[[], Any]] = [
-        lambda: original.run_as_it_is(feeds),
-        prime,
-        lambda: session.query(cache, queries),
-    ]
+    calls = [lambda: original.run_as_it_is(feeds), prime, lambda: session.query(cache, queries)]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
-        rounds.append([_seconds(call) for call in calls])
+        rounds.append([timeit(call, number=1) for call in calls])
     plain, primed, queried = map(statistics.median, zip(*rounds, strict=True))
     shapes = {name: list(array.shape) for name, array in feeds.items()}
     return Timing(plain, primed, queried, len(rounds), cache.nbytes, shapes)
-
-
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start

@@ -18,7 +18,7 @@ _DEFAULT_PLOT = Path("tune.png")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-@click.command()
+@click.command("tune")
 @click.argument("bundle")
 @click.argument("inputs", nargs=-1, required=True)
 @click.option(
@@ -37,7 +37,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     help="A share to try. Default: 0.25, and for the best methods also 0.75, 0.5 and 0.125.",
 )
 @click.option("--policy", "policies", multiple=True, metavar="NAME", help="Default: all.")
-@click.option("--chunk", type=click.IntRange(1), metavar="N", help="Query rows to judge and time.")
+@options.count("--chunk", help="Query rows to judge and time.")
 @click.option(
     "--plot",
     type=click.Path(path_type=Path, dir_okay=False),
@@ -46,12 +46,10 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 )
 @click.option("--store", is_flag=True, help="Store the recommended setting in the bundle.")
 @options.anchors
-@options.device
-@options.threads
-@options.custom_ops
+@options.opening
 @options.decimal
 @options.as_json
-def tune(
+def command(
     bundle: str,
     inputs: tuple[str, ...],
     max_error: float,
@@ -61,9 +59,7 @@ def tune(
     plot: Path | None,
     store: bool,
     anchors: int | None,
-    device: str,
-    threads: int | None,
-    custom_ops: tuple[str, ...],
+    opening: dict[str, Any],
     decimal: str | None,
     as_json: bool,
 ) -> None:
@@ -76,6 +72,7 @@ def tune(
     from ortkv._runtime.parts import by_part
     from ortkv._tune.search import Search, recommend
     from ortkv._tune.workload import divide
+    from ortkv_format.pairs import is_sequence
 
     if math.isnan(max_error):
         raise click.UsageError("--max-error must be a number from 0 up.")
@@ -84,9 +81,9 @@ def tune(
         for policy in policies or [None]:
             checked(loaded, ortkv.Compression(keep, policy))
     plot = _plot_file(plot, loaded.folder, as_json)
-    feeds = read_feeds(inputs, loaded.to_json()["inputs"], decimal=decimal).feeds
+    feeds = read_feeds(inputs, loaded.manifest.inputs, decimal=decimal).feeds
     # Part by part, so that the anchors' exact rows do not dilute an output's error.
-    session = ortkv.Session(by_part(loaded), device, threads, custom_ops=custom_ops)
+    session = ortkv.Session(by_part(loaded), **opening)
     with terminal.working("Priming"):
         start = time.perf_counter()
         workload = divide(session, feeds, anchors, chunk)
@@ -111,7 +108,8 @@ def tune(
             }
         )
     else:
-        call = "step" if loaded.manifest.mode == "grow" else "chunk"
+        steps = is_sequence(loaded.manifest.inputs)
+        call = "step" if steps else "chunk"
         terminal.say(
             f"The exact cache holds {terminal.size(exact_bytes)}. Loading and priming took "
             f"{terminal.duration(priming)}, and a {call} {terminal.duration(search.exact_seconds)}."
@@ -119,7 +117,7 @@ def tune(
             f"policy saw: {workload.description}."
         )
         _say_trials(trials, best, call)
-        _say_recommendation(trials, best, max_error, call, loaded)
+        _say_recommendation(trials, best, max_error, call, steps)
     if plot:
         from ortkv._tune.plot import plot as draw
 
@@ -175,7 +173,7 @@ def _say_trials(trials: "list[Trial]", best: "Trial | None", call: str) -> None:
 
 
 def _say_recommendation(
-    trials: "list[Trial]", best: "Trial | None", limit: float, call: str, bundle: "ortkv.Bundle"
+    trials: "list[Trial]", best: "Trial | None", limit: float, call: str, steps: bool
 ) -> None:
     from ortkv._compression.settings import describe
 
@@ -190,10 +188,10 @@ def _say_recommendation(
         calls = f"{best.payback} {call}{'s' * (best.payback != 1)}"
         gain = f"It is {best.speedup:.2f} times as fast, and pays for itself after {calls}"
     terminal.say(f"Recommended (*), with an error of {_percent(best.error)}. {gain}.")
-    sample = ", sample=queries" * (best.setting.needs_queries and call == "chunk")
+    sample = ", sample=queries" * (best.setting.needs_queries and not steps)
     setting = describe(best.setting.to_json()).replace("TwinKV", "ortkv.TwinKV")
     terminal.say(f"  session.prime(anchors, compress=ortkv.{setting}{sample})")
-    if bundle.manifest.mode != "grow":
+    if not steps:
         terminal.say(f"  ortkv run ... {lossy.as_options(best.setting)}")
 
 

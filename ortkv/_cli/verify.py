@@ -1,31 +1,21 @@
 """`ortkv verify`"""
 
+from typing import Any
+
 import click
 
 import ortkv
 from ortkv._cli import options, terminal
 
 
-@click.command()
+@click.command("verify")
 @click.argument("bundle")
-@click.argument("model")
-@options.sample
+@options.source
 @options.anchors
-@options.device
-@options.custom_ops
-@options.trust_remote_code
-@options.decimal
+@options.gathered("opening", options.device, options.custom_ops)
 @options.as_json
-def verify(
-    bundle: str,
-    model: str,
-    sample: tuple[str, ...],
-    anchors: int | None,
-    device: str,
-    custom_ops: tuple[str, ...],
-    trust_remote_code: bool,
-    decimal: str | None,
-    as_json: bool,
+def command(
+    bundle: str, source: dict[str, Any], anchors: int | None, opening: dict[str, Any], as_json: bool
 ) -> None:
     """Compare a bundle with the original MODEL.
 
@@ -34,13 +24,12 @@ def verify(
     from ortkv import _verify
     from ortkv._cli import models
 
-    session = ortkv.Session(bundle, device, custom_ops=custom_ops)
-    with models.opened(model, trust_remote_code) as (path, exported):
-        feeds = models.read_sample(sample, session.bundle.to_json()["inputs"], exported, decimal)
-        with terminal.working("Checking"):
-            report = _verify.verify(
-                session, path, sample=feeds, anchors=anchors, custom_ops=custom_ops
-            )
+    loaded, model = ortkv.Bundle.load(bundle), source["model"]
+    with (
+        models.opened(loaded.manifest.inputs, **source) as (path, feeds, _),
+        terminal.working("Checking"),
+    ):
+        report = _verify.verify(loaded, path, sample=feeds, anchors=anchors, **opening)
     if as_json:
         terminal.say_json(report.to_json())
     else:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from timeit import timeit
 
 from ortkv._compression import Compression, TwinKV
 from ortkv._compression.graph import grows
@@ -92,9 +93,7 @@ class Search:
         return exact / lossy
 
     def _seconds(self, cache: Cache) -> float:
-        start = time.perf_counter()
-        self._workload.session.query(cache, self._workload.call)
-        return time.perf_counter() - start
+        return timeit(lambda: self._workload.session.query(cache, self._workload.call), number=1)
 
     def _with_payback(self, trial: Trial) -> Trial:
         saved = self.exact_seconds * (1 - 1 / trial.speedup)

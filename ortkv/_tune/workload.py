@@ -9,10 +9,7 @@ from ortkv._api.session import Session
 from ortkv._errors import Error
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Inputs
-from ortkv._verify.calls import sequence_length, step_feeds
-from ortkv_format.manifest import Manifest
-
-Feeds = dict[str, Any]
+from ortkv_format.pairs import Feeds, group_rows, grouped, is_sequence, sequence_length, step_feeds
 
 _SEEN_QUERIES, _MOST_JUDGED_QUERIES = 256, 2048
 _SEEN_ROWS, _JUDGED_ROWS, _SHORTEST_SEQUENCE = 16, 64, 8
@@ -32,7 +29,7 @@ class Workload:
 
     def answers(self, cache: Cache) -> Feeds:
         """The judged rows' outputs. In a sequence they come after the rows that were seen."""
-        if self.session.manifest.mode == "grow" and self.seen is not None:
+        if is_sequence(self.session.manifest.inputs) and self.seen is not None:
             cache = cache.fork()
             self.session.step(cache, self.seen, last=True)
         return self.session.query(cache, self.judged)
@@ -43,9 +40,11 @@ def divide(session: Session, feeds: Feeds, anchors: int | None, chunk: int | Non
     if chunk is not None:
         session._check_chunk(chunk)
     primed, queries = session.partition(feeds, anchors)
-    if manifest.mode == "grow":
+    if is_sequence(manifest.inputs):
         return _sequence(session, primed, queries)
-    rows = _rows(manifest, queries) if manifest.chunking.exact else {}
+    takes = Inputs(manifest, "query")
+    takes.bind(takes.accept(queries)[0], {})
+    rows = group_rows(manifest.inputs, queries) if manifest.chunking.exact else {}
     if empty := [name for name, array in queries.items() if 0 in np.shape(array)]:
         raise Error(f"Input {empty[0]!r} is empty. Give queries like those to come, to judge on.")
     exact = session.prime(primed)
@@ -57,8 +56,12 @@ def divide(session: Session, feeds: Feeds, anchors: int | None, chunk: int | Non
         spare = min(_SEEN_QUERIES, (count + 2) // 4)
         drawn = np.random.default_rng(group).choice(count, min(count, spare + size), replace=False)
         seen[group], judged[group] = np.sort(drawn[:spare]), np.sort(drawn[spare:])
-    sample = _taken(manifest, queries, seen) if all(map(len, seen.values())) else None
-    call = _taken(manifest, queries, judged)
+    cuts = grouped(manifest.inputs, queries)
+    few, call = (
+        queries | {name: queries[name].take(chosen[group], axis) for name, group, axis in cuts}
+        for chosen in (seen, judged)
+    )
+    sample = few if all(map(len, seen.values())) else None
     counts = " + ".join(f"{len(chosen):,}" for chosen in judged.values())
     return Workload(session, exact, sample, call, call, f"a chunk of {counts} queries")
 
@@ -84,10 +87,10 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 
 def _sequence(session: Session, anchors: Feeds, feeds: Feeds) -> Workload:
-    manifest = session.manifest
-    if missing := [e.name for e in manifest.inputs if e.role == "grow" and e.name not in feeds]:
+    inputs = session.manifest.inputs
+    if missing := [e.name for e in inputs if e.role == "grow" and e.name not in feeds]:
         raise Error(f"Missing input {missing[0]!r}. Give a whole sequence of every growing input.")
-    total = sequence_length(manifest, feeds)
+    total = sequence_length(inputs, feeds)
     if total < _SHORTEST_SEQUENCE:
         raise Error(
             f"The sequence has {total} rows, and judging on its end needs {_SHORTEST_SEQUENCE}. "
@@ -96,28 +99,12 @@ def _sequence(session: Session, anchors: Feeds, feeds: Feeds) -> Workload:
     judged = total - min(_JUDGED_ROWS, total // 4)
     seen = judged - min(_SEEN_ROWS, total // 8)
     exact = session.prime(anchors)
-    session.step(exact, step_feeds(manifest, feeds, 0, seen), last=True)
+    session.step(exact, step_feeds(inputs, feeds, 0, seen), last=True)
     return Workload(
         session,
         exact,
-        step_feeds(manifest, feeds, seen, judged),
-        step_feeds(manifest, feeds, judged, total),
-        step_feeds(manifest, feeds, seen, seen + 1),
+        step_feeds(inputs, feeds, seen, judged),
+        step_feeds(inputs, feeds, judged, total),
+        step_feeds(inputs, feeds, seen, seen + 1),
         f"the last {total - judged} rows, after compressing the first {seen:,}",
     )
-
-
-def _rows(manifest: Manifest, queries: Feeds) -> dict[int, int]:
-    """The rows in each group. Inputs that share rows are checked to have as many."""
-    takes = Inputs(manifest, "query")
-    takes.bind(takes.accept(queries)[0], {})
-    given = [entry for entry in manifest.inputs if entry.name in queries]
-    return {e.group: queries[e.name].shape[e.axis] for e in given if e.group is not None}
-
-
-def _taken(manifest: Manifest, queries: Feeds, rows: dict[int, np.ndarray]) -> Feeds:
-    return queries | {
-        entry.name: queries[entry.name].take(rows[entry.group], entry.axis)
-        for entry in manifest.inputs
-        if entry.name in queries and entry.group is not None
-    }

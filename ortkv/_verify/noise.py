@@ -4,12 +4,13 @@ Two exact evaluations of such a graph can fall on either side of a step. The noi
 step, not at the graph's inputs, because those may all be integers.
 """
 
-import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
-_ROUNDS_OR_CHOOSES = {
-    *("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits"),
+from ortkv._builder import Builder, Value
+
+_QUANTISES = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits"}
+_ROUNDS_OR_CHOOSES = _QUANTISES | {
     *("Round", "Floor", "Ceil", "Sign", "Cast", "Mod"),
     *("ArgMax", "ArgMin", "TopK", "Hardmax", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
 }
@@ -20,19 +21,17 @@ _NOISE: dict[int, float] = {TensorProto.FLOAT: 2.0**-20, TensorProto.FLOAT16: 2.
 def add_noise(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor]) -> int:
     """Rewrite `model` in place. Returns the number of steps; each run draws new noise."""
     constants = {tensor.name for tensor in model.graph.initializer}
-    nodes, count = [], 0
+    op, count = Builder("noise."), 0
     for node in list(model.graph.node):
         if _is_step(node) and node.input[0] not in constants:
             known = types.get(node.input[0])
-            quantises = "Quantize" in node.op_type or node.op_type == "MatMulNBits"
-            element_type = known.elem_type if known else quantises * TensorProto.FLOAT
-            if element_type in _NOISE:
+            element = known.elem_type if known else (node.op_type in _QUANTISES) * TensorProto.FLOAT
+            if element in _NOISE:
                 count += 1
-                nodes += _jitter(node.input[0], element_type, count)
-                node.input[0] = nodes[-1].output[0]
-        nodes.append(node)
+                node.input[0] = _jittered(op, node.input[0], element, seed=count).name
+        op.add(node)
     model.graph.ClearField("node")
-    model.graph.node.extend(nodes)
+    model.graph.node.extend(op.take())
     return count
 
 
@@ -42,24 +41,10 @@ def _is_step(node: onnx.NodeProto) -> bool:
     return node.op_type in _ROUNDS_OR_CHOOSES
 
 
-def _jitter(value: str, element_type: int, seed: int) -> list[onnx.NodeProto]:
-    size = _NOISE[element_type]
-    wide, draw, factor, noisy, two, doubled, floor, fraction, largest, zero, inexact, result = (
-        f"noise.{seed}.{step}" for step in range(12)
-    )
-    node = helper.make_node
-    return [
-        node("Cast", [value], [wide], to=TensorProto.FLOAT),
-        node("RandomUniformLike", [wide], [draw], low=1 - size, high=1 + size, seed=float(seed)),
-        node("Cast", [draw], [factor], to=element_type),
-        node("Mul", [value, factor], [noisy]),
-        # A tensor of whole numbers and halves holds lengths or labels, with no rounding error.
-        node("Constant", [], [two], value=numpy_helper.from_array(np.array(2, np.float32))),
-        node("Constant", [], [zero], value=numpy_helper.from_array(np.array(0, np.float32))),
-        node("Mul", [wide, two], [doubled]),
-        node("Floor", [doubled], [floor]),
-        node("Sub", [doubled, floor], [fraction]),
-        node("ReduceMax", [fraction], [largest], keepdims=0),
-        node("Greater", [largest, zero], [inexact]),
-        node("Where", [inexact, noisy, value], [result]),
-    ]
+def _jittered(op: Builder, x: str, element: int, seed: int) -> Value:
+    wide, size = op.Cast(x, to=TensorProto.FLOAT), _NOISE[element]
+    factor = op.RandomUniformLike(wide, low=1 - size, high=1 + size, seed=float(seed))
+    # A tensor of whole numbers and halves holds lengths or labels, with no rounding error.
+    doubled = wide * 2.0
+    inexact = op.ReduceMax(doubled - op.Floor(doubled), keepdims=0) > 0.0
+    return op.Where(inexact, op.Cast(factor, to=element) * x, x)

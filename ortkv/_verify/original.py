@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -18,6 +17,7 @@ from onnx import TensorProto
 
 from ortkv._errors import Error, is_out_of_memory, listing
 from ortkv._runtime.ort.arrays import to_numpy, to_ortvalue
+from ortkv._runtime.ort.options import FATAL_ONLY, brief
 from ortkv._verify.noise import add_noise
 from ortkv._verify.row_blocks import in_row_blocks
 from ortkv_format.manifest import Manifest
@@ -27,6 +27,9 @@ Rewrite = Callable[[onnx.ModelProto, dict[str, onnx.TypeProto.Tensor]], int]
 
 LONG_AXIS = 4096
 _ONLY_MOVE = ("Cast", "CastLike", "Gather", "Identity", "Reshape", "Transpose")
+_TAKE_ANGLES = ("Sin", "Cos", "RotaryEmbedding")
+_COMPARE = ("Sub", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_SUMS, _MEASURE = ("CumSum", "ReduceSum", "ReduceMax"), ("Shape", "Size")
 _HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -55,6 +58,7 @@ class Original:
         defaults = {tensor.name for tensor in graph.initializer}
         self.inputs = [value.name for value in graph.input if value.name not in defaults]
         self.outputs = [value.name for value in graph.output]
+        self.positions = _position_inputs(graph, self.inputs)
         casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute)
         ends = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
         self._is_beyond_numpy = any(kind >= TensorProto.BFLOAT16 for kind in ends)
@@ -106,7 +110,7 @@ class Original:
 
     def _run(self, session: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         quiet = onnxruntime.RunOptions()
-        quiet.log_severity_level = 4
+        quiet.log_severity_level = FATAL_ONLY
         try:
             if self._is_beyond_numpy:
                 values = {name: to_ortvalue(np.array(a, order="C")) for name, a in feeds.items()}
@@ -169,7 +173,7 @@ class Original:
 
     def _new_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
+        options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = self._threads
         options.add_session_config_entry("session.force_spinning_stop", "1")
         for library in self._custom_ops:
@@ -187,10 +191,21 @@ class Original:
         return self._mapped[-1]
 
 
-def brief(error: BaseException) -> str:
-    """The informative end of one of ONNX Runtime's messages, on one line."""
-    text = " ".join(str(error).split())
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ ", "", text)[:400]
+def _position_inputs(graph: onnx.GraphProto, inputs: Sequence[str]) -> set[str]:
+    """The inputs that the graph turns into angles, or compares between rows."""
+    sources = {name: {name} for name in inputs}  # The inputs whose values reach each tensor.
+    found: set[str] = set()
+    for node in graph.node:
+        operands = [sources.get(name, set()) for name in node.input]
+        reached = set().union(*operands)
+        if node.op_type in _TAKE_ANGLES:
+            found.update(*(names for names in operands if len(names) == 1))
+        elif node.op_type in _COMPARE and len(reached) == 1 and all(operands):
+            found |= reached
+        if reached and node.op_type in _SUMS:  # A mask's sums may be positions, but it is not.
+            reached.add(node.output[0])
+        sources |= dict.fromkeys(node.output, set() if node.op_type in _MEASURE else reached)
+    return found & set(inputs)
 
 
 def _is_long(feeds: Mapping[str, np.ndarray]) -> bool:

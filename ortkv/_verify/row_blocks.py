@@ -4,18 +4,19 @@ Each block runs the original's own nodes. Nothing is shared with the compiler's 
 one mistake cannot appear on both sides of the check.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from functools import reduce
 
-import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
+
+from ortkv._builder import Builder, Value
 
 Node = onnx.NodeProto
 
 SCORES_PER_BLOCK = 1 << 23
+_SAME_FOR_ANY_ROW = {"q_num_heads", "kv_num_heads", "softmax_precision", "qk_matmul_output_mode"}
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Tanh", "Min", "Max"),
     *("Cast", "Identity", "IsNaN", "Where"),
@@ -67,9 +68,7 @@ def _attention_from(
     node = nodes[first]
     if node.op_type == "Attention" and node.domain == "":
         is_plain = not any(node.input[4:]) and not any(node.output[1:])
-        positional = any(
-            a.i > 0 for a in node.attribute if "causal" in a.name or "window" in a.name
-        )
+        positional = any(a.i > 0 for a in node.attribute if a.name not in _SAME_FOR_ANY_ROW)
         return [first] if is_plain and not positional else []
     if node.op_type != "MatMul" or node.domain != "":
         return []
@@ -100,26 +99,6 @@ def _is_row_softmax(node: Node, ranks: dict[str, int]) -> bool:
     return axis in (-1, ranks.get(node.input[0], 0) - 1)
 
 
-class _Builder:
-    def __init__(self, prefix: str) -> None:
-        self.nodes: list[Node] = []
-        self._names = (f"{prefix}{number}" for number in itertools.count())
-
-    def __call__(self, op: str, *inputs: str | int | list[int], **attributes: Any) -> str:
-        names = [name if isinstance(name, str) else self._constant(name) for name in inputs]
-        self.nodes.append(helper.make_node(op, names, [next(self._names)], **attributes))
-        return self.nodes[-1].output[0]
-
-    def _constant(self, value: int | list[int]) -> str:
-        return self("Constant", value=numpy_helper.from_array(np.array(value, np.int64)))
-
-    def length(self, name: str, axis: int) -> str:
-        return self("Gather", self("Shape", name), [axis])
-
-    def larger(self, a: str, b: str | list[int]) -> str:
-        return self("Where", self("Greater", a, b), a, b)
-
-
 def _loop(region: list[Node], element_type: int, prefix: str) -> list[Node]:
     first, last = region[0], region[-1]
     inside = {node.output[0] for node in region}
@@ -130,37 +109,32 @@ def _loop(region: list[Node], element_type: int, prefix: str) -> list[Node]:
         for slot, name in enumerate(node.input)
         if name and name not in inside and (index, slot) not in whole
     ]
-    outer, body = _Builder(prefix), _Builder(f"{prefix}body.")
-    # A mask or a scale may have one row or none, and is then the same for every block.
-    operands = [outer("Expand", region[index].input[slot], [1, 1]) for index, slot in sliced]
-    lengths = [outer.length(operand, -2) for operand in operands]
-    rows = outer("Identity", [1])
-    for length in lengths:
-        rows = outer.larger(rows, length)
-    keys = outer("Div", outer("Size", first.input[1]), outer.length(first.input[0], -1))
-    block = outer.larger(outer("Div", [SCORES_PER_BLOCK], outer.larger(keys, [1])), [1])
-    trips = outer("Div", outer("Add", rows, outer("Sub", block, [1])), block)
+    op = Builder(prefix)
 
-    trip, proceed, parts = (prefix + name for name in ("trip", "proceed", "parts"))
-    start = body("Mul", trip, block)
-    for (index, slot), operand, length in zip(sliced, operands, lengths, strict=True):
-        own_start = body("Where", body("Greater", length, [1]), start, [0])
-        rows_of_block = body("Slice", operand, own_start, body("Add", own_start, block), [-2])
-        region[index].input[slot] = rows_of_block
+    # Spelled so as to work from opset 11, which has no Max of integers and no slice of a Shape.
+    def length(x: Value | str, axis: int) -> Value:
+        return op.Gather(op.Shape(x), [axis])
+
+    def larger(a: Value, b: Value | list[int]) -> Value:
+        return op.Where(a > b, a, b)
+
+    # A mask or a scale may have one row or none, and is then the same for every block.
+    operands = [op.Expand(region[index].input[slot], [1, 1]) for index, slot in sliced]
+    lengths = [length(operand, -2) for operand in operands]
+    rows = reduce(larger, lengths, op.Identity([1]))
+    keys = op.Size(first.input[1]) / length(first.input[0], -1)
+    block = larger([SCORES_PER_BLOCK] / larger(keys, [1]), [1])
     result, last.output[0] = last.output[0], f"{prefix}block"
-    body.nodes += region
-    carried = [body("Identity", proceed), body("SequenceInsert", parts, last.output[0])]
-    scalar, sequence = helper.make_tensor_value_info, helper.make_tensor_sequence_value_info
-    graph = helper.make_graph(
-        body.nodes,
-        f"{prefix}body",
-        [
-            scalar(trip, TensorProto.INT64, []),
-            scalar(proceed, TensorProto.BOOL, []),
-            sequence(parts, element_type, None),
-        ],
-        [scalar(carried[0], TensorProto.BOOL, []), sequence(carried[1], element_type, None)],
-    )
-    empty = outer("SequenceEmpty", dtype=element_type)
-    blocks = outer("Loop", outer("Gather", trips, 0), "", empty, body=graph)
-    return [*outer.nodes, helper.make_node("ConcatFromSequence", [blocks], [result], axis=-2)]
+
+    def run_block(trip: Value, parts: Value) -> list[Value]:
+        for (index, slot), operand, own in zip(sliced, operands, lengths, strict=True):
+            start = op.Where(own > [1], trip * block, [0])
+            region[index].input[slot] = op.Slice(operand, start, start + block, [-2]).name
+        op.add(*region)
+        return [op.SequenceInsert(parts, last.output[0])]
+
+    sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type, None))
+    empty = op.SequenceEmpty(dtype=element_type)
+    blocks = op.loop((rows + block - [1]) / block, run_block, [(empty, sequence)])
+    op.node("ConcatFromSequence", *blocks, outputs=[result], axis=-2)
+    return op.take()

@@ -1,22 +1,23 @@
 """One set of feeds, through the original and through every way of calling the bundle."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from ortkv._errors import GuardError
+from ortkv._errors import GuardError, listing
 from ortkv._runtime.session import ExactSession
 from ortkv._verify import compare
-from ortkv._verify.calls import Calls, Outputs, sequence_length
-from ortkv._verify.inputs import Pair, real_rows
+from ortkv._verify.calls import Calls, Outputs
 from ortkv._verify.original import Original, RejectedError
 from ortkv._verify.report import Report
-from ortkv_format.manifest import Manifest, Output
-from ortkv_format.samples import Input, invent_feeds, join_feeds
+from ortkv_format.manifest import Input, Manifest, Output
+from ortkv_format.pairs import Feeds, Pair, is_sequence, join_feeds, sequence_length
+from ortkv_format.samples import invent_feeds
+from ortkv_format.styles import may_be_flags
 
 _NOISY_RUNS = {False: 16, True: 4}
 
@@ -24,18 +25,11 @@ _NOISY_RUNS = {False: 16, True: 4}
 class Trial:
     """Runs the original when it is made, and raises `RejectedError` if that fails."""
 
-    def __init__(
-        self,
-        original: Original,
-        manifest: Manifest,
-        inputs: Sequence[Input],
-        pair: Pair,
-        heavy: bool,
-    ) -> None:
-        self._original, self._manifest, self._inputs = original, manifest, inputs
+    def __init__(self, original: Original, manifest: Manifest, pair: Pair, heavy: bool) -> None:
+        self._original, self._manifest, self._inputs = original, manifest, manifest.inputs
         self._pair, self._heavy = pair, heavy
-        self._feeds = join_feeds(inputs, *pair)
-        self._real = real_rows(inputs, self._feeds)
+        self._feeds = join_feeds(self._inputs, *pair)
+        self._real = _real_rows(self._inputs, self._feeds)
         self._noisy: list[Outputs] | None = None
         self.expected = original.run(self._feeds)
 
@@ -48,25 +42,25 @@ class Trial:
         """Raises `GuardError` if the feeds break a guard in the plainest call."""
         calls = Calls(session, self._manifest, self._pair[0])
 
-        def check(how: str, outputs: Callable[[], Outputs]) -> None:
-            with suppress(GuardError):  # A guard may hold for all the rows and not for a few.
-                report.add(f"{label}, {how}", self.differences(outputs()))
-
-        if self._manifest.mode == "grow":
-            total = sequence_length(self._manifest, self._feeds)
-            stepwise, *others = self._schedules(total)
-            outputs = calls.steps(self._feeds, stepwise, self.expected)
-            report.add(f"{label}, in steps to rows {stepwise}", self.differences(outputs))
-            for ends in others:
-                check(
-                    f"in steps to rows {ends}",
-                    partial(calls.steps, self._feeds, ends, self.expected),
-                )
-            return
-        queries = self._pair[1]
-        report.add(f"{label}, in one call", self.differences(calls.query(queries)))
-        for size in calls.chunk_sizes(queries, few=self._heavy):
-            check(f"in chunks of {size}", partial(calls.query, queries, size))
+        if is_sequence(self._inputs):
+            ways = {
+                f"in steps to rows {ends}": partial(calls.steps, self._feeds, ends)
+                for ends in _schedules(sequence_length(self._inputs, self._feeds))
+            }
+        else:
+            query = partial(calls.query, self._pair[1])
+            sizes = calls.chunk_sizes(self._pair[1], few=self._heavy)
+            ways = {"in one call": query} | {f"in chunks of {n}": partial(query, n) for n in sizes}
+        for index, (how, call) in enumerate(ways.items()):
+            # A guard may hold in the plainest call, which comes first, and not for a few rows.
+            with suppress(GuardError) if index else nullcontext():
+                outputs = call()
+                report.add(f"{label}, {how}", self.differences(outputs))
+                if unjoined := [name for name in self.expected if name not in outputs]:
+                    report.note(
+                        f"The bundle does not state how the steps of {listing(unjoined)} join, so "
+                        "that was compared for a sequence of one step only."
+                    )
         if calls.frees_a_length():
             with suppress(RejectedError, GuardError):
                 self._check_freed_length(calls, report, label, seed)
@@ -79,12 +73,6 @@ class Trial:
             self._noisy = list(self._original.run_with_noise(self._feeds, _NOISY_RUNS[self._heavy]))
         return self._differences(actual, self._noisy)
 
-    def _schedules(self, total: int) -> list[list[int]]:
-        """A prompt, two single rows and the rest; the whole sequence; and a single first row."""
-        prompt = max(total // 2 - 1, 1)
-        plans = [[prompt, prompt + 1, prompt + 2], [], [1, 3, total - 1]]
-        return [sorted({*(n for n in ends if 0 < n < total), total}) for ends in plans]
-
     def _check_freed_length(self, calls: Calls, report: Report, label: str, seed: int) -> None:
         """The original takes one length only, so it runs on each block of that length."""
         anchors, first = self._pair
@@ -93,7 +81,7 @@ class Trial:
             varied = invent_feeds(self._inputs, seed + 1, like=self._pair)[1]
             grouped = {entry.name for entry in self._inputs if entry.group is not None}
             second = {name: varied[name] if name in grouped else first[name] for name in first}
-            other = Trial(self._original, self._manifest, self._inputs, (anchors, second), False)
+            other = Trial(self._original, self._manifest, (anchors, second), False)
         for index, outputs in enumerate(calls.query_blocks(first, second)):
             differences = (self, other)[index].differences(outputs)
             report.add(f"{label}, as block {index + 1} of a longer call", differences)
@@ -102,7 +90,7 @@ class Trial:
         half = self._original.computes_in_half
         tolerance = compare.HALF_TOLERANCE if half else compare.FLOAT_TOLERANCE
         found = {}
-        for output in self._manifest.outputs:
+        for output in (output for output in self._manifest.outputs if output.name in actual):
             name, expected = output.name, self.expected[output.name]
             if not output.random:
                 others = [outputs[name] for outputs in noisy]
@@ -133,3 +121,21 @@ class Trial:
             return np.reshape(real.all(0), shape)
         shape[batch_axis] = batch
         return (real.T if batch_axis else real).reshape(shape)
+
+
+def _schedules(total: int) -> list[list[int]]:
+    """A prompt, two single rows and the rest; the whole sequence; and a single first row."""
+    prompt = max(total // 2 - 1, 1)
+    plans = [[prompt, prompt + 1, prompt + 2], [], [1, 3, total - 1]]
+    return [sorted({*(n for n in ends if 0 < n < total), total}) for ends in plans]
+
+
+def _real_rows(inputs: Sequence[Input], feeds: Feeds) -> np.ndarray | None:
+    """`[batch, rows]`, false for padding: a zero in a split or grow input of zeros and ones."""
+    masks = [
+        np.atleast_2d(np.moveaxis(array != 0, entry.axis or 0, -1))
+        for entry in inputs
+        if entry.is_joined and (array := feeds.get(entry.name)) is not None
+        if may_be_flags(entry, array) and set(np.unique(array).tolist()) == {0, 1}
+    ]
+    return reduce(np.logical_and, masks) if masks else None

@@ -7,4 +7,5 @@ from .choices import survey
 from .errors import CompileError, SampleNeeded
 from .pipeline import compile_model
 
-__all__ = ["CompileError", "SampleNeeded", "compile_model", "survey"]
+TARGETS = ("onnxruntime", "portable")
+__all__ = ["TARGETS", "CompileError", "SampleNeeded", "compile_model", "survey"]

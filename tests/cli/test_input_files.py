@@ -6,9 +6,11 @@ import pytest
 import safetensors.numpy
 
 from ortkv import Error
+from ortkv._batch_axis import add_batch_axis
 from ortkv._jobs.files import arrays, outputs
-from ortkv._jobs.files.feeds import add_batch_axis, read_feeds
+from ortkv._jobs.files.feeds import read_feeds
 from ortkv._jobs.files.table import read_table
+from ortkv_format.manifest import Input
 
 POINTS = [[1.5, -2.25, 3], [1234.5, 0.125, 6]]
 PLAIN = "x,y,z\n1.5,-2.25,3\n1234.5,0.125,6\n"
@@ -89,7 +91,7 @@ def test_an_empty_cell_is_nan_with_a_warning(tmp_path):
     ],
 )
 def test_a_batch_axis_is_added_where_that_is_unambiguous(shape, axis, given, fitted):
-    entry = {"name": "x", "shape": shape, "axis": axis}
+    entry = Input("x", "float32", tuple(shape), "query", axis=axis)
     if fitted is None:
         with pytest.raises(Error, match="could mean"):
             add_batch_axis(np.zeros(given), entry, [entry])
@@ -101,7 +103,7 @@ def test_a_batch_axis_is_added_where_that_is_unambiguous(shape, axis, given, fit
 def test_what_is_written_reads_back_with_awkward_names(tmp_path, name):
     values = {key: np.random.rand(2, 3) for key in ("/a/b:0", "é è", "CON", "=1+1")}
     outputs.write(tmp_path / name, [outputs.Result(key, [a]) for key, a in values.items()])
-    inputs = [{"name": key, "shape": [2, 3]} for key in values]
+    inputs = [Input(key, "float64", (2, 3), "anchor") for key in values]
     np.testing.assert_equal(read_feeds([str(tmp_path / name)], inputs).feeds, values)
     assert [path.name for path in tmp_path.iterdir()] == [name]
     if name != "out":

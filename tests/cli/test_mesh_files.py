@@ -8,6 +8,7 @@ from written_bundles import two_domains
 from ortkv import Error
 from ortkv._jobs.files.feeds import read_feeds
 from ortkv._jobs.files.meshes import read_mesh
+from ortkv_format.manifest import Input
 
 
 @pytest.fixture
@@ -41,7 +42,9 @@ def test_a_field_of_the_mesh_is_never_overwritten(cli, pyvista):
 
 
 def test_drawn_rows_follow_the_seed_and_match_across_inputs(cli, pyvista):
-    inputs = [{"name": "at", "shape": [1, "N", 6]}, {"name": "height", "shape": [1, "N", 1]}]
+    inputs = [
+        Input(name, "float32", (1, "N", n), "anchor") for name, n in (("at", 6), ("height", 1))
+    ]
     arguments = ["at=body.vtp:points,normals", "height=body.vtp:height"]
     first, again, other = (
         read_feeds(arguments, inputs, draws={"at": 7, "height": 7}, seed=seed).feeds

@@ -11,6 +11,7 @@ import pytest
 from written_bundles import parse
 
 import ortkv
+import ortkv_passes
 from ortkv._verify.original import Original
 
 OPTIMIZE = ("optimize", "model.onnx", "-o", "bundle")
@@ -110,12 +111,39 @@ def test_a_bundle_that_differs_is_not_written(cli, monkeypatch):
         ([*OPTIMIZE, "--query", "points", "--sample", "absent.npz"], "absent.npz"),
         (["optimize", "absent.onnx", "-o", "bundle", "--query", "points"], "absent.onnx"),
         (["optimize", "model.onnx", "-o", ".", "--query", "points"], "source model"),
+        (["optimize", "tabular", "-o", "bundle", "--target", "tpu"], "Unknown target 'tpu'"),
+        ([*OPTIMIZE, "--query", "points", "--dump", "."], "'model.onnx'"),
+        ([*OPTIMIZE, "--query", "points", "--dump", "model.onnx"], "it is a file"),
+        ([*OPTIMIZE, "--query", "points", "--dump", "bundle"], "the bundle owns"),
+        ([*OPTIMIZE, "--query", "points", "--dump", "bundle/stages"], "the bundle owns"),
     ],
 )
 def test_bad_input_writes_nothing(cli, arguments, message):
     save_model()
     assert message in cli(*arguments, status=2).err
     assert [path.name for path in Path().iterdir()] == ["model.onnx"]
+
+
+def test_only_an_earlier_dump_is_cleared(cli, monkeypatch):
+    save_model()
+    real, given = ortkv_passes.compile_model, []
+
+    def compile_model(*arguments, dump=None, **options):
+        given.append((dump, list(dump.iterdir())))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(ortkv_passes, "compile_model", compile_model)
+    command, stages = (*OPTIMIZE, "--query", "points", "--dump", "new/stages"), Path("new/stages")
+    cli(*command)
+    for name in ("04-read.txt", "04-read.onnx", "weights.bin", "notes.txt"):
+        (stages / name).write_bytes(Path("model.onnx").read_bytes())
+    assert "'notes.txt'" in cli(*command, status=2).err
+    (stages / "notes.txt").unlink()
+    with pytest.raises(ortkv.Error, match="holds the model"):
+        ortkv.optimize(stages / "04-read.onnx", query="points", dump=stages)
+    assert len(list(stages.iterdir())) == 3
+    cli(*command)
+    assert given == [(stages, [])] * 2
 
 
 KILL_AT = """

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from ortkv_format.manifest import Input
-from ortkv_format.samples import divide_sample, invent_feeds, join_feeds
+from ortkv_format.pairs import join_feeds, step_feeds
+from ortkv_format.samples import divide_sample, invent_feeds
+from ortkv_format.styles import invented_styles, with_padding
 
 
 def entry(name, role, prime, query, shape=None, dtype="float32", **more):
@@ -73,3 +75,19 @@ def test_a_growing_square_mask_is_causal_and_survives_dividing():
     joined = join_feeds(inputs, *pair)
     np.testing.assert_equal(joined["mask"][0], np.tri(joined["mask"].shape[1], dtype=bool))
     np.testing.assert_equal(divide_sample(inputs, joined, pair[0]["mask"].shape[1]), pair)
+
+
+def test_stated_columns_need_not_be_the_last_axis():
+    inputs = [entry("bias", "grow", [1, "A", None, 2], [1, "Q", None, 2], columns=2)]
+    feeds = join_feeds(inputs, *invent_feeds(inputs, 0))
+    visible = feeds["bias"][0, :, :, 1] == 0
+    np.testing.assert_equal(visible, np.tri(len(visible), dtype=bool))
+    assert step_feeds(inputs, feeds, 2, 5)["bias"].shape == (1, 3, 5, 2)
+
+
+def test_positions_count_across_the_boundary_and_masks_get_padding():
+    inputs = [entry(n, "grow", ["B", "A"], ["B", "Q"], dtype="int64") for n in ("at", "mask")]
+    pair = invented_styles(inputs, positions={"at"})[0](0)
+    feeds = join_feeds(inputs, *with_padding(inputs, pair, leading=True))
+    assert (feeds["at"] == np.arange(feeds["at"].shape[1])).all()
+    assert np.argwhere(feeds["mask"] == 0).tolist() == [[len(feeds["mask"]) - 1, 0]]

@@ -5,9 +5,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from written_bundles import centred, output, parse, running_sum, two_domains
+from written_bundles import centred, folded_steps, output, parse, running_sum, two_domains
 
 import ortkv
+from ortkv._errors import SampleError
 from ortkv._verify import memory, row_blocks, verify
 from ortkv._verify.compare import compare
 from ortkv._verify.original import LONG_AXIS, Original
@@ -24,7 +25,8 @@ def test_a_right_bundle_passes(tmp_path, make):
         assert report.passed, report.summary()
         assert len(report.cases) >= 6
     assert (
-        json.loads(json.dumps(report.to_json())) == verify(ortkv.Session(bundle), model).to_json()
+        json.loads(json.dumps(report.to_json()))
+        == verify(ortkv.Bundle.load(bundle.folder), model).to_json()
     )
 
 
@@ -65,6 +67,60 @@ def test_a_wrong_step_fails(tmp_path, fault):
     assert not verify(*running_sum(tmp_path, **fault)).passed
 
 
+@pytest.mark.parametrize(
+    ("layout", "step_order", "right"),
+    [
+        ({"axis": 0, "periods": "B"}, "[0, 1]", True),
+        ({"axis": 0, "periods": "B"}, "[1, 0]", False),
+        ({"axis": 0, "periods": 1}, "[0, 1]", False),
+        (None, "[0, 1]", False),
+    ],
+)
+def test_steps_are_joined_only_as_the_manifest_states(tmp_path, layout, step_order, right):
+    report = verify(*folded_steps(tmp_path, layout, step_order))
+    assert report.checked and not report.failures
+    assert report.passed == right
+
+
+@pytest.mark.parametrize(("step_order", "right"), [("[0, 1]", True), ("[1, 0]", False)])
+def test_an_unstated_layout_is_compared_in_one_step_and_says_so(tmp_path, step_order, right):
+    report = verify(*folded_steps(tmp_path, {"axis": None, "periods": None}, step_order))
+    assert report.checked and report.passed == right
+    assert "'y' join" in report.summary()
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = Concat<axis=1>(prefix, h)",
+        "y = Reshape(h, rows)",
+        "swapped = Transpose<perm=[1, 0, 2]>(h)  y = Reshape(swapped, rows)",
+        "y = Gather<axis=1>(h, last)",
+    ],
+    ids=["after a prefix", "batch first", "time first", "last row"],
+)
+def test_the_compiler_states_layouts_that_pass(ending):
+    model = parse(
+        "g (float[B, 2, 3] prefix, float[B, T, 3] x) => (float[] y) "
+        f"<int64[2] rows = {{-1, 3}}, int64 last = {{-1}}> {{ h = Tanh(x)  {ending} }}"
+    )
+    check = ortkv.optimize(model, grow="x:1").manifest.report["check"]
+    assert check["passed"] and not check["notes"]
+
+
+def test_positions_are_told_from_masks_by_their_use():
+    model = parse(
+        """g (int64[T] a, int64[T] b, int64[T] pos_mask) => (float[] y, int64[] z, float[] w)
+        <int64[1] one = {1}, int64 axis = {0}> {
+            angles = Cast<to=1>(a)  y = Cos(angles)
+            column = Unsqueeze(b, one)  z = Sub(column, b)
+            hidden = Sub(one, pos_mask)  counted = CumSum(hidden, axis)
+            more = Cast<to=1>(counted)  w = Sin(more)
+        }"""
+    )
+    assert Original(model).positions == {"a", "b"}
+
+
 def test_the_uncached_fallback_cannot_pass_the_check(tmp_path):
     bundle, model = centred(tmp_path, compiled="y = Neg(d)", guard=True)
     sample = {"anchors": np.zeros((1, 4, 3)), "x": 100 + np.random.rand(1, 5, 3)}
@@ -81,7 +137,7 @@ def test_inputs_that_avoid_nan_are_found(tmp_path):
 
 def test_asks_for_a_sample_when_nothing_invented_is_valid(tmp_path):
     bundle, model = centred(tmp_path, "shifted = Sub(x, limit)\n y = Log(shifted)")
-    with pytest.raises(ortkv.Error, match="--sample"):
+    with pytest.raises(SampleError, match="--sample"):
         verify(bundle, model)
     sample = {"anchors": np.random.rand(1, 4, 3), "x": 60 + np.random.rand(1, 5, 3)}
     assert verify(bundle, model, sample=sample).passed

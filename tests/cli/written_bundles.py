@@ -178,6 +178,29 @@ def running_sum(folder, before="ReduceSum(old, one)", kept="Mul(x, weight)"):
                 "grows": {"axis": 1, "rows": "kept"},
             }
         ],
-        outputs=[output("y")],
+        outputs=[output("y") | {"axis": 1}],
+        controls={"length": "length"},
+    )
+
+
+def folded_steps(folder, layout, step_order="[0, 1]"):
+    """y is x as one axis, sequence after sequence. `step_order` can make a step fold it wrongly."""
+    flat, grow = "<int64[1] flat = {-1}>", {"prime_shape": ["B", "T"], "query_shape": ["B", "N"]}
+    past = {"name": "past", "shape": ["B", None], "grows": {"axis": 1, "rows": "new"}}
+    return write(
+        folder,
+        f"g (float[B, T] x) => (float[R] y) {flat} {{ y = Reshape(x, flat) }}",
+        "g () => (float[1, 0] past) <int64[2] shape = {1, 0}> { past = ConstantOfShape(shape) }",
+        f"""g (float[B, C] past, float[B, N] x, int64 length) => (float[R] y, float[B, N] new)
+            {flat} {{
+            new = Identity(x)
+            ordered = Transpose<perm={step_order}>(x)
+            y = Reshape(ordered, flat)
+        }}""",
+        format=2,
+        chunking={"exact": False},
+        inputs=[entry("x", "grow", ["B", "T"], **grow)],
+        cache=[past | {"update": "append", "encoding": {"dtype": "float32"}}],
+        outputs=[output("y", {"graph": "query", "name": "y"}, layout=layout)],
         controls={"length": "length"},
     )

@@ -7,6 +7,7 @@ import pytest
 from ortkv import Error
 from ortkv._jobs.files import outputs, parquet
 from ortkv._jobs.files.feeds import read_feeds
+from ortkv_format.manifest import Input
 
 pyarrow = pytest.importorskip("pyarrow")
 write_table = pytest.importorskip("pyarrow.parquet").write_table
@@ -27,7 +28,7 @@ def small_batches(monkeypatch, tmp_path):
 
 
 def read(argument, shape=(1, "n", 3)):
-    entry = {"name": "points", "dtype": "float32", "shape": list(shape), "axis": 1}
+    entry = Input("points", "float32", tuple(shape), "query", axis=1)
     return read_feeds([f"points={argument}"], [entry]).feeds["points"]
 
 

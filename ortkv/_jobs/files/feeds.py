@@ -1,19 +1,16 @@
 """Turns the files that a command names into feeds for a model's inputs."""
 
-import itertools
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ortkv._batch_axis import accepted_shape, add_batch_axis
 from ortkv._errors import Error, listing, suggestion
 from ortkv._jobs.files import arrays, meshes, parquet, table
-
-Input = Mapping[str, Any]
+from ortkv_format.manifest import Input
 
 _ARCHIVES = {".npz": arrays.read_npz, ".safetensors": arrays.read_safetensors}
 _SUFFIXES = (".npy", *_ARCHIVES, *table.SUFFIXES, parquet.SUFFIX, *meshes.SUFFIXES)
@@ -54,7 +51,7 @@ def read_feeds(
     A `NAME=FILE` replaces the array of that name in an archive. `draws` keeps that many random
     rows of an input. With `primed`, a file that names no input is not taken for an anchor input.
     """
-    entries = {entry["name"]: entry for entry in inputs}
+    entries = {entry.name: entry for entry in inputs}
     sources = [_parse_argument(argument, list(entries)) for argument in arguments]
     files = Files()
     for source in sources:
@@ -76,57 +73,6 @@ def read_feeds(
         files.feeds[name] = _draw(files.feeds[name], entries[name], count, seed)
         files.locations.pop(name, None)
     return files
-
-
-def require_inputs(feeds: Mapping[str, Any], inputs: Sequence[Input], where: str) -> None:
-    if missing := [e["name"] for e in inputs if e["name"] not in feeds and not e.get("optional")]:
-        raise Error(f"{where} lacks {listing(missing)}. Add each to it, or give it as NAME=FILE.")
-
-
-def add_batch_axis(array: np.ndarray, entry: Input, inputs: Sequence[Input]) -> np.ndarray:
-    """Insert the axes of length 1 that `array` lacks. An array that cannot fit is left as it is."""
-    shape = _accepted_shape(entry)
-    if shape == [] and array.size == 1:
-        return array.reshape(())
-    if shape is None or array.ndim >= len(shape):
-        return array
-    fits: dict[tuple[int, ...], tuple[int, bool]] = {}
-    for added in itertools.combinations(range(len(shape)), len(shape) - array.ndim):
-        fitted = np.expand_dims(array, added).shape
-        fixed = [(n, size) for n, size in zip(shape, fitted, strict=True) if isinstance(n, int)]
-        if all(n == size for n, size in fixed):
-            free = [axis for axis in added if shape[axis] != 1]
-            score = (-len(free), free == [0] and _is_batch(entry, inputs))
-            if entry.get("axis") not in free or array.size == math.prod(n for n, _ in fixed):
-                fits[fitted] = max(score, fits.get(fitted, score))
-    best = [fitted for fitted, score in fits.items() if score == max(fits.values())]
-    if len(best) > 1:
-        raise Error(
-            f"The input {entry['name']!r} has the shape {shape} and was given {list(array.shape)}, "
-            f"which could mean {' or '.join(str(list(fitted)) for fitted in best)}. "
-            "Save it with all of its axes."
-        )
-    return array.reshape(best[0]) if best else array
-
-
-def _accepted_shape(entry: Input) -> list[Any] | None:
-    shape = entry.get("query_shape") or entry.get("prime_shape") or entry.get("shape")
-    if shape is None or shape == ["..."]:
-        return None
-    joined = entry.get("role") in ("split", "grow")
-    return [None if joined and axis == entry["axis"] else n for axis, n in enumerate(shape)]
-
-
-def _is_batch(entry: Input, inputs: Sequence[Input]) -> bool:
-    """Whether the first axis is a batch, and not the rows of a model that puts its batch second."""
-    shape = _accepted_shape(entry) or []
-    queried = [other for other in inputs if other.get("axis") is not None]
-    if not queried:
-        return True
-    return any(
-        other["axis"] != 0 and (_accepted_shape(other) or [None])[0] in (shape[0], 1)
-        for other in queried
-    )
 
 
 def _parse_argument(argument: str, names: list[str]) -> _Source:
@@ -173,19 +119,19 @@ def _add_archive(files: Files, source: _Source, names: list[str]) -> None:
 
 
 def _implied_name(source: _Source, inputs: Sequence[Input], files: Files, primed: bool) -> str:
-    if any(entry["name"] == source.path.stem for entry in inputs):
+    if any(entry.name == source.path.stem for entry in inputs):
         return source.path.stem
     open_inputs = [
-        entry["name"]
+        entry.name
         for entry in inputs
-        if entry["name"] not in files.feeds
-        and not entry.get("optional")
-        and not (primed and entry.get("role") == "anchor")
+        if entry.name not in files.feeds
+        and not entry.optional
+        and not (primed and entry.role == "anchor")
     ]
     if len(open_inputs) != 1:
         raise Error(
             f"{source.path} does not say which input it is for. Write NAME={source.path}, "
-            f"where NAME is one of {listing(open_inputs or [entry['name'] for entry in inputs])}."
+            f"where NAME is one of {listing(open_inputs or [entry.name for entry in inputs])}."
         )
     return open_inputs[0]
 
@@ -194,7 +140,7 @@ def _read_single(source: _Source, entry: Input, files: Files, decimal: str | Non
     path, suffix = source.path, source.path.suffix.lower()
     if source.has_names:
         named = _read_named(path)
-        key = source.columns[0] if source.columns else entry["name"]
+        key = source.columns[0] if source.columns else entry.name
         if key in named or (len(named) == 1 and not source.columns):
             return named.get(key, next(iter(named.values())))
         raise Error(f"{path} has no array {key!r}. Write {path}:KEY with one of {listing(named)}.")
@@ -203,33 +149,33 @@ def _read_single(source: _Source, entry: Input, files: Files, decimal: str | Non
     if suffix == ".npy":
         return arrays.read_npy(path)
     if suffix in meshes.SUFFIXES:
-        rows, files.locations[entry["name"]] = meshes.read_mesh(path, source.columns)
+        rows, files.locations[entry.name] = meshes.read_mesh(path, source.columns)
     elif suffix == parquet.SUFFIX:
         rows = parquet.read_parquet(path, source.columns, _width(entry))
     elif suffix in table.SUFFIXES:
         rows = table.read_table(path, source.columns, width=_width(entry), decimal=decimal)
     else:
         raise Error(f"{path} is not a known kind of input. Use one of {', '.join(_SUFFIXES)}.")
-    if entry.get("dtype") == "bool" and np.isin(rows, (0, 1)).all():
+    if entry.dtype == "bool" and np.isin(rows, (0, 1)).all():
         rows = rows.astype(bool)
     return rows[:, 0] if rows.shape[1:] == (1,) and _width(entry) != 1 else rows
 
 
 def _width(entry: Input) -> int | None:
     """The number of columns that a table for this input must have, if the graph says."""
-    shape = _accepted_shape(entry)
-    if not shape or entry.get("axis") == len(shape) - 1:
+    shape = accepted_shape(entry)
+    if not shape or entry.axis == len(shape) - 1:
         return None
     is_vector = sum(length != 1 for length in shape) == 1 and shape[-1] != 1
     return shape[-1] if isinstance(shape[-1], int) and not is_vector else None
 
 
 def _draw(array: np.ndarray, entry: Input, count: int, seed: int) -> np.ndarray:
-    axis = entry.get("axis")
+    axis = entry.axis
     axis = int(np.argmax(array.shape or [0])) if axis is None else axis
     total = array.shape[axis] if array.ndim else 0
     if not 0 < count <= total:
-        raise Error(f"--draw asks for {count} rows of {entry['name']!r}, which has {total}.")
+        raise Error(f"--draw asks for {count} rows of {entry.name!r}, which has {total}.")
     # The rows depend on the seed and the two counts only, so positions and their fields match.
     rows = np.random.default_rng([seed, total]).choice(total, count, replace=False)
     drawn = array[(slice(None),) * axis + (rows,)]

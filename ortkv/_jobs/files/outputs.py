@@ -125,6 +125,10 @@ def write(path: Path, results: Sequence[Result]) -> None:
                     (_write_npz if suffix == ".npz" else _write_safetensors)(file, results)
 
 
+def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    write(path, [Result(name, [array]) for name, array in arrays.items()])
+
+
 def _file_names(names: Sequence[str]) -> list[str]:
     stems: list[str] = []
     for name in names:

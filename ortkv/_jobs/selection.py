@@ -12,7 +12,9 @@ from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.outputs import Result, check_one_table, storable
 from ortkv._runtime.ort.arrays import numpy_dtype
 from ortkv._runtime.parts import keyed_parts
-from ortkv_format.manifest import Input, Manifest, Output, Part
+from ortkv_format.manifest import Manifest, Output, Part
+from ortkv_format.pairs import group_rows, symbols_of
+from ortkv_format.shapes import evaluate
 
 
 class Selection:
@@ -29,7 +31,8 @@ class Selection:
                     f"There is no output {name!r}.{suggestion(name, self._declared)} "
                     f"The outputs are {listing(self._declared)}."
                 )
-        self._absent = self._absent_groups(allowed=bool(only) or self._on_mesh)
+        rows = group_rows(self._queries, files.feeds)
+        self._absent = self._absent_groups(set(rows), allowed=bool(only) or self._on_mesh)
         chosen = {name: self._kept_parts(self._declared[name]) for name in only or self._declared}
         if empty := [name for name in only if not chosen[name]]:
             raise Error(f"{listing(empty)} has no rows for the queries that were given. Add them.")
@@ -40,21 +43,15 @@ class Selection:
         if self._on_mesh:
             self._check_mesh(path)
         elif path.suffix.lower() in (".csv", ".parquet"):
-            rows = {e.group: files.feeds[e.name].shape[e.axis or 0] for e in self._given_rows()}
             whole = {k: p for k, p in self.queried.items() if k in self.outputs}
             check_one_table({k: rows[p.group] for k, p in whole.items() if p.group is not None})
 
     def empty_queries(self) -> dict[str, np.ndarray]:
         """Feeds with no rows, for the groups that were left out."""
-        known: dict[Any, int] = {}
-        for entry in self._manifest.inputs:
-            if entry.name in self._files.feeds:
-                shape = entry.query_shape or entry.prime_shape or ()
-                known |= zip(shape, self._files.feeds[entry.name].shape, strict=False)
-        feeds = {}
+        known, feeds = symbols_of(self._manifest.inputs, self._files.feeds), {}
         for entry in self._queries:
             if entry.group in self._absent:
-                sizes = [n if type(n) is int else known.get(n, 1) for n in entry.query_shape or ()]
+                sizes = [evaluate(n, known) or 1 for n in entry.query_shape or ()]
                 sizes[entry.axis or 0] = 0
                 feeds[entry.name] = np.empty(sizes, numpy_dtype(entry.dtype))
         return feeds
@@ -74,12 +71,9 @@ class Selection:
             raise Error(f"The uncached graph does not mark the queries' rows in {listing(joined)}.")
         return self._placed([self._result(n, [storable(n, values[n])]) for n in self.outputs])
 
-    def _given_rows(self) -> list[Input]:
-        return [e for e in self._queries if e.group is not None and e.name in self._files.feeds]
-
-    def _absent_groups(self, allowed: bool) -> set[int]:
+    def _absent_groups(self, given: set[int], allowed: bool) -> set[int]:
         groups = {entry.group for entry in self._queries if entry.group is not None}
-        absent = groups - {entry.group for entry in self._given_rows()}
+        absent = groups - given
         if absent == groups or not self._manifest.chunking.exact:
             return set()
         if absent and not allowed:
