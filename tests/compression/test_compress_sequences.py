@@ -1,12 +1,26 @@
 """Eviction from growing caches and prefixes, against a reference that masks the evicted keys."""
 
 import numpy as np
+import onnx
 import pytest
-from attention_models import SCALE, SLOPES, WINDOW, bundle, decode, held, normal, project, rotate
+from attention_models import (
+    SCALE,
+    SLOPES,
+    WINDOW,
+    bundle,
+    decode,
+    decoder_model,
+    held,
+    normal,
+    project,
+    rotate,
+)
 
 import ortkv
 from ortkv import Compression, TwinKV
 from ortkv.policies import Policy, SnapKV
+from tools.graphs.build import value_info
+from tools.graphs.oracle import assert_close, original
 
 POLICIES = ["uniform", "farthest", "streaming", "knorm", "keydiff", SnapKV(recent=2)]
 REPAIR = TwinKV(0.6, window=1, sink=1, recent=2)
@@ -154,3 +168,22 @@ def test_a_shared_prefix(policy):
     assert positions.shape == (2, 2, 12) and positions[1].min() >= 7
     expected = decode(X[:, :50], MASK[:, :50], PROMPT, positions)
     np.testing.assert_allclose(session.query(cache, rows(PROMPT, 50))["y"], expected, atol=1e-5)
+
+
+UNTRIMMED = pytest.mark.xfail(reason="the compiler's `tail` leaves folded rows whole", strict=True)
+
+
+@pytest.mark.parametrize("folded", [False, pytest.param(True, marks=UNTRIMMED)])
+def test_last_gives_one_row_while_a_policy_watches_several(folded):
+    model = decoder_model()
+    if folded:  # [B, L, 4, 6] becomes [B * L, 24].
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([-1, 24]), "rows_of"))
+        model.graph.node.append(onnx.helper.make_node("Reshape", ["y", "rows_of"], ["flat"]))
+        model.graph.output.append(value_info("flat", np.float32, [None, 24]))
+    session = ortkv.Session(ortkv.optimize(model, grow={"x": 1, "mask": 1}, check=False))
+    feeds = {"x": normal(2, 60, 8), "mask": np.ones((2, 60), np.int64)}
+    cache = session.prime({}, Compression(0.5, "snapkv"))
+    last = original(model).run(["y"], feeds)[0][:, -1:]
+    wanted = {"y": last, "flat": last.reshape(2, 24)} if folded else {"y": last}
+    assert_close(session.step(cache, feeds, last=True), wanted)
+    assert held(session, cache, "keys").shape[2] == 30

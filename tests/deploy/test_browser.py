@@ -6,12 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from deploy_cases import NAMES, assert_agree, case
+from deploy_cases import NAMES, Case, assert_agree, case
 
 import ortkv
 from ortkv._apps.demo import flow
@@ -200,6 +202,30 @@ def test_the_runner_refuses_a_damaged_file(evaluate, tmp_path):
     weights.write_bytes(weights.read_bytes()[::-1])
     message = evaluate(given, "return refusal(session.prime(anchors));", bundle=weights.parent)
     assert "weights.bin is damaged" in message
+
+
+@pytest.mark.parametrize("name", ["exact", "keep", "stored_float16"])
+def test_it_steps_on_from_a_cache_of_format_1(evaluate, name, tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "fixtures/format1/grow.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    bundle = ortkv.Bundle.load(tmp_path / (name if "stored" in name else "exact") / "bundle")
+    given = Case(bundle, {}, [dict(np.load(tmp_path / "call1.npz"))], [])
+    script = """
+        const cache = session.loadCache(await (await fetch("/cache")).arrayBuffer());
+        return [plain(await session.step(cache, calls[0]))];
+    """
+    answers = evaluate(given, script, cache=tmp_path / name / "cache.safetensors")
+    assert_agree(arrays(answers), [dict(np.load(tmp_path / name / "answers0.npz"))])
+
+
+def test_the_runner_refuses_an_unknown_update(evaluate):
+    script = """
+        const manifest = structuredClone(session.manifest);
+        manifest.cache[0].update = "window";
+        const bytes = new TextEncoder().encode(JSON.stringify(manifest));
+        return refusal(Session.load(ort, async () => bytes));
+    """
+    assert "does not know the update 'window'" in evaluate(case("causal"), script)
 
 
 def test_the_page_fills_both_fields_with_the_originals_numbers(page, tmp_path):

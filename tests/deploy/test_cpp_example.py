@@ -1,14 +1,16 @@
 """Builds examples/cpp against the ONNX Runtime in ORT_PREFIX, as .ci/tests installs it."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from deploy_cases import assert_agree, case
+from deploy_cases import Case, assert_agree, case
 
-from ortkv import _native
+from ortkv import Bundle, _native
+from tools.graphs import examples
 
 pytestmark = pytest.mark.slow
 
@@ -68,3 +70,21 @@ def test_it_refuses_queries_of_another_batch_size(program, tmp_path):
     done, answers = run(program, given, [{n: a[:1] for n, a in given.calls[0].items()}], tmp_path)
     assert (done.returncode, answers) == (1, [])
     assert "needs length 2 on axis 0" in done.stderr
+
+
+def test_it_reads_format_1(program, tmp_path):
+    folder = Path(__file__).parents[1] / "fixtures/format1/query"
+    anchors, feeds = examples.field_feeds()
+    given = Case(Bundle.load(folder / "bundle"), anchors, [feeds], [])
+    done, answers = run(program, given, given.calls, tmp_path, ORTKV_KERNELS=_native.library_path())
+    assert done.returncode == 0, done.stderr
+    assert_agree(answers, [dict(np.load(folder / "expected.npz"))])
+
+
+@pytest.mark.parametrize(("version", "update"), [(1, "append"), (2, "append"), (2, "window")])
+def test_it_refuses_an_update_that_it_does_not_run(program, tmp_path, version, update):
+    entry = {"update": update} if version == 2 else {"grows": {"axis": 2, "rows": "new"}}
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": version, "cache": [entry]}))
+    done = subprocess.run([program, *[tmp_path] * 3], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"does not run the update {update}" in done.stderr

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,8 +13,6 @@ import small_graphs as graphs
 from small_graphs import ROLES, assert_same, expected, field, field_feeds
 
 import ortkv
-
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
 
 
 def contents(folder):
@@ -170,12 +167,3 @@ def test_cache_files_that_are_refused(tmp_path):
             session.load_cache(path)
     with pytest.raises(ortkv.Error, match="no cache file"):
         session.load_cache(tmp_path / "nothing")
-
-
-@pytest.mark.parametrize("mode", ["query", "split", "grow"])
-def test_format_1_still_opens(mode):
-    session = ortkv.Session(FIXTURES / mode / "bundle")
-    cache = session.load_cache(FIXTURES / mode / "cache.safetensors")
-    feeds, wanted = (dict(np.load(FIXTURES / mode / f"{n}.npz")) for n in ("feeds", "expected"))
-    assert session.manifest.mode == mode
-    assert_same(session.query(cache, feeds), wanted)

@@ -14,6 +14,8 @@ import small_graphs as graphs
 from small_graphs import assert_same, decoder, expected, field, field_feeds, tokens
 
 import ortkv
+from tools.graphs.build import parse, random_weights
+from tools.graphs.oracle import original
 
 
 @pytest.fixture
@@ -172,3 +174,26 @@ def test_misuse(session):
     fixed, (anchors, queries) = graphs.session(field), field_feeds()
     with pytest.raises(ortkv.Error, match="does not grow"):
         fixed.step(fixed.prime(anchors), queries)
+
+
+def test_a_square_mask_must_span_every_row():
+    text = """g (float[B, T, 4] x, bool[B, T, T] mask) => (float[B, T, 4] y)
+        <float never = {-inf}> {
+        keys = MatMul(x, w)
+        turned = Transpose<perm=[0, 2, 1]>(keys)
+        scores = MatMul(x, turned)
+        masked = Where(mask, scores, never)
+        shares = Softmax<axis=-1>(masked)
+        y = MatMul(shares, keys)
+    }"""
+    model = parse(text, random_weights(w=(4, 4)))
+    x, mask = np.float32(tokens(24).reshape(2, 6, 4) / 5), np.stack([np.tri(6, dtype=bool)] * 2)
+    session = ortkv.Session(ortkv.optimize(model, grow={"x": 1, "mask": 1}, check=False))
+    assert [entry.columns for entry in session.manifest.inputs] == [None, 2]
+    cache = session.prime()
+    session.step(cache, {"x": x[:, :4], "mask": mask[:, :4, :4]})
+    for columns in (1, 2, 5):
+        with pytest.raises(ortkv.Error, match="axis 2 must have 6 columns"):
+            session.step(cache, {"x": x[:, 4:], "mask": mask[:, 4:, :columns]})
+    (wanted,) = original(model).run(None, {"x": x, "mask": mask})
+    assert_same(session.step(cache, {"x": x[:, 4:], "mask": mask[:, 4:]}), {"y": wanted[:, 4:]})
