@@ -4,8 +4,8 @@ It is private to ortkv. Programs should call `ortkv.optimize`.
 """
 
 from .choices import survey
+from .compile import compile_model
 from .errors import CompileError, SampleNeeded
-from .pipeline import compile_model
+from .lower.targets import TARGETS
 
-TARGETS = ("onnxruntime", "portable")
 __all__ = ["TARGETS", "CompileError", "SampleNeeded", "compile_model", "survey"]

@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .backend.describe import dtype_name
-from .backend.report import typical_lengths
-from .core import dims
-from .core.graph import FLOATS
-from .core.topology import Topology
+from ortkv_format.manifest import Role
+
+from .compile import Model
+from .emit.manifest import dtype_name
 from .errors import CompileError
+from .frontend.load import load
+from .frontend.read import read
 from .frontend.roles import assign_roles, checked_sample
-from .frontend.source import Source, load
-from .pipeline import Model, separated
-from .program import Feeds, Input, Role
-from .steps.cost import Costs
-from .steps.prune import prune
+from .ir import dims
+from .ir.graph import FLOATS
+from .ir.topology import Topology
+from .lower.targets import TARGETS
+from .partition.prune import prune
+from .partition.work import typical_lengths
+from .pipeline import passes, run
+from .program import Input, Program
+from .rules.cost import Costs
+from .separate.separate import separate
 
 _MAX_INPUTS = 12
 _ENOUGH = 0.05
+_TARGET = TARGETS["onnxruntime"]
+_PASSES = passes(_TARGET)
 
 
 def survey(model: Model, sample: Mapping[str, np.ndarray] | None = None) -> list[dict[str, Any]]:
     """For each input, its best role and the share of a call's matrix work that the cache saves."""
     source = load(model)
-    inputs = [spec for spec in assign_roles(source, {}) if spec.name not in source.weights]
-    feeds = None if sample is None else checked_sample(source, assign_roles(source, {}), sample)
+    specs = assign_roles(source, {})
+    feeds = None if sample is None else checked_sample(source, specs, sample)
+    program = run(Program(source, _TARGET, specs, feeds), _PASSES[: _PASSES.index(read)], [])
+    inputs = [spec for spec in specs if spec.name not in source.weights]
     rows = []
     for spec in inputs[:_MAX_INPUTS]:
         best = -1.0, ""
@@ -36,10 +47,10 @@ def survey(model: Model, sample: Mapping[str, np.ndarray] | None = None) -> list
             option = " ".join(
                 f"--{role} {n}" + f":{axis}" * (axis is not None) for n, axis in named.items()
             )
-            if role != "query" and best[1].startswith("--query") and best[0] > _ENOUGH:
+            share = _saved_share(program, role, named)
+            best = (share, option) if share > best[0] + _ENOUGH else best
+            if role == "query" and share > _ENOUGH:
                 break  # the simplest role that works
-            share = _saved_share(source, role, named, feeds)
-            best = (share, option) if share > best[0] + _ENOUGH or not best[1] else best
         shape = None if spec.declared is None else list(spec.declared)
         described = {"name": spec.name, "dtype": dtype_name(spec.dtype), "shape": shape}
         rows.append(described | {"option": best[1], "saved_share": best[0]})
@@ -63,17 +74,18 @@ def _choices(spec: Input, inputs: list[Input]) -> Iterator[tuple[Role, dict[str,
     yield from ((role, named) for role in order)
 
 
-def _saved_share(
-    source: Source, role: Role, named: dict[str, int | None], sample: Feeds | None
-) -> float:
+def _saved_share(program: Program, role: Role, named: dict[str, int | None]) -> float:
+    steps = [*_PASSES[_PASSES.index(read) : _PASSES.index(separate) + 1], prune]
     try:
-        program = separated(source, assign_roles(source, {role: named}), sample, None)
+        program = run(
+            replace(program, inputs=assign_roles(program.source, {role: named})), steps, []
+        )
     except CompileError:
         return 0.0
     # Every role is counted with as many queries as anchors, or a step would always win.
     rows = {atom: 1024 for count in program.rows for atom in dims.leaves(count)}
     costs = Costs(typical_lengths(program) | (rows if role == "grow" else {}))
-    roots = prune([output.named for output in program.outputs])
+    roots = [output.named for output in program.outputs]
     per_call = costs.flops(n for n in Topology(roots).nodes if n.outputs[0].on_queries)
     original = costs.flops(Topology(program.original).nodes)
     return max(1 - per_call / original, 0.0) if original else 0.0

@@ -1,110 +1,105 @@
 """The compiler, as a list of passes."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-
-import numpy as np
-import onnx
-import onnxruntime
-
-from ortkv_format.codec import parse
-from ortkv_format.manifest import FORMAT, Manifest
-
-from .backend.bundle import BundleWriter
-from .core.topology import Topology
+from .canonical.masks import simplify_masks
+from .canonical.softmax import recognise_softmax
 from .errors import CompileError
-from .frontend.boundary import boundaries
+from .frontend.ask_runtime import ask_runtime
+from .frontend.convert import inline_functions, raise_opset
 from .frontend.read import read
-from .frontend.roles import assign_roles, checked_sample
-from .frontend.source import Source, load
-from .program import Feeds, Input, Program
-from .steps.attention import recognise_attention
-from .steps.chunking import prove_chunking
-from .steps.cost import is_product
-from .steps.cut import Cut, route_anchor_lengths
-from .steps.grow import close_loop
-from .steps.mask_forms import simplify_masks
-from .steps.nonempty import guard_nonempty
-from .steps.prune import prune
-from .steps.separate import separate
-
-Model = str | os.PathLike[str] | bytes | onnx.ModelProto
-
-
-def compile_model(
-    model: Model,
-    folder: Path,
-    *,
-    query: Mapping[str, int | None] | None = None,
-    split: Mapping[str, int] | None = None,
-    grow: Mapping[str, int] | None = None,
-    sample: Mapping[str, np.ndarray] | None = None,
-    anchors: int | None = None,
-    target: str = "onnxruntime",
-    custom_ops: Sequence[str] = (),
-    session_options: onnxruntime.SessionOptions | None = None,
-) -> Manifest:
-    """Write a bundle's graphs and weights into an empty folder, and return its manifest."""
-    source = load(model, custom_ops, session_options)
-    inputs = assign_roles(source, {"query": query or {}, "split": split or {}, "grow": grow or {}})
-    if all(spec.role == "anchor" for spec in inputs):
-        names = ", ".join(repr(spec.name) for spec in inputs[:20])
-        raise CompileError(
-            f"Say which inputs change between calls: query, split or grow. The inputs are {names}."
-        )
-    feeds = None if sample is None else checked_sample(source, inputs, sample)
-
-    program = separated(source, inputs, feeds, anchors)  # normalise, recognise attention, sink
-    cut = Cut()
-    if program.mode == "grow":
-        close_loop(program, cut)
-    else:
-        program.replace_roots(prune(program.roots))
-        prove_chunking(program)
-    guard_nonempty(program)
-    route_anchor_lengths(program, cut)
-    data = BundleWriter(program, cut, folder, target).write()  # cut, lower, schedule, route
-    if program.mode == "split" and anchors is not None:
-        data["anchors"] = int(anchors)
-    return parse(Manifest, data | {"format": FORMAT, "fingerprint": "", "files": {}}, "manifest")
+from .frontend.readings import first_readings, further_readings
+from .ir.topology import Topology
+from .lower.compressed import add_compressed_graph
+from .lower.unread import drop_unread_cache
+from .ops.attention.cached import attend_in_place
+from .ops.attention.recognise import recognise_attention
+from .partition.chunking import prove_chunking
+from .partition.cut import cut
+from .partition.grow import close_loop
+from .partition.nonempty import guard_nonempty
+from .partition.prune import prune
+from .partition.schedule import schedule
+from .partition.work import count_work
+from .program import Pass, Program, Target
+from .rules.cost import is_product
+from .separate.separate import separate
 
 
-def separated(
-    source: Source, inputs: list[Input], sample: Feeds | None, anchors: int | None
-) -> Program:
-    """The program with anchors and queries apart, under the best reading of its inputs."""
-    splitting = any(spec.role == "split" for spec in inputs)
-    readings = [
-        (boundary, 0)
-        for boundary in (boundaries(source, inputs, sample, anchors) if splitting else [None])
+def passes(target: Target) -> list[Pass]:
+    return [
+        inline_functions,
+        raise_opset,
+        ask_runtime,
+        # From here to `separate`, once for each reading of the inputs.
+        read,
+        simplify_masks,
+        recognise_softmax,
+        recognise_attention,
+        separate,
+        close_loop,
+        prune,
+        prove_chunking,
+        guard_nonempty,
+        cut,
+        prune,
+        count_work,
+        attend_in_place,
+        add_compressed_graph,
+        *target.lowerings,
+        *target.workarounds,
+        drop_unread_cache,
+        schedule,
     ]
-    programs, failures = [], []
+
+
+class Step(NamedTuple):
+    """A pass's name, and the program that it returned."""
+
+    name: str
+    program: Program
+
+
+def run(program: Program, steps: Sequence[Pass], history: list[Step]) -> Program:
+    """Apply some of the passes. `history` gains each result, also if a later pass raises."""
+    if read not in steps:
+        return _in_turn(program, steps, history)
+    first, last = steps.index(read), steps.index(separate) + 1
+    program = _in_turn(program, steps[:first], history)
+    program = _best_reading(program, steps[first:last], history)
+    return _in_turn(program, steps[last:], history)
+
+
+def _in_turn(program: Program, steps: Sequence[Pass], history: list[Step]) -> Program:
+    for step in steps:
+        program = step(program)
+        history.append(Step(step.__name__, program))
+    return program
+
+
+def _best_reading(program: Program, steps: Sequence[Pass], history: list[Step]) -> Program:
+    """Keep the reading that caches most. If all fail, raise what the first one did."""
+    readings, finished, failed = first_readings(program), [], []
     while readings:
-        boundary, hiding = readings.pop(0)
+        trial: list[Step] = []
         try:
-            program = read(source, inputs, sample, boundary, anchors, hiding)
-            if not hiding and any(spec.columns is not None for spec in program.inputs):
-                readings += [(None, 1), (None, 2)]
-            simplify_masks(program)
-            recognise_attention(program)
-            separate(program)
-            programs.append(program)
+            _in_turn(replace(program, reading=readings.pop(0)), steps, trial)
+            finished.append(trial)
         except CompileError as error:
-            failures.append(error)
-    if not programs:
-        raise failures[0]
-    return max(programs, key=_merit) if len(programs) > 1 else programs[0]
+            failed.append((trial, error))
+        readings += further_readings(trial[0].program) if trial else []
+    history += max(finished, key=_merit) if finished else failed[0][0]
+    if not finished:
+        raise failed[0][1]
+    return history[-1].program
 
 
-def _merit(program: Program) -> tuple[int, int]:
+def _merit(trial: Sequence[Step]) -> tuple[int, int]:
     """How many of the original's products have a cached tile, and how few stop the split."""
+    program = trial[-1].program
     nodes = Topology(part.tensor for output in program.outputs for part in output.parts).nodes
-    cached = {
-        n.origin
-        for n in nodes
-        if is_product(n) and n.outputs[0].varies and not n.outputs[0].on_queries
-    }
+    results = [node.outputs[0] for node in nodes if is_product(node)]
+    cached = {x.node.origin for x in results if not (x.is_constant or x.on_queries)}
     return len(cached), -len(program.stops)

@@ -1,23 +1,33 @@
-"""What the passes hand to each other."""
+"""What passes take and return. A pass never changes a program: it returns another."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
+from onnx import FunctionProto, ModelProto
 
-from .core.dims import Atom, Dim
-from .core.graph import Graph, Origin, Tensor
-from .frontend.source import Source
+from ortkv_format import manifest as schema
+from ortkv_format.manifest import Role
+
+from .ir.build import op
+from .ir.constants import integers
+from .ir.dims import Atom, Dim
+from .ir.graph import Graph, Measure, Node, Origin, Tensor
+from .ir.marks import Mark
+from .ir.names import Names
+from .ir.rewrite import Rewrite
+from .ir.source import Source
+from .ir.weights import Weight
 
 Feeds = dict[str, np.ndarray]
-Role = Literal["anchor", "query", "split", "grow"]
 Boundary = int | tuple[str, int] | None  # a number of rows, another input's axis, or free
 
 
-@dataclass
+@dataclass(frozen=True)
 class Input:
     name: str
     role: Role
@@ -30,79 +40,197 @@ class Input:
     columns: int | None = None  # the axis of a growing square mask that spans all rows so far
     index_limit: Dim | None = None
 
+    @property
+    def is_joined(self) -> bool:
+        return self.role in ("split", "grow")
 
-@dataclass
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.anchors, self.queries) if x]
+
+    @property
+    def chunked_rows(self) -> Dim | None:
+        """The number of its query rows, if they are proven independent."""
+        chunked = self.group is not None
+        return self.queries.shape[self.axis or 0] if self.queries and chunked else None
+
+
+class Hidden(NamedTuple):
+    """What a mask holds where it hides a key, if it is boolean or integer, and if it is float."""
+
+    flag: int
+    number: float
+
+
+class Reading(NamedTuple):
+    """A choice of what the model leaves open about its inputs."""
+
+    boundary: Boundary = None  # where a split input's anchors end
+    hidden: Hidden = Hidden(0, -math.inf)  # in a growing square mask
+
+
+class JoinedRows(NamedTuple):
+    """How many rows the split or growing inputs have: anchors or earlier steps', and queries."""
+
+    old: Dim = 0
+    new: Dim = 0
+
+
+@dataclass(frozen=True)
 class Part:
     tensor: Tensor
     group: int | None = None
     axis: int | None = None
     anchor_rows: bool = False
+    name: str = ""  # in the bundle. Here and below, `cut` gives the names
 
 
-@dataclass
+@dataclass(frozen=True)
 class Output:
     """An original output: the concatenation of `parts`. `named` is what carries its name."""
 
     name: str
     named: Tensor
-    parts: list[Part]
+    parts: Sequence[Part]
     axis: int | None = None
-    layout: tuple[int, Dim] | None = None
+    step_rows: Mark | None = None  # where `named` has a step's new rows
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> Output:
         return cls(name, tensor, [Part(tensor)])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Guard:
     holds: Tensor  # boolean; every entry must be true
     origin: Origin
     assumes: str
     guess: Hashable | None = None  # names an assumption that a probe may refute
     certain: Tensor | None = None  # where this is not all true, `explain` states the assumption
+    name: str = ""
+
+    @classmethod
+    def on_lengths(cls, graph: Graph, comparison: str, a: Dim, b: Dim, assumes: str) -> Guard:
+        holds = op(comparison, integers(graph, a), integers(graph, b))
+        return cls(holds, Origin(-1, "the inputs", "lengths"), assumes)
 
 
 class Stop(NamedTuple):
+    """An original node that reads anchors and queries together, and why."""
+
     origin: Origin
     reason: str
 
 
-@dataclass
-class Program:
-    source: Source
-    graph: Graph
-    inputs: list[Input]
-    outputs: list[Output]
-    boundary: Boundary = None
-    rows: tuple[Dim, Dim] = (0, 0)  # of anchors and of queries, in a split or growing input
-    sample: Feeds | None = None
-    sample_anchors: int | None = None
-    hiding: int = 0  # which value a growing square mask hides with
-    sample_lengths: dict[Atom, Dim] = field(default_factory=dict)
-    guards: list[Guard] = field(default_factory=list)
-    stops: list[Stop] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    grown: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # old: new rows, axis
-    unchunkable: str | None = None  # why chunking may change the result
-    original: list[Tensor] = field(default_factory=list)  # the outputs before any split
+@dataclass(frozen=True)
+class Slot:
+    """A cache tensor: `made` by prime, and then fixed or grown by each step's `rows` on `axis`."""
 
-    @property
-    def mode(self) -> Role:
-        joined = [spec.role for spec in self.inputs if spec.role in ("split", "grow")]
-        return joined[0] if joined else "query"
+    made: Tensor
+    rows: Tensor | None = None
+    axis: int = 0
+    name: str = ""
+    rows_name: str = ""
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """One of the bundle's graphs: all that its outputs reach."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    defaults: Mapping[str, Weight] = field(default_factory=dict)  # of optional inputs
+    measures: Mapping[Atom, Measure] = field(default_factory=dict)  # see `Graph.measuring`
+    order: Sequence[Node] | None = None  # set by `schedule`
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a bundle will run, and all that follows from it."""
+
+    name: str
+    opset: int  # older models are raised to it
+    cache_types: Mapping[int, int]  # element types that the cache holds as another
+    weight_types: Sequence[int]  # narrower ones for float32 weights, where no value changes
+    lowerings: Sequence[Pass]
+    workarounds: Sequence[Pass]
+    bodies: Mapping[str, Callable[[Node], FunctionProto]]  # in place of the standard `BODIES`
+    package: Callable[[ModelProto], ModelProto]  # keeps or inlines those functions
+
+
+@dataclass(frozen=True)
+class Program:
+    # What was asked for.
+    source: Source
+    target: Target
+    inputs: Sequence[Input]
+    sample: Feeds | None = None
+    anchors: int | None = None
+    reading: Reading = field(default_factory=Reading)
+    # From `read` on.
+    graph: Graph = field(default_factory=lambda: Graph({}))
+    outputs: Sequence[Output] = ()
+    original: Sequence[Tensor] = ()  # the outputs as they were read
+    rows: JoinedRows = field(default_factory=JoinedRows)
+    sample_lengths: Mapping[Atom, Dim] = field(default_factory=dict)
+    guards: Sequence[Guard] = ()
+    # From `separate` on.
+    stops: Sequence[Stop] = ()
+    notes: Sequence[str] = ()
+    grown: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # old: new rows, axis
+    unchunkable: str | None = None  # why chunking may change the result
+    cache: Mapping[Tensor, Slot] = field(default_factory=dict)  # by the query graph's input
+    controls: Mapping[str, Tensor] = field(default_factory=dict)
+    measures: Mapping[Atom, Measure] = field(default_factory=dict)  # on the query side
+    # From `cut` on. Passes then change `graphs`, and the tensors above only describe their values.
+    graphs: Mapping[str, EntryPoint] = field(default_factory=dict)
+    attention: Sequence[schema.Attention] = ()
+    flops: Mapping[str, int] = field(default_factory=dict)
+    bytes_per_row: int = 0
 
     @property
     def roots(self) -> list[Tensor]:
+        """All that must be computed, before the cut."""
         tensors = [t for o in self.outputs for t in (*(part.tensor for part in o.parts), o.named)]
-        return tensors + [guard.holds for guard in self.guards]
+        tensors += [guard.holds for guard in self.guards]
+        return tensors + [slot.rows for slot in self.cache.values() if slot.rows]
 
-    def replace_roots(self, tensors: list[Tensor]) -> None:
-        """The counterpart of `roots`."""
-        remaining = iter(tensors)
-        for output in self.outputs:
-            for part in output.parts:
-                part.tensor = next(remaining)
-            output.named = next(remaining)
-        for guard in self.guards:
-            guard.holds = next(remaining)
+    def rewritten(self, change: Callable[[list[Tensor]], Sequence[Tensor]]) -> Program:
+        """With `change` applied to the roots, or after the cut to each graph's outputs."""
+        graphs = {}
+        for name, entry in self.graphs.items():
+            with self.graph.measuring(entry.measures):
+                outputs = zip(entry.outputs, change([*entry.outputs.values()]), strict=True)
+            graphs[name] = replace(entry, outputs=dict(outputs))
+        if graphs:
+            return replace(self, graphs=graphs)
+        with self.graph.measuring(self.measures):
+            new = dict(zip(self.roots, change(self.roots), strict=True))
+        return replace(
+            self,
+            outputs=[
+                replace(
+                    o, named=new[o.named], parts=[replace(p, tensor=new[p.tensor]) for p in o.parts]
+                )
+                for o in self.outputs
+            ],
+            guards=[replace(guard, holds=new[guard.holds]) for guard in self.guards],
+            cache={x: replace(s, rows=s.rows and new[s.rows]) for x, s in self.cache.items()},
+        )
+
+    def replacing(self, simpler: Callable[[Tensor], Tensor | None]) -> Program:
+        """With each node's result, from the inputs down, replaced by any that `simpler` returns."""
+
+        def visit(node: Node, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            found = simpler(outputs[0]) if len(outputs) == 1 else None
+            return [found] if found else outputs
+
+        return self.rewritten(lambda roots: Rewrite().run(roots, visit))
+
+    def unused_names(self) -> Names:
+        """Hands out names that neither the model's interface nor the bundle's has."""
+        ends = [name for entry in self.graphs.values() for name in (*entry.inputs, *entry.outputs)]
+        return Names([*(s.name for s in self.inputs), *(o.name for o in self.outputs), *ends])
+
+
+Pass = Callable[[Program], Program]

@@ -64,9 +64,9 @@ add(
     np.array([[0, 0, 0, 4, 4], [1, 1, 2, 5, 5]], "f4"),
     pooled_shape=[2, 2],
 )
-add("attention", f(2, 2, 3, 4), f(2, 2, 5, 4), f(2, 2, 5, 6), f(2, 1, 3, 5))
-add("attention", f(2, 4, 3, 4), f(2, 2, 5, 4), f(2, 2, 5, 6))
-add("attention", f(2, 4, 3, 4), f(2, 1, 5, 4), f(2, 1, 5, 6))
+add("ortkv::Attention", f(2, 2, 3, 4), f(2, 2, 5, 4), f(2, 2, 5, 6), f(2, 1, 3, 5))
+add("ortkv::Attention", f(2, 4, 3, 4), f(2, 2, 5, 4), f(2, 2, 5, 6))
+add("ortkv::Attention", f(2, 4, 3, 4), f(2, 1, 5, 4), f(2, 1, 5, 6))
 add("Attention", f(2, 2, 3, 4), f(2, 2, 5, 4), f(2, 2, 5, 6), softcap=2.0)
 add("Attention", f(2, 2, 5, 4), f(2, 2, 5, 4), f(2, 2, 5, 6), left_window_size=1)
 add("Attention", f(2, 2, 5, 4), f(2, 2, 5, 4), f(2, 2, 5, 6), right_window_size=1)

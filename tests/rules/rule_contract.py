@@ -7,12 +7,12 @@ import onnxruntime as ort
 from onnx import helper
 from rule_examples import STAND_INS
 
-from ortkv_passes.core.attributes import from_proto, split_op
-from ortkv_passes.core.build import carriers, row_labels
-from ortkv_passes.core.fold import quiet_options
-from ortkv_passes.core.graph import Graph, Node, Type
-from ortkv_passes.frontend.convert import LOWEST_OPSET
-from ortkv_passes.rules import axes_of
+from ortkv_passes.ir.attributes import from_proto, split_op
+from ortkv_passes.ir.build import carriers, row_labels
+from ortkv_passes.ir.fold import quiet_options
+from ortkv_passes.ir.graph import Graph, Node, Type
+from ortkv_passes.ir.registry import axes_of
+from ortkv_passes.lower.targets import LOWEST_OPSET
 
 
 def model_of(example):
@@ -87,7 +87,9 @@ def _ruled(example):
     """The compiler's node, with every value known: the rule then claims the most that it will."""
     graph, tensors = Graph(_opsets(example)), []
     for x in example.inputs:
-        tensors.append(None if x is None else graph.input("x", Type(_dtype(x), x.shape), 0))
+        tensors.append(
+            None if x is None else graph.input("x", Type(_dtype(x), x.shape), frozenset())
+        )
         if x is not None:
             tensors[-1].value = x
     attrs = {attribute.name: from_proto(attribute) for attribute in example.attributes}

@@ -13,12 +13,12 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case import node as onnx_cases
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from ortkv_passes.frontend.protos import op_name
+from ortkv_passes.ir.protos import op_name
 
 # ONNX takes seconds to compute the answers to its cases for these.
 SLOW_CASES = ("MaxPool", "LpPool")
 # Our attention has no kernel under that name, and means the same as the standard one.
-STAND_INS = {"attention": "Attention"}
+STAND_INS = {"ortkv::Attention": "Attention"}
 _DTYPES = {"float": "f4", "int32": "i4", "uint8": "u1", "bool": "?"}
 
 

@@ -4,9 +4,12 @@ import pytest
 from rule_contract import Operator, assert_same, check_rule, model_of
 from rule_examples import STAND_INS, at_version, examples, schemas
 
-from ortkv_passes.frontend.convert import LOWEST_OPSET
-from ortkv_passes.frontend.source import load
-from ortkv_passes.rules import RULES, elementwise
+from ortkv_passes.frontend.convert import raise_opset
+from ortkv_passes.frontend.load import load
+from ortkv_passes.ir.registry import RULES
+from ortkv_passes.lower.targets import LOWEST_OPSET, TARGETS
+from ortkv_passes.program import Program
+from ortkv_passes.rules import elementwise
 
 OLDEST_OPSET = 7  # that ONNX Runtime runs
 SIZES = [pytest.param(1, id="some"), pytest.param(12, id="more", marks=pytest.mark.slow)]
@@ -41,7 +44,8 @@ def test_raising_an_old_version_keeps_its_meaning(op, most):
     olds = [at_version(e, v) for e in examples(op, most) for v in versions(op, old=True)]
     for example in olds:
         if original := Operator.accepting(example):
-            raised = Operator(load(model_of(example)).without_large_weights())
+            program = raise_opset(Program(load(model_of(example)), TARGETS["portable"], []))
+            raised = Operator(program.source.without_large_weights())
             for pair in zip(raised(example.inputs), original(example.inputs), strict=True):
                 assert_same(*pair, str(example))
 

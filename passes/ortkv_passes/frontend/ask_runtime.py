@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import onnx
 import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-from ..core.fold import quiet_options
-from ..core.graph import Type
-from ..core.infer import describe_type
 from ..errors import CompileError
+from ..ir.fold import quiet_options
+from ..ir.graph import Type
+from ..ir.infer import describe_type
+from ..ir.protos import all_nodes, captures
+from ..ir.source import Source
 from ..limits import MAX_VALIDATED_NODES
-from .protos import all_nodes, captures
-
-if TYPE_CHECKING:
-    from .source import Source
+from ..program import Program
 
 _UNKNOWN_OPERATOR = ("is not a registered function/op", "No Op registered")
 _DTYPES = {f"tensor({name.lower()})": dtype for name, dtype in TensorProto.DataType.items()}
@@ -26,7 +25,7 @@ _DTYPES = {f"tensor({name.lower()})": dtype for name, dtype in TensorProto.DataT
 def has_kernel(source: Source, domain: str, name: str) -> bool:
     """A node with no inputs fails to load either way, but for a different reason."""
     node = helper.make_node(name, [], ["y"], domain=domain)
-    graph = helper.make_graph([node], "probe", [], [helper.make_empty_tensor_value_info("y")])
+    graph = helper.make_graph([node], "node", [], [helper.make_empty_tensor_value_info("y")])
     model = helper.make_model(graph, opset_imports=source.proto.opset_import, ir_version=8)
     try:
         source.open(model.SerializeToString(), to_run=False)
@@ -35,8 +34,13 @@ def has_kernel(source: Source, domain: str, name: str) -> bool:
     return True
 
 
-def ask_runtime(source: Source) -> dict[str, Type]:
+def ask_runtime(program: Program) -> Program:
     """Refuse an invalid model, and type the outputs of operators that ONNX has no schema for."""
+    types = _foreign_types(program.source)
+    return replace(program, source=replace(program.source, foreign_types=types))
+
+
+def _foreign_types(source: Source) -> dict[str, Type]:
     opsets = source.opsets
 
     def foreign(node: NodeProto) -> bool:

@@ -2,18 +2,52 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import onnx
 import onnx.inliner
 from onnx import ModelProto, NodeProto, helper
 
-from .protos import all_nodes, live_nodes, op_name
+from ..errors import CompileError
+from ..ir.protos import all_nodes, live_nodes, op_name
+from ..program import Program
+from .model_file import WeightReader
 
-# From here on Reshape can make an empty tensor, and Softmax has its present meaning.
-LOWEST_OPSET = 14
 _SET_ASIDE = "ortkv.set_aside"
 
 
-def inline(model: ModelProto) -> ModelProto:
+def inline_functions(program: Program) -> Program:
+    """Replace each call of one of the model's own functions by its body."""
+    if not program.source.proto.functions:
+        return program
+    return _converted(program, "inline the model's functions", _inline)
+
+
+def raise_opset(program: Program) -> Program:
+    """Convert a model that is older than the target's opset."""
+    old, new = program.source.opsets[""], program.target.opset
+    if old >= new:
+        return program
+    return _converted(program, f"raise opset {old} to {new}", lambda model: _raise(model, new))
+
+
+def _converted(
+    program: Program, purpose: str, change: Callable[[ModelProto], ModelProto]
+) -> Program:
+    source = program.source
+    try:
+        model = change(source.without_large_weights())
+    except Exception as error:  # ONNX's C++ raises several unrelated types
+        raise CompileError(f"Cannot {purpose}: {error}. Export the model again.") from error
+    added = {tensor.name: WeightReader(None).read(tensor) for tensor in model.graph.initializer}
+    del model.graph.initializer[:], model.graph.input[:], model.graph.output[:]
+    model.graph.input.extend(source.proto.graph.input)
+    model.graph.output.extend(source.proto.graph.output)
+    return replace(program, source=replace(source, proto=model, weights=added | source.weights))
+
+
+def _inline(model: ModelProto) -> ModelProto:
     # ONNX's inliner forgets the defaults of a function's attributes.
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for node in all_nodes([*model.graph.node, *(node for f in model.functions for node in f.node)]):
@@ -28,7 +62,7 @@ def inline(model: ModelProto) -> ModelProto:
     return onnx.inliner.inline_local_functions(model, convert_version=True)
 
 
-def raise_opset(model: ModelProto) -> ModelProto:
+def _raise(model: ModelProto, opset: int) -> ModelProto:
     """ONNX's converter needs sorted nodes, and forgets that Hardmax changed with Softmax."""
     version, nodes = model.opset_import[0].version, []
     if version < 9 and any(op_name(node) == "Scan" for node in all_nodes(model.graph.node)):
@@ -48,7 +82,7 @@ def raise_opset(model: ModelProto) -> ModelProto:
         if not node.domain and not onnx.defs.has(node.op_type, version):
             node.domain = _SET_ASIDE
     model.opset_import.append(helper.make_opsetid(_SET_ASIDE, 1))
-    model = onnx.version_converter.convert_version(model, LOWEST_OPSET)
+    model = onnx.version_converter.convert_version(model, opset)
     for node in all_nodes(model.graph.node):
         if node.domain == _SET_ASIDE:
             node.domain = ""

@@ -12,9 +12,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from ..core.weights import Weight, byte_count
 from ..errors import CompileError
-from .protos import check_names
+from ..ir.protos import check_names
+from ..ir.weights import Weight, byte_count
 
 _LFS = b"version https://git-lfs"
 _FETCH = "is a Git LFS pointer, not the data. Run `git lfs pull`."

@@ -1,4 +1,4 @@
-"""Normalise: ONNX nodes in; a sorted, folded and respelled graph with symbolic shapes out."""
+"""Builds a tensor for each value of an ONNX graph, one node at a time."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from typing import Any
 
 from onnx import NodeProto, TensorProto
 
-from ..core import views
-from ..core.attributes import from_proto
-from ..core.build import build
-from ..core.graph import Graph, Node, Origin, Tensor, Type
+from .. import rules  # noqa: F401  (they register themselves)
 from ..errors import CompileError, ShapeError
+from ..ir import views
+from ..ir.attributes import Note, from_proto
+from ..ir.build import build
+from ..ir.graph import Graph, Node, Origin, Tensor, Type
+from ..ir.protos import all_nodes, captures, live_nodes, op_name
+from ..ir.source import Source
 from . import respell_fused, respell_indexing, respell_products  # noqa: F401  (they register spellings)
 from .model_file import WeightReader
-from .protos import all_nodes, captures, live_nodes, op_name
 from .respell import respell
-from .source import Source
 
 _RANDOM = {"Bernoulli", "Multinomial", "com.microsoft::Sampling"}
+_RANDOM |= {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _DROPOUTS = {"Dropout": 2, "com.microsoft::BiasDropout": 4}  # and their training_mode input
 Scope = MutableMapping[str, Tensor]
 
@@ -77,13 +79,13 @@ class NodeReader:
         while not outputs[-1]:
             outputs.pop()
         if captured:
-            attrs["_captures"] = captured
+            attrs[Note.CAPTURES] = captured
         if "" in outputs:
-            attrs["_unused"] = tuple(index for index, output in enumerate(outputs) if not output)
+            attrs[Note.UNUSED] = tuple(index for index, output in enumerate(outputs) if not output)
         if _is_random(proto, inputs):
-            attrs["_random"] = self._graph.origin.position
+            attrs[Note.DRAW] = self._graph.origin.position
         if outputs[-1] in (types := self._source.foreign_types):
-            attrs["_types"] = tuple(types.get(output, Type(0, None)) for output in outputs)
+            attrs[Note.TYPES] = tuple(types.get(output, Type(0, None)) for output in outputs)
         node = Node(self._graph, name, tuple(inputs), attrs, len(outputs))
         return respell(node) or build(self._graph, name, inputs, attrs, len(outputs))
 
@@ -91,7 +93,7 @@ class NodeReader:
 def _is_random(proto: NodeProto, inputs: Sequence[Tensor | None]) -> bool:
     for node in all_nodes([proto]):
         name = op_name(node)
-        if name.startswith("Random") or name in _RANDOM:
+        if name in _RANDOM:
             return True
         if name in _DROPOUTS and any(node.input[_DROPOUTS[name] :]):
             training = inputs[_DROPOUTS[name]] if node is proto else None

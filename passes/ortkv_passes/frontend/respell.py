@@ -1,51 +1,50 @@
-"""ONNX's many spellings of moving entries, as our five. A spelling that returns None stays."""
+"""Rewrites ONNX's many operators that move entries as views. Where a function returns None, the
+operator stays.
+
+    Pad(x, [0, 2])  ->  concat(x, repeat(0, 2))
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from ..core import dims, views
-from ..core.attributes import to_protos
-from ..core.build import build, cast, op
-from ..core.constants import as_list, as_static, integers, iota, scalar
-from ..core.dims import Dim
-from ..core.graph import BOOL, FLOAT, FLOATS, INT32, INT64, Node, Tensor
-from ..core.marks import window, with_length
+from ..ir import dims, views
+from ..ir.attributes import Note, to_protos
+from ..ir.build import build, cast, op
+from ..ir.constants import as_list, as_static, integers, iota, scalar
+from ..ir.dims import Dim
+from ..ir.graph import BOOL, FLOAT, FLOATS, INT32, INT64, Node, Tensor
+from ..ir.marks import window, with_length
+from ..ir.registry import Registry
 from ..limits import MAX_LENGTH_TEXT
 
 Result = Tensor | Sequence[Tensor] | None
-SPELLINGS: dict[str, Callable[[Node], Result]] = {}
+_SPELLINGS = Registry[Result]()
+spelling = _SPELLINGS.add
+_LITERALS = {"value_int": "i8", "value_ints": "i8", "value_float": "f4", "value_floats": "f4"}
 _PLAIN = {BOOL, INT32, INT64, *FLOATS, TensorProto.INT8, TensorProto.UINT8}
-
-
-def spelling(names: str) -> Callable[[Callable[[Node], Result]], Callable[[Node], Result]]:
-    def register(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
-        SPELLINGS.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
 
 
 def respell(node: Node) -> Sequence[Tensor] | None:
     if node.op == "Identity":
         return node.operands
-    if node.op not in SPELLINGS:
+    if node.op not in _SPELLINGS:
         return None
     for index, tensor in enumerate(node.operands):
         sequence = index == 0 and tensor.op == "SequenceConstruct"
         ranked = tensor.known_shape is not None or (index == 0 and node.op == "Reshape")
         if not sequence and not (ranked and tensor.dtype in _PLAIN):
             return None
-    result = SPELLINGS[node.op](node)
+    result = _SPELLINGS[node.op](node)
     return [result] if isinstance(result, Tensor) else result
 
 
 @spelling("Dropout")
 def dropout(node: Node) -> Result:
-    if "_random" in node.attrs:
+    if Note.DRAW in node.attrs:
         return None
     x = node.operand(0)
     return [x, views.full(node.graph, True, BOOL, x.shape)][: node.output_count]
@@ -63,9 +62,9 @@ def constant(node: Node) -> Result:
     if name == "value":
         array = numpy_helper.to_array(to_protos(node.attrs)[0].t)
         return None if array.dtype == object else views.constant(node.graph, array)
-    if name.startswith(("value_int", "value_float")):
+    if name in _LITERALS:
         entries = value if isinstance(value, tuple | int | float) else ()
-        return views.constant(node.graph, np.array(entries, "i8" if "int" in name else "f4"))
+        return views.constant(node.graph, np.array(entries, _LITERALS[name]))
     return None
 
 

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ..core import dims, views
-from ..core.build import attention, build, cast, op
-from ..core.constants import iota, scalar
-from ..core.graph import BOOL, DOUBLE, FLOAT, Node, Tensor
-from ..core.marks import window
+from ..ir import dims, views
+from ..ir.build import build, cast, op
+from ..ir.constants import iota, scalar
+from ..ir.graph import BOOL, DOUBLE, FLOAT, Node, Tensor
+from ..ir.marks import window
+from ..ops.attention.neutral import attention
 from ..rules.linear import has_window
 from .respell import Result, spelling
 
@@ -71,7 +72,10 @@ def _parts(x: Tensor, sizes: Sequence[dims.Dim]) -> list[Tensor]:
 
 def _contrib_attention(node: Node, qkv: Sequence[Tensor]) -> Result:
     """Both of ONNX Runtime's attentions have their padding mask before the bias, input 5."""
-    padding, bias = node.optional(3 if node.op.endswith("::Attention") else 4), node.optional(5)
+    padding, bias = (
+        node.optional(3 if node.op == "com.microsoft::Attention" else 4),
+        node.optional(5),
+    )
     causal, keys = bool(node.attrs.get("unidirectional")), qkv[1].shape[1]
     if node.output_count > 1 or any(node.inputs[6:]) or (causal and qkv[0].shape[1] != keys):
         return None

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..core import dims, views
-from ..core.build import op
-from ..core.constants import as_list, as_static, integers
-from ..core.dims import Dim
-from ..core.graph import Node, Tensor
-from ..core.lengths import ANCHORS, OLD_ROWS, QUERIES
-from ..core.marks import Mark, window
+from ..ir import dims, views
+from ..ir.build import op
+from ..ir.constants import as_list, as_static, integers
+from ..ir.dims import Dim
+from ..ir.graph import Node, Tensor
+from ..ir.marks import Mark, window
+from ..ir.stage import Stage
 from ..limits import MAX_LENGTH_TEXT
 from .respell import Result, spelling
 
@@ -47,8 +47,8 @@ def _presume_within_table(node: Node, start: Dim) -> None:
     lengths = node.graph.lengths
     size = dims.substitute(start, dict.fromkeys(dims.leaves(start), 0))
     counts_back = isinstance(size, int) and size > 0 and dims.nonnegative(size - start)
-    varies, stored = lengths.varies(start), not node.operand(0).varies
-    joined = varies & OLD_ROWS or (stored and varies & ANCHORS and varies & QUERIES)
+    stages, stored = {cause.stage for cause in lengths.causes(start)}, node.operand(0).is_constant
+    joined = Stage.OLD_ROWS in stages or (stored and stages >= {Stage.ANCHORS, Stage.QUERIES})
     if counts_back and joined and not lengths.nonnegative(start):
         lengths.equate(dims.maximum(start, 0), start)
 

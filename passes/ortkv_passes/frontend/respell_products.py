@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from itertools import dropwhile
 
-from ..core import views
-from ..core.build import op
-from ..core.constants import scalar
-from ..core.graph import DOUBLE, FLOAT, Node, Tensor
-from ..rules import axes_of
+from ..ir import views
+from ..ir.build import op
+from ..ir.constants import scalar
+from ..ir.graph import DOUBLE, FLOAT, Node, Tensor
+from ..ir.registry import axes_of
 from .respell import Result, spelling
 
 
@@ -50,7 +50,7 @@ def gemm(node: Node) -> Result:
     a, b, added = node.operand(0), node.operand(1), node.optional(2)
     if added is not None and node.attrs.get("beta", 1) != 0:
         return None
-    if not b.varies or a.dtype != FLOAT or node.attrs.get("alpha", 1) != 1:
+    if b.is_constant or a.dtype != FLOAT or node.attrs.get("alpha", 1) != 1:
         return None
     a = views.transpose(a, (1, 0)) if node.attrs.get("transA") else a
     return op("MatMul", a, views.transpose(b, (1, 0)) if node.attrs.get("transB") else b)
@@ -61,7 +61,7 @@ def fused_matmul(node: Node) -> Result:
     """ONNX Runtime's optimizer folds an attention's transposes and scale into its products."""
     attrs, operands = node.attrs, []
     moves_batch = attrs.get("transBatchA") or attrs.get("transBatchB")
-    if not (moves_batch or node.operand(1).varies) or min(x.rank for x in node.operands) < 2:
+    if (node.operand(1).is_constant and not moves_batch) or min(x.rank for x in node.operands) < 2:
         return None
     for x, side in zip(node.operands, "AB", strict=True):
         perm = list(range(x.rank))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx import helper
 
-from ..core.infer import describe_type
+from ortkv_format.manifest import Role
+
 from ..errors import CompileError
-from ..program import Feeds, Input, Role
-from .source import Source
+from ..ir.infer import describe_type
+from ..ir.source import Source
+from ..program import Feeds, Input
 
 
 def _unknown(name: str, known: Iterable[str]) -> CompileError:
@@ -36,7 +39,7 @@ def assign_roles(source: Source, roles: Mapping[Role, Mapping[str, int | None]])
             spec = inputs[name]
             if spec.role != "anchor":
                 raise CompileError(f"Input {name!r} is given two roles, {spec.role} and {role}.")
-            spec.role, spec.axis = role, _checked_axis(spec, role, axis)
+            inputs[name] = replace(spec, role=role, axis=_checked_axis(spec, role, axis))
     return list(inputs.values())
 
 

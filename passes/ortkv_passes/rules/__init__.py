@@ -1,17 +1,5 @@
-"""Axis rules: all that the compiler knows about an operator's rows."""
+"""All that the compiler knows of ONNX's operators: their axis rules and their costs."""
 
 from . import elementwise, indexing, linear, reductions, sequences, spatial, tabular
-from .registry import RULES, Axes, axes_of
 
-__all__ = [
-    "RULES",
-    "Axes",
-    "axes_of",
-    "elementwise",
-    "indexing",
-    "linear",
-    "reductions",
-    "sequences",
-    "spatial",
-    "tabular",
-]
+__all__ = ["elementwise", "indexing", "linear", "reductions", "sequences", "spatial", "tabular"]

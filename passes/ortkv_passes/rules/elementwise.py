@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from ..core import dims
-from ..core.graph import Node
-from .registry import Axes, Labels, aligned, all_but, rule
+from ..ir import dims
+from ..ir.axes import Axes, Labels
+from ..ir.graph import Node
+from ..ir.registry import rule
+from .labels import aligned, all_but
 
 
 @rule("""
@@ -23,7 +25,7 @@ def elementwise(node: Node) -> Axes:
 
 @rule("com.microsoft::QLinearAdd com.microsoft::QLinearMul com.microsoft::QLinearWhere")
 def quantized_elementwise(node: Node) -> Axes:
-    data = (0, 1, 4) if node.op.endswith("Where") else (0, 3)
+    data = (0, 1, 4) if node.op == "com.microsoft::QLinearWhere" else (0, 3)
     labels = range(max(node.operand(index).rank for index in data))
     inputs = [own if index in data else () for index, own in enumerate(aligned(node, labels))]
     return Axes(inputs, [labels], broadcasts=True)

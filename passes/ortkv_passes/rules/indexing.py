@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ..core.constants import as_list, as_static
-from ..core.graph import Node
-from .registry import Axes, all_but, rule
+from ..ir.axes import Axes
+from ..ir.constants import as_list, as_static
+from ..ir.graph import Node
+from ..ir.registry import rule
+from .labels import all_but
 
 
 def _index_labels(count: int) -> list[Hashable | None]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ..core import dims
-from ..core.graph import Node, Tensor
-from .registry import Axes, Labels, aligned, all_but, rule
+from ..ir import dims
+from ..ir.axes import Axes, Labels
+from ..ir.graph import Node, Tensor
+from ..ir.registry import rule
+from .labels import aligned, all_but
 
 
 def _product(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
@@ -123,16 +125,6 @@ def determinant(node: Node) -> Axes:
 def inverse(node: Node) -> Axes:
     labels = all_but(node.operand(0).rank, [-1, -2])
     return Axes([labels], [labels])
-
-
-@rule("attention")
-def attention(node: Node) -> Axes:
-    """Ours: queries, keys, values and a bias, each `[batch, heads, rows, columns]`."""
-    queries, keys = node.operand(0), node.operand(1)
-    head = "head" if keys.shape[1] in (1, queries.shape[1]) else None
-    inputs = [["batch", head, "row", "width"], ["batch", head, "key", "width"]]
-    inputs += [["batch", head, "key", None], ["batch", head, "row", "key"]]
-    return Axes(inputs, [["batch", head, "row", None]], broadcasts=True)
 
 
 def has_window(node: Node) -> bool:

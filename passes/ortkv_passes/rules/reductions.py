@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..core.constants import as_static
-from ..core.graph import Node
-from .registry import Axes, aligned, all_but, only, rule
+from ..ir.axes import Axes
+from ..ir.constants import as_static
+from ..ir.graph import Node
+from ..ir.registry import rule
+from .labels import aligned, all_but, only
 
 
 def reduced_axes(node: Node) -> Sequence[int] | None:

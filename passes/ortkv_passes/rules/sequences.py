@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from ..core.constants import as_static
-from ..core.graph import Node
-from .registry import Axes, all_but, only, rule
+from ..ir.axes import Axes
+from ..ir.constants import as_static
+from ..ir.graph import Node
+from ..ir.registry import rule
+from .labels import all_but, only
 
 
 @rule("GRU LSTM RNN")

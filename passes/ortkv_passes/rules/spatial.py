@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from ..core.dims import Dim
-from ..core.graph import Node
-from .registry import Axes, all_but, only, rule
+from ..ir.axes import Axes
+from ..ir.dims import Dim
+from ..ir.graph import Node
+from ..ir.registry import rule
+from .labels import all_but, only
 
 
 def _pointwise(node: Node, kernel: Sequence[Dim]) -> list[Hashable | None]:

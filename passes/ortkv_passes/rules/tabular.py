@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from ..core.graph import Node
-from .registry import Axes, all_but, only, rule
+from ..ir.axes import Axes
+from ..ir.graph import Node
+from ..ir.registry import rule
+from .labels import all_but, only
 
 
 def _ml(names: str) -> str:

@@ -54,7 +54,7 @@ def compile_bundle(folder: Path) -> None:
 
     sample, anchors = (dict(np.load(folder / f"{name}.npz")) for name in ("sample", "anchors"))
     model, grow = folder / "model.onnx", dict.fromkeys(sample.keys() - anchors.keys(), 1)
-    with mock.patch("ortkv_passes.backend.narrow.FEWEST_BYTES", np.inf):
+    with mock.patch("ortkv_passes.lower.narrow.FEWEST_BYTES", np.inf):
         ortkv.optimize(model, grow=grow, sample=sample, check=False).save(folder / "wide")
     ortkv.optimize(model, grow=grow, sample=sample).save(folder / "bundle")
 

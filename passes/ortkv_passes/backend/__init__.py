@@ -1,1 +1,0 @@
-"""From graphs to ONNX files and a manifest."""

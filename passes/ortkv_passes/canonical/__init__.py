@@ -1,0 +1,1 @@
+"""Gives masks and softmaxes the one form that later passes can reason about."""

@@ -1,0 +1,44 @@
+"""A softmax that was written out or stabilised by hand, as the one operator that masks rely on."""
+
+from __future__ import annotations
+
+from ..ir.build import op
+from ..ir.graph import Tensor
+from ..program import Program
+from ..rules.reductions import reduced_axes
+
+
+def recognise_softmax(program: Program) -> Program:
+    """e = Exp(x - ReduceMax(x)); e / ReduceSum(e)  ->  Softmax(x)"""
+    return program.replacing(_plain_softmax)
+
+
+def _plain_softmax(x: Tensor) -> Tensor | None:
+    if x.op not in ("Softmax", "Div", "Exp") or not x.known_shape or not x.source.known_shape:
+        return None
+    if x.op == "Exp":
+        inner = x.source
+        return op("Softmax", inner.source, **inner.node.attrs) if inner.op == "LogSoftmax" else None
+    if x.op == "Softmax":
+        axis = x.node.attrs.get("axis", -1) % x.rank
+        scores = _without_maximum(x.source, axis)
+        return None if scores is x.source else op("Softmax", scores, axis=axis)
+    powers, total = x.node.operands
+    if powers.op != "Exp" or (summed := _reduced_axis(total, "ReduceSum", powers)) is None:
+        return None
+    return op("Softmax", _without_maximum(powers.source, summed), axis=summed)
+
+
+def _without_maximum(x: Tensor, axis: int) -> Tensor:
+    shifted = x.op == "Sub" and _reduced_axis(x.node.operand(1), "ReduceMax", x.source) == axis
+    return x.source if shifted else x
+
+
+def _reduced_axis(x: Tensor, name: str, source: Tensor) -> int | None:
+    """The one axis along which x is that reduction of `source`, kept with length 1."""
+    inner = x.source if x.op == "reshape" else x
+    if inner.op != name or inner.source is not source or source.known_shape is None:
+        return None
+    axes = list(reduced_axes(inner.node) or ())
+    kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(source.shape))
+    return axes[0] if len(axes) == 1 and x.known_shape == kept else None

@@ -1,0 +1,1 @@
+"""Writes a finished program as files and a manifest. It decides nothing."""

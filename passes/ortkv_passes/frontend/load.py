@@ -1,0 +1,111 @@
+"""Opens a model, checks its size, and sets its weights aside."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import onnxruntime
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ..errors import CompileError
+from ..ir.protos import all_nodes, op_name, subgraphs
+from ..ir.source import Source
+from ..ir.weights import Weight
+from ..limits import MAX_NESTING, MAX_NODES
+from .ask_runtime import has_kernel
+from .model_file import WeightReader, read_model
+
+_RUNTIME_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.microsoft.experimental")
+_ANY_OPSET = 14  # for a model that has no standard operator
+
+
+def load(
+    model: str | os.PathLike[str] | bytes | ModelProto,
+    custom_ops: Sequence[str] = (),
+    options: onnxruntime.SessionOptions | None = None,
+) -> Source:
+    proto, path = read_model(model)
+    _check_size(proto)
+    _complete_imports(proto)
+    weights = _take_weights(proto, WeightReader(path))
+    # A copy frees the bytes of what was removed.
+    source = Source(ModelProto.FromString(proto.SerializeToString()), weights, custom_ops, options)
+    if custom_ops or options:
+        _drop_overridden_functions(source)
+    return source
+
+
+def _check_size(proto: ModelProto) -> None:
+    """Count the nodes that inlining would give, without inlining."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Sequence[NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise CompileError(f"Functions call themselves, or nest more than {MAX_NESTING} deep.")
+        total = 0
+        for node in all_nodes(nodes):
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in sizes:
+                sizes[key] = count(functions[key].node, depth + 1)
+            total += sizes.get(key, 1)
+        return total
+
+    if (size := count(proto.graph.node, 0)) > MAX_NODES:
+        raise CompileError(
+            f"The model has {size:,} nodes once inlined; the limit is {MAX_NODES:,}."
+        )
+
+
+def _complete_imports(proto: ModelProto) -> None:
+    """ONNX Runtime's own tools leave out the imports of the operators that they add."""
+    nodes = list(all_nodes(proto.graph.node))
+    versions = {"": _ANY_OPSET}
+    versions |= {node.domain: 1 for node in nodes if node.domain in _RUNTIME_DOMAINS}
+    versions |= {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    for node in (node for node in nodes if node.domain == "ai.onnx"):
+        node.domain = ""
+    del proto.opset_import[:]
+    proto.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
+
+
+def _take_weights(proto: ModelProto, reader: WeightReader) -> dict[str, Weight]:
+    graph, weights, nodes = proto.graph, {}, []
+    if proto.ir_version < 4:  # these had to list their weights as inputs, and they are constant
+        stored = {tensor.name for tensor in graph.initializer}
+        inputs = [value for value in graph.input if value.name not in stored]
+        del graph.input[:]
+        graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 7)
+    for tensor in graph.initializer:
+        if tensor.data_type == TensorProto.STRING:
+            nodes.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
+        else:
+            weights[tensor.name] = reader.read(tensor)
+    for sparse in graph.sparse_initializer:
+        nodes.append(helper.make_node("Constant", [], [sparse.values.name], sparse_value=sparse))
+    for node in graph.node:
+        dense = op_name(node) == "Constant" and [a.name for a in node.attribute] == ["value"]
+        if dense and node.attribute[0].t.data_type != TensorProto.STRING:
+            weights[node.output[0]] = reader.read(node.attribute[0].t)
+        else:
+            nodes.append(node)
+    del graph.initializer[:], graph.sparse_initializer[:], graph.node[:]
+    graph.node.extend(nodes)
+    for node in all_nodes([*graph.node, *(node for f in proto.functions for node in f.node)]):
+        inner = [tensor for subgraph in subgraphs(node) for tensor in subgraph.initializer]
+        for tensor in [*inner, *(a.t for a in node.attribute if a.HasField("t"))]:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.raw_data = reader.read(tensor).data.tobytes()
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
+    return weights
+
+
+def _drop_overridden_functions(source: Source) -> None:
+    """ONNX Runtime prefers a registered kernel to a function. Ours have equal meanings."""
+    functions = source.proto.functions
+    for index, function in reversed(list(enumerate(functions))):
+        if function.domain != "ortkv" and has_kernel(source, function.domain, function.name):
+            del functions[index]

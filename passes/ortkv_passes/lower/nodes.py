@@ -1,0 +1,98 @@
+"""Turns one graph into ONNX nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto, helper
+
+from ..ir.attributes import Note, split_op, to_protos
+from ..ir.graph import PRIMITIVES, Node, Tensor
+from ..ir.names import Names
+from ..ir.protos import defined_names, names_read, subgraphs
+from ..ir.registry import BODIES
+from ..ir.weights import Weight
+from ..partition.schedule import in_order, is_stored
+from ..program import EntryPoint, Program
+from .spell import Speller
+
+
+class OnnxNodes:
+    """The nodes of a graph, their constants and functions, and the inputs that they read."""
+
+    def __init__(self, program: Program, entry: EntryPoint) -> None:
+        self.read: set[Tensor] = set()
+        self.functions: dict[tuple[str, str], FunctionProto] = {}
+        self.opaque: dict[str, Tensor] = {}  # ONNX Runtime cannot infer the shapes of our kernels
+        self._bodies = {**BODIES, **program.target.bodies}
+        self._names = Names([*entry.inputs, *entry.outputs])
+        self._values = {x: name for name, x in entry.inputs.items()}
+        self._speller = Speller(self._names, self._name_of, program.graph)
+        self.nodes, self.constants = self._speller.nodes, self._speller.constants
+        with program.graph.measuring(entry.measures):
+            for node in in_order(program.graph, entry) if entry.order is None else entry.order:
+                if node.op not in PRIMITIVES:
+                    self.nodes.append(self._operator(node))
+                elif node.op != "input":
+                    self._values[node.outputs[0]] = self._speller.spell(node)
+        self._name_outputs(entry.outputs)
+
+    def _name_of(self, x: Tensor) -> str:
+        if x.op == "input":
+            self.read.add(x)
+        elif is_stored(x):
+            return self._speller.constant(x.node.weight or Weight.of(np.asarray(x.value)))
+        return self._values[x]
+
+    def _operator(self, node: Node) -> NodeProto:
+        captured = node.attrs.get(Note.CAPTURES, ())
+        inputs = [self._name_of(tensor) if tensor else "" for tensor in node.inputs]
+        own = len(inputs) - len(captured)
+        domain, name = split_op(node.op)
+        for tensor in node.outputs:
+            unused = tensor.index in node.attrs.get(Note.UNUSED, ())
+            self._values[tensor] = "" if unused else self._names.numbered(name.lower())
+        outputs = [self._values[tensor] for tensor in node.outputs]
+        label = self._names.plain(node.origin.name or name)
+        proto = helper.make_node(name, inputs[:own], outputs, label, domain=domain or None)
+        proto.attribute.extend(to_protos(node.attrs))
+        for graph in subgraphs(proto):
+            self._rename(graph, dict(zip(captured, inputs[own:], strict=True)))
+        if node.op in self._bodies:
+            body = self._bodies[node.op](node)
+            proto.overload, self.functions[name, body.overload] = body.overload, body
+            self.opaque.update(zip(outputs, node.outputs, strict=True))
+        return proto
+
+    def _rename(self, graph: GraphProto, outer: Mapping[str, str]) -> None:
+        """Point a subgraph's captures at our values, and keep its own names out of their way."""
+        own = {name: self._names.numbered("inner") for name in defined_names(graph)}
+        scope = {**outer, **own, "": ""}
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [scope[name] for name in names]
+            for inner in subgraphs(node):
+                self._rename(inner, scope)
+        sparse = [tensor.values for tensor in graph.sparse_initializer]
+        for value in (*graph.input, *graph.output, *graph.initializer, *sparse):
+            value.name = scope[value.name]
+        del graph.value_info[:]
+
+    def _name_outputs(self, outputs: Mapping[str, Tensor]) -> None:
+        nodes, renamed = self.nodes, {}
+        made = {name for node in nodes for name in node.output}
+        captured = {n for node in nodes for g in subgraphs(node) for n in names_read(g)}
+        for name, tensor in outputs.items():
+            value = self._name_of(tensor)
+            if value in made and value not in renamed and value not in captured:
+                renamed[value] = name
+                self.opaque.pop(value, None)
+            elif value != name:
+                nodes.append(
+                    helper.make_node("Identity", [value], [name], self._names.numbered("copy"))
+                )
+        for node in nodes:
+            for names in (node.input, node.output):
+                if any(name in renamed for name in names):
+                    names[:] = [renamed.get(name, name) for name in names]

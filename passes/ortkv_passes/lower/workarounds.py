@@ -1,0 +1,126 @@
+"""Passes that keep ONNX Runtime rounding as it did in the original, and off inputs that it refuses.
+
+In exact arithmetic they change nothing, so they run last, or other passes would undo them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+
+from onnx import TensorProto
+
+from ..ir import dims, views
+from ..ir.attributes import split_op
+from ..ir.build import cast, op, remake
+from ..ir.graph import FLOAT, VIEWS, Node, Tensor, Type
+from ..ir.marks import window
+from ..ir.rewrite import Rewrite
+from ..ir.stage import Stage
+from ..ir.topology import Topology
+from ..program import Program
+
+_HALF = TensorProto.FLOAT16
+
+
+def widen_float16_views(program: Program) -> Program:
+    """Do in float32 the float16 views that lead to or from the cache, or into a MatMul.
+
+    concat(Cast(cache, float16), k)  ->  Cast(concat(cache, Cast(k, float32)), float16)
+
+    The CPU provider keeps float16 arithmetic in float32, but a view stores its result, so a value
+    that the original never stored might overflow. It can also crash as it fuses a float16 Transpose
+    with a MatMul.
+    """
+    return program.rewritten(lambda roots: _with_wide_views(roots, program.cache))
+
+
+def _with_wide_views(roots: list[Tensor], cache: Container[Tensor]) -> list[Tensor]:
+    def is_cached(x: Tensor) -> bool:
+        if x.op != "Cast" or x.source.dtype != FLOAT:
+            return False
+        return (x.source.source if x.source.op == "slice" else x.source) in cache  # its rows in use
+
+    def as_float(x: Tensor) -> Tensor:
+        return floats.get(x) or (rewrite[x.source] if is_cached(x) else cast(rewrite[x], FLOAT))
+
+    def visit(node: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
+        if (x := node.outputs[0]) in wide:
+            floats[x] = remake(node, [*map(as_float, node.operands)], rewrite.lengths)[0]
+            return [_narrowed(floats[x])]
+        return [floats[x.source]] if _widens(node) and x.source in wide else remade
+
+    wide, floats = _views_beside_floats(Topology(roots).nodes, is_cached), dict[Tensor, Tensor]()
+    rewrite = Rewrite()
+    return rewrite.run(roots, visit) if wide else roots
+
+
+def _views_beside_floats(nodes: Sequence[Node], is_cached: Callable[[Tensor], bool]) -> set[Tensor]:
+    halves = [n.outputs[0] for n in nodes if n.op in VIEWS and n.outputs[0].dtype == _HALF]
+    views = {x for x in halves if not x.is_constant}
+    wide: set[Tensor] = set()
+    for x in halves:
+        if any(operand in wide or is_cached(operand) for operand in x.node.operands):
+            wide.add(x)
+    for node in reversed(nodes if views else ()):
+        if node.op == "MatMul":
+            wide.update(x for x in node.operands if x in views and x.op == "transpose")
+        if node.outputs[0] in wide or _widens(node):
+            wide.update(views.intersection(node.operands))
+    return wide
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "Cast" and node.outputs[0].dtype == FLOAT
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """Not `cast`, which would move it back before a repeat."""
+    return x.graph.add(Node(x.graph, "Cast", (x,), {"to": _HALF}), [Type(_HALF, x.shape)])[0]
+
+
+def keep_quantizers_apart(program: Program) -> Program:
+    """Sinking brings two pairs together where a concat stood between them.
+
+    Quantize(Dequantize(Quantize(x)))  ->  Quantize(Concat(Dequantize(Quantize(x))))
+
+    ONNX Runtime would merge them into one pair, with a scale that is neither's.
+    """
+    return program.replacing(_apart)
+
+
+def _apart(result: Tensor) -> Tensor | None:
+    x = result
+    for name in ("QuantizeLinear", "DequantizeLinear", "QuantizeLinear"):
+        if split_op(x.op)[1] != name or not x.known_shape:
+            return None
+        x = x.source
+    return remake(result.node, [op("Concat", result.source, axis=0), *result.node.inputs[1:]])[0]
+
+
+def pad_empty_convolutions(program: Program) -> Program:
+    """ONNX Runtime refuses a convolution with no rows, and a first step has no old ones.
+
+    Conv(old)  ->  slice(Conv(old, pads + 1), all but the last row)
+    """
+    return program.replacing(_with_spare_rows)
+
+
+def _with_spare_rows(x: Tensor) -> Tensor | None:
+    attrs, stage = x.node.attrs, x.graph.lengths.stage
+    if x.op != "Conv" or x.on_queries or attrs.get("auto_pad", b"NOTSET") != b"NOTSET":
+        return None
+    axes = [
+        axis
+        for axis, dim in enumerate(x.known_shape or ())
+        if axis > 1 and stage(dim) is Stage.OLD_ROWS and not dims.nonnegative(dim - 1)
+    ]
+    if not axes:
+        return None
+    count = x.rank - 2
+    pads = list(attrs.get("pads", (0,) * 2 * count))
+    for axis in axes:
+        pads[count + axis - 2] += 1
+    result = op("Conv", *x.node.inputs, **{**attrs, "pads": tuple(pads)})
+    for axis in axes:
+        result = views.slice_(result, window(axis, 0, x.shape[axis]))
+    return result

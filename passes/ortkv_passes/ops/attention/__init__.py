@@ -1,0 +1,1 @@
+"""Attention, as one neutral operator and then as one that reads the cache in place."""

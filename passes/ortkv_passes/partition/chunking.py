@@ -1,0 +1,162 @@
+"""Decides whether the queries may be run in chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..ir import dims, views
+from ..ir.dims import Atom, Dim
+from ..ir.flow import backward, restricted
+from ..ir.graph import Measure, Tensor, Type
+from ..ir.marks import with_length
+from ..ir.rewrite import Rewrite
+from ..ir.topology import Topology
+from ..program import Input, Output, Part, Program
+from .rows import Mixed, Proof, one_row, prove
+
+
+def prove_chunking(program: Program) -> Program:
+    """Choose each query input's row axis, and prove that no row affects another, or say why not.
+
+    A fixed number of rows is then freed: `points[1, 2048, 3]  ->  points[1, Q, 3]`.
+    """
+    if any(slot.rows for slot in program.cache.values()):
+        reason = "the rows of a step attend to each other; feed them as several steps"
+        return replace(program, unchunkable=reason)
+    topology = Topology(program.roots, lambda tensor: not tensor.on_queries)
+    specs = [spec for spec in program.inputs if spec.queries is not None]
+    joins = _joined_axes(program)
+    candidates = {spec.name: _candidate_axes(spec, joins) for spec in specs}
+    first_failure = None
+    while True:
+        chosen = [(s, axis) for s in specs if (axis := candidates[s.name][0]) is not None]
+        try:
+            if not chosen:
+                raise Mixed("no query input has an axis of rows", [])
+            proof = prove(topology, chosen)
+            outputs = [_by_parts(output, proof) for output in program.outputs]
+            break
+        except Mixed as mixed:
+            first_failure = first_failure or mixed
+            open_choices = [name for name in mixed.owners if len(candidates[name]) > 1]
+            if not open_choices:
+                notes = [*program.notes, *_suggested_roles(program, first_failure)]
+                return replace(program, unchunkable=first_failure.reason, notes=notes)
+            candidates[open_choices[-1]].pop(0)
+    groups = list(dict.fromkeys(proof.group(spec.name) for spec, _ in chosen))
+
+    def grouped(item: Any, owner: str, axis: int) -> Any:
+        return replace(item, group=groups.index(proof.group(owner)), axis=axis)
+
+    def described(part: Part) -> Part:
+        rows = proof.marks.get(part.tensor)
+        return grouped(part, rows.owner, rows.mark.axis) if rows else part
+
+    chunked = {spec.name: grouped(spec, spec.name, axis) for spec, axis in chosen}
+    inputs = [chunked.get(spec.name, spec) for spec in program.inputs]
+    outputs = [replace(output, parts=[*map(described, output.parts)]) for output in outputs]
+    return _with_free_lengths(replace(program, inputs=inputs, outputs=outputs), topology, proof)
+
+
+def _joined_axes(program: Program) -> set[Dim]:
+    """The lengths of query rows that the original graph appends to anchor rows."""
+    found: set[Dim] = set()
+    for node in Topology(program.original).nodes:
+        if node.op == "concat" and any(not (t.is_constant or t.on_queries) for t in node.operands):
+            found.update(t.shape[node.attrs["axis"]] for t in node.operands if t.on_queries)
+    return found
+
+
+def _candidate_axes(spec: Input, joins: set[Dim]) -> list[int | None]:
+    """The likeliest first. None, for a setting that every chunk gets whole, may come last."""
+    x = spec.queries
+    if spec.axis is not None or x is None or x.known_shape is None:
+        return [spec.axis]
+    free = [axis for axis, dim in enumerate(x.shape) if x.graph.lengths.on_queries(dim)]
+    fixed = [axis for axis, dim in enumerate(x.shape) if isinstance(dim, int) and dim > 1]
+    # Before the last axis, which usually holds features, and after the first, usually a batch.
+    axes = sorted(
+        free or fixed,
+        key=lambda a: (x.shape[a] not in joins, a == x.rank - 1, a == 0 and x.rank > 2),
+    )
+    if x.rank > 2 and any(axis > 0 and x.shape[axis] in joins for axis in axes):
+        axes = [axis for axis in axes if axis > 0]  # to chunk the batch instead would surprise
+    if free or len(fixed) > 1:
+        return [*axes]
+    single = [x.rank - 2] if x.rank > 1 and x.shape[-2] == 1 and 1 in joins else []
+    return [*single, *axes, None]
+
+
+def _by_parts(output: Output, proof: Proof) -> Output:
+    """Chunks are put together by concatenation, so an output's rows must not be interleaved."""
+    whole, interleaved = output.named, f"output {output.name!r} interleaves its rows"
+    if whole in proof.stacked:
+        if whole.node.attrs["outer"] != 1 or output.axis is not None:
+            raise Mixed(interleaved, [proof.stacked[whole]])
+        parts = [*map(Part, whole.node.operands)]
+        output = Output(output.name, whole, parts, whole.node.attrs["axis"])
+    for part in output.parts:
+        rows = proof.marks.get(part.tensor)
+        if part.tensor in proof.stacked or (rows and rows.mark.outer != 1):
+            raise Mixed(interleaved, [rows.owner if rows else proof.stacked[part.tensor]])
+    return output
+
+
+def _suggested_roles(program: Program, mixed: Mixed) -> Iterator[str]:
+    """An anchor input with a row for each query was probably meant to be a query too."""
+    lengths = [
+        s.queries.known_shape or () for s in program.inputs if s.queries and s.name in mixed.owners
+    ]
+    tied = {
+        dim for shape in lengths for dim in shape[-2:][:1] + shape[1:] if not isinstance(dim, int)
+    }
+    behind = {node.outputs[0] for node in Topology([mixed.meets] if mixed.meets else []).nodes}
+    for spec in program.inputs:
+        x = spec.anchors
+        if spec.role == "anchor" and x and (x in behind or tied.intersection(x.known_shape or ())):
+            yield (
+                f"Input {spec.name!r} shares its rows with {mixed.owners[0]!r}. "
+                f"If it changes between calls too, add --query {spec.name}."
+            )
+
+
+def _with_free_lengths(program: Program, topology: Topology, proof: Proof) -> Program:
+    """Build the query side again with a symbol for each group's fixed number of rows."""
+    graph, rewrite, seen = program.graph, Rewrite(), dict(program.sample_lengths)
+    counts: dict[str, Dim] = {}
+    for spec in program.inputs:
+        if (x := spec.queries) and spec.axis is not None and isinstance(spec.chunked_rows, int):
+            atom = Atom(f"{spec.name}[{spec.axis}] queries")
+            count = counts.setdefault(proof.group(spec.name), dims.of(atom))
+            kind = Type(x.dtype, with_length(x.shape, spec.axis, count))
+            rewrite.tensors[x] = graph.input(spec.name, kind, x.causes)
+            graph.declare(atom, Measure(rewrite[x], spec.axis), x.causes)
+            graph.lengths.of_inputs.append(atom)
+            seen[atom] = spec.chunked_rows
+    if not counts:
+        return program
+    for node in topology.nodes:
+        output, inputs = node.outputs[0], rewrite.inputs(node)
+        rows = proof.marks.get(output)
+        if rows is None or node.op == "input" or proof.group(rows.owner) not in counts:
+            rewrite.record(node, rewrite.remake(node))
+            continue
+        count = counts[proof.group(rows.owner)]
+        for index, mark in enumerate(backward(output, rows.mark) or ()):
+            tensor: Tensor | None = node.inputs[index]
+            if (
+                tensor
+                and mark
+                and tensor not in proof.marks
+                and (row := one_row(rewrite[tensor], mark))
+            ):
+                inputs[index] = views.repeat(row, mark.axis, mark.outer, count)
+        all_rows = rows.mark.between(0, rows.mark.start * count)
+        rewrite.record(node, restricted(node, inputs, all_rows, rewrite.lengths))
+    specs = [
+        replace(spec, queries=spec.queries and rewrite[spec.queries]) for spec in program.inputs
+    ]
+    program = program.rewritten(lambda roots: [rewrite[tensor] for tensor in roots])
+    return replace(program, inputs=specs, sample_lengths=seen)

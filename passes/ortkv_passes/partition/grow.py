@@ -1,0 +1,120 @@
+"""Makes a growing cache out of the rows that earlier steps computed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..errors import CompileError
+from ..ir import dims, views
+from ..ir.build import cast, op
+from ..ir.constants import integers
+from ..ir.dims import Atom, Dim
+from ..ir.graph import INT64, Graph, Measure, Node, Tensor, Type
+from ..ir.marks import window, with_length
+from ..ir.rewrite import Rewrite
+from ..ir.stage import Stage, known_at
+from ..ir.topology import Topology
+from ..program import Output, Part, Program, Slot
+from ..rules.cost import is_product
+from .cut import STORABLE
+
+TAIL = Atom("the last rows")  # of a step, whose outputs are wanted
+
+
+def close_loop(program: Program) -> Program:
+    """Read old rows from buffers, and return the new rows that a step adds to each.
+
+    concat(keys(old), keys(new))  ->  concat(slice(buffer, 0:length), keys(new))
+    """
+    growing = [s for s in program.inputs if s.anchors and s.anchors.stage is Stage.OLD_ROWS]
+    if not growing:
+        return program
+    # The growth is proven. From here on a step has at least one row, which settles `x[:, -1]`.
+    program.graph.lengths.presumed_nonempty.insert(0, dims.leaves(program.rows.new))
+    first, grown = min(growing, key=lambda spec: spec.columns is not None), dict(program.grown)
+    grown.setdefault(first.tensors[0], (first.tensors[1], first.axis or 0))
+    buffers, rewrite = {}, Rewrite()
+    for rows, (appended, axis) in grown.items():
+        if _can_grow(program, rows, axis):
+            buffer = _buffer(program, rows, axis)
+            buffers[buffer] = rows, appended, axis
+            in_use = views.slice_(buffer, window(axis, 0, program.rows.old))
+            rewrite.tensors[rows] = cast(in_use, rows.dtype)
+    program = program.rewritten(rewrite.run)
+    fresh, seen, cache = program.roots, set[Node](), dict[Tensor, Slot]()
+    while fresh:  # a buffer's new rows may read further buffers
+        nodes = Topology(fresh, lambda tensor: tensor.node in seen).nodes
+        seen.update(nodes)
+        reached = [node.outputs[0] for node in nodes if node.outputs[0] in buffers]
+        if not reached and not cache:  # one buffer at least, to count the rows so far
+            reached = [buffer for buffer, (rows, _, _) in buffers.items() if rows is first.anchors]
+        fresh = rewrite.run([buffers[buffer][1] for buffer in reached])
+        for buffer, appended in zip(reached, fresh, strict=True):
+            axis = buffers[buffer][2]
+            cache[buffer] = Slot(_empty(buffer, axis), cast(appended, buffer.dtype), axis)
+    read = {tensor for node in seen for tensor in node.operands}
+    for spec in growing:
+        if spec.anchors in read or not cache:
+            raise CompileError(
+                f"Each step needs all earlier rows of {spec.name!r}, and they cannot be kept in a "
+                "growing cache. Try --split."
+            )
+    repeated = [n.origin for n in seen if is_product(n) and n.outputs[0].stage is Stage.OLD_ROWS]
+    notes = [f"Each step computes {o} again for the rows so far." for o in sorted(repeated)[:1]]
+    return _with_controls(replace(program, cache=cache, notes=[*program.notes, *notes]))
+
+
+def _can_grow(program: Program, rows: Tensor, axis: int) -> bool:
+    """The runtime must be able to size the buffer from the step's inputs."""
+    bound = {
+        dim for spec in program.inputs if spec.queries for dim in spec.queries.known_shape or ()
+    }
+    others = [dim for other, dim in enumerate(rows.shape) if other != axis]
+    terms = [dims.terms(dim) for dim in others]
+    known = all(len(t) == 1 and all(dims.of(atom) in bound for atom in t[0][0]) for t in terms)
+    return known and rows.dtype in STORABLE and rows.op not in ("repeat", "iota")
+
+
+def _buffer(program: Program, rows: Tensor, axis: int) -> Tensor:
+    shape = (*rows.shape[:axis], None, *rows.shape[axis + 1 :])  # it may have spare rows
+    dtype = program.target.cache_types.get(rows.dtype, rows.dtype)
+    return rows.graph.input("cache", Type(dtype, shape), known_at(Stage.OLD_ROWS))
+
+
+def _empty(buffer: Tensor, axis: int) -> Tensor:
+    lengths = buffer.graph.lengths
+    shape = with_length(buffer.shape, axis, 0)
+    unknown = [
+        a for dim in shape for a in dims.leaves(dim) if lengths.stage(dims.of(a)) > Stage.ANCHORS
+    ]
+    shape = tuple(dims.substitute(dim, dict.fromkeys(unknown, 1)) for dim in shape)
+    return views.full(buffer.graph, 0, buffer.dtype, shape)
+
+
+def control(graph: Graph, name: str, default: Dim) -> tuple[Tensor, Tensor]:
+    """An optional scalar input, and its value: `default` where it is left `UNSET`."""
+    given = graph.input(name, Type(INT64, ()), known_at(Stage.BATCH))
+    unset = op("Less", given, integers(graph, 0))
+    return given, op("Where", unset, integers(graph, default), given)
+
+
+def _with_controls(program: Program) -> Program:
+    """`length` counts the buffers' rows in use, and `tail` trims the outputs to the last rows."""
+    graph, (old, new), controls = program.graph, program.rows, {}
+    buffer, slot = min(program.cache.items(), key=lambda pair: pair[0].rank)
+    controls["length"], length = control(graph, "length", buffer.shape[slot.axis])
+    controls["tail"], tail = control(graph, "tail", new)
+    tail = op("Min", tail, integers(graph, new))
+    last = graph.declare(TAIL, Measure(tail, None), tail.causes)
+
+    def trimmed(output: Output) -> Output:
+        if output.step_rows is None:
+            return output
+        rows = views.slice_(output.named, output.step_rows.between(new - last, new))
+        return replace(output, named=rows, parts=[*output.parts[:-1], Part(rows)])
+
+    outputs, measures = (
+        [*map(trimmed, program.outputs)],
+        {dims.leaves(old)[0]: Measure(length, None)},
+    )
+    return replace(program, outputs=outputs, controls=controls, measures=measures)

@@ -1,0 +1,128 @@
+"""Counting the work and memory of a graph at given lengths.
+
+Work is counted from the operands where that is possible: the result of an operator that ONNX has
+no schema for may have unknown lengths.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..ir import dims
+from ..ir.attributes import split_op
+from ..ir.dims import Atom, Dim
+from ..ir.graph import Node, Tensor
+from ..ir.infer import label_lengths
+from ..ir.registry import Registry
+from ..ir.weights import byte_count
+
+MULTIPLICATIONS = Registry[Dim]()
+
+
+def _counts(standard: str = "", contrib: str = "") -> Callable[..., Any]:
+    return MULTIPLICATIONS.add(" com.microsoft::".join([standard, *contrib.split()]))
+
+
+def entries(x: Tensor) -> Dim:
+    return dims.product(x.shape)
+
+
+@_counts(
+    "MatMul MatMulInteger QLinearMatMul",
+    contrib="MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul GemmFastGelu",
+)
+def _matmul(node: Node) -> Dim:
+    a, b = node.operand(0), node.operand(3 if node.op == "QLinearMatMul" else 1)
+    return entries(a) * b.shape[1] if b.rank == 2 else entries(node.outputs[0]) * a.shape[-1]
+
+
+@_counts(contrib="MatMulNBits MatMulBnb4")
+def _packed_matmul(node: Node) -> Dim:
+    return entries(node.operand(0)) * node.attrs["N"]
+
+
+@_counts("Gemm", contrib="FusedGemm GemmFloat8 QGemm")
+def _gemm(node: Node) -> Dim:
+    b = node.operand(3 if node.op == "com.microsoft::QGemm" else 1)
+    return entries(node.operand(0)) * b.shape[0 if node.attrs.get("transB") else 1]
+
+
+@_counts("Einsum", contrib="FusedMatMul TransposeMatMul CDist")
+def _by_labels(node: Node) -> Dim:
+    if node.axes is None:
+        return entries(node.outputs[0]) * dims.product(node.operand(0).shape[-1:])
+    return dims.product(label_lengths(node).values())
+
+
+@_counts("Conv ConvInteger QLinearConv", contrib="FusedConv NhwcConv NhwcFusedConv QLinearConv")
+@_counts("com.microsoft.nchwc::Conv")
+def _convolution(node: Node) -> Dim:
+    weight = node.operand(3 if split_op(node.op)[1] == "QLinearConv" else 1)
+    return entries(node.outputs[0]) * dims.product(weight.shape[1:])
+
+
+@_counts("ConvTranspose", contrib="ConvTransposeWithDynamicPads")
+def _transposed_convolution(node: Node) -> Dim:
+    return entries(node.operand(0)) * dims.product(node.operand(1).shape[1:])
+
+
+@_counts("GRU LSTM RNN", contrib="DynamicQuantizeLSTM")
+def _recurrent(node: Node) -> Dim:
+    weights = entries(node.operand(1)) + entries(node.operand(2))
+    return dims.product(node.operand(0).shape[:2]) * weights
+
+
+@_counts("Attention", contrib="MultiHeadAttention GroupQueryAttention")
+def _attention(node: Node) -> Dim:
+    queries, keys = node.operand(0), node.optional(1)
+    if keys is not None:
+        return 2 * entries(queries) * keys.shape[2 if keys.rank == 4 else 1]
+    heads = node.attrs["num_heads"]  # one operand holds the queries, keys and values
+    packed = heads + 2 * node.attrs.get("kv_num_heads", heads)
+    return 2 * dims.floor_divide(entries(queries) * heads, packed) * queries.shape[1]
+
+
+@_counts(contrib="Attention QAttention")
+def _projection_and_attention(node: Node) -> Dim:
+    x, width = node.operand(0), node.operand(1).shape[1]
+    scores = dims.product(x.shape[:2]) * x.shape[1]
+    return entries(x) * width + 2 * scores * dims.floor_divide(width, 3)
+
+
+@_counts(contrib="MoE")
+def _experts(node: Node) -> Dim:
+    weights = [x for index in (2, 4, 6) if (x := node.optional(index))]
+    rows = dims.product(node.operand(0).shape[:-1]) * node.attrs.get("k", 1)
+    return rows * dims.total(dims.product(x.shape[1:]) for x in weights)
+
+
+def is_product(node: Node) -> bool:
+    return node.op in MULTIPLICATIONS
+
+
+def _flops(node: Node) -> Dim:
+    if not is_product(node) or node.outputs[0].is_constant:
+        return 0
+    if any(tensor.known_shape is None for tensor in (*node.operands, node.outputs[0])):
+        return 0
+    return 2 * MULTIPLICATIONS[node.op](node)
+
+
+class Costs:
+    def __init__(self, lengths: Mapping[Atom, Dim], default: int = 1024) -> None:
+        self._lengths, self._default = lengths, default
+
+    def value(self, dim: Dim) -> int:
+        values = {atom: self._lengths.get(atom, self._default) for atom in dims.leaves(dim)}
+        number = dims.substitute(dim, values)
+        return max(number, 0) if isinstance(number, int) else 0
+
+    def flops(self, nodes: Iterable[Node]) -> int:
+        """Of matrix products, convolutions and attention."""
+        return sum(self.value(_flops(node)) for node in nodes)
+
+    def bytes(self, tensor: Tensor) -> int:
+        if not tensor.dtype or tensor.known_shape is None:
+            return 0
+        return byte_count(tensor.dtype, self.value(dims.product(tensor.shape)))

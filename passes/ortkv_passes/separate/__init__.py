@@ -1,0 +1,1 @@
+"""Pulls the anchors' rows of each tensor apart from the queries'."""

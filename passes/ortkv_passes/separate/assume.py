@@ -1,0 +1,203 @@
+"""Assume, cache and check: guesses that keep the anchors' rows independent of the queries.
+
+Each guess comes with a guard, so a wrong one costs an error and never a wrong answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+
+from ..errors import ShapeError
+from ..ir import dims, views
+from ..ir.attributes import Note
+from ..ir.build import cast, op, reduce, remake
+from ..ir.constants import integers, scalar
+from ..ir.graph import BOOL, FLOAT, INT32, INT64, Node, Tensor
+from ..ir.rewrite import Rewrite
+from ..ir.stage import Stage
+from ..ir.topology import Topology
+from ..ops.attention.masks import hides
+from ..program import Guard, Program
+from ..rules.reductions import reduced_axes
+
+_EXTREMES = {"ReduceMin": "GreaterOrEqual", "ReduceMax": "LessOrEqual"}
+_ULPS = 2.0**-22
+_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+
+
+class Assumptions:
+    def __init__(self, program: Program, refuted: Callable[[Hashable], bool]) -> None:
+        self._program, self._refuted = program, refuted
+        self._lengths = program.graph.lengths
+        self._no_queries = {
+            atom: 0 for atom in self._lengths.of_inputs if self._lengths.on_queries(dims.of(atom))
+        }
+        self._without_queries: dict[Tensor, Tensor | None] = {}
+        self._can_settle: dict[Tensor, bool] = {}
+        self._frozen: dict[Tensor, Tensor] = {}
+        self.settled: dict[Tensor, Tensor] = {}
+        self.guards: list[Guard] = []
+
+    def hidden(self, block: Tensor, guess: Hashable | None) -> bool:
+        """Whether a block of a mask hides its keys: by proof, or else as the guess named."""
+        holds, certain = hides(block)
+        if holds.value is not None and not holds.value.all():
+            return False
+        if holds.fill is None and (guess is None or self._refuted(guess)):
+            return False
+        if holds.fill is not None and not holds.fill:
+            return False
+        text = "the mask hides the queries" + " from earlier rows" * block.reads(Stage.OLD_ROWS)
+        self.guards.append(Guard(holds, block.graph.origin, text, guess, certain))
+        return True
+
+    def settle(self, tensors: Sequence[Tensor], reader: Tensor) -> list[Tensor] | None:
+        """The same tensors from anchors alone, if only discrete values tie them to queries.
+
+        Those are taken to be what they would be with no queries. `reader` is the tensor that needs
+        them. Where that has no entries until there are old rows, a first step assumes nothing.
+        """
+        undecided = Topology(tensors, lambda t: not t.on_queries or t in self._can_settle)
+        for node in undecided.nodes:
+            follows = self._follows_operands(node)
+            for output in node.outputs:
+                if not follows and (frozen := self._freeze(output)):
+                    self._frozen[output] = frozen
+                self._can_settle[output] = follows or output in self._frozen
+        if not all(not tensor.on_queries or self._can_settle[tensor] for tensor in tensors):
+            return None
+        origin = tensors[0].graph.origin
+        cone = Topology(
+            tensors, lambda t: not t.on_queries or t in self._frozen or t in self.settled
+        )
+        rewrite = Rewrite()
+        for tensor in cone.given:
+            rewrite.tensors[tensor] = self.settled.get(tensor) or self._frozen.get(tensor, tensor)
+            if tensor in self._frozen and tensor not in self.settled:
+                self._guard_frozen(tensor, reader)
+        results = rewrite.run(tensors)
+        if not any(x.reads(Stage.OLD_ROWS) for x in (reader, *tensors)):  # or a first step differs
+            self.settled |= {old: new for old, new in rewrite.tensors.items() if old is not new}
+        tensors[0].graph.origin = origin
+        return results
+
+    def settle_bias(self, bias: Tensor, reader: Tensor, depth: int = 0) -> Tensor | None:
+        """Likewise for the anchors' attention bias, which may also move by a constant in each row.
+
+        Softmax ignores that. ALiBi is often counted back from the last position, and a mask that
+        is passed with the queries is most often open among the anchors.
+        """
+        if not bias.on_queries or (settled := self.settle([bias], reader)):
+            return settled[0] if bias.on_queries and settled else bias
+        if bias.op == "Add" and depth < 4:
+            terms = [self.settle_bias(x, reader, depth + 1) for x in bias.node.operands]
+            return op("Add", *terms) if all(terms) else None
+        graph, guess = bias.graph, ("shifted", bias.graph.origin)
+        if self._refuted(guess) or bias.is_random:
+            return None
+        frozen = self._drop_queries(bias)
+        if frozen is None or frozen.shape != bias.shape:
+            frozen = views.full(graph, 0, FLOAT, (1, 1, 1, 1))
+        shift, size = op("Sub", bias, frozen), op("Add", op("Abs", bias), op("Abs", frozen))
+        least, most, scale = (
+            reduce(name, x, [-1], keepdims=1)
+            for name, x in (("ReduceMin", shift), ("ReduceMax", shift), ("ReduceMax", size))
+        )
+        rounding = op(
+            "Mul", op("Min", scale, scalar(graph, 1e3, FLOAT)), scalar(graph, _ULPS, FLOAT)
+        )
+        holds = op("LessOrEqual", op("Sub", most, least), rounding)
+        self._guard(holds, "the queries leave the anchors' own mask as it is", guess, reader)
+        return frozen
+
+    def _guard(self, holds: Tensor, text: str, guess: Hashable, reader: Tensor) -> None:
+        graph = holds.graph
+        old, size = self._program.rows.old, dims.product(reader.known_shape or ())
+        if self._lengths.stage(old) is Stage.OLD_ROWS and dims.divide(size, old) is not None:
+            first_step = op("Equal", integers(graph, old), integers(graph, 0))
+            holds = op("Or", holds, first_step)
+        self.guards.append(Guard(holds, graph.origin, text, guess))
+
+    def _follows_operands(self, node: Node) -> bool:
+        own = any(self._lengths.on_queries(dims.of(atom)) for atom in node.atoms)
+        if own or node.op == "input" or Note.DRAW in node.attrs:
+            return False
+        return all(not tensor.on_queries or self._can_settle[tensor] for tensor in node.operands)
+
+    def _freeze(self, x: Tensor) -> Tensor | None:
+        integral = x.dtype in (INT32, INT64) and (x.op in _EXTREMES or x.op in _LOOKUPS)
+        if not (x.dtype == BOOL or integral) or x.known_shape is None or x.is_random:
+            return None
+        if any(map(self._lengths.on_queries, x.shape)) or self._refuted(_guess(x)):
+            return None
+        # A test of the number of queries alone would fail sooner or later: it changes every call.
+        inputs = self._program.inputs
+        reads_values = any(spec.queries and spec.queries.causes <= x.causes for spec in inputs)
+        if not reads_values and not any(spec.is_joined for spec in inputs):
+            return None
+        frozen = self._drop_queries(x)
+        return frozen if frozen is not None and frozen.known_shape == x.shape else None
+
+    def _drop_queries(self, x: Tensor) -> Tensor | None:
+        """x as it would be if the Concats that join queries to anchors had no queries to join."""
+        known = self._without_queries
+        for node in Topology([x], lambda t: not t.on_queries or t in known).nodes:
+            outputs: Sequence[Tensor | None] = [None] * node.output_count
+            with suppress(ShapeError, ArithmeticError):
+                outputs = self._remake_without_queries(node) or outputs
+            known.update(zip(node.outputs, outputs, strict=True))
+        return known[x]
+
+    def _remake_without_queries(self, node: Node) -> Sequence[Tensor] | None:
+        given = [self._without_queries[t] if t and t.on_queries else t for t in node.inputs]
+        if node.op == "concat" and self._joins_queries(node, given):
+            return remake(node, given, self._no_queries)
+        if node.op == "input" or any(
+            old and not new for old, new in zip(node.inputs, given, strict=True)
+        ):
+            return None
+        if node.op in ("reshape", "slice") and (source := given[0]) and source.known_shape:
+            # A fixed-length export has the joined length written into these.
+            expected = [dims.substitute(dim, self._no_queries) for dim in node.operand(0).shape]
+            axes = [node.attrs["window"].axis] if node.op == "slice" else range(source.rank)
+            if any(source.shape[axis] != expected[axis] for axis in axes):
+                return None
+        outputs = remake(node, given, self._no_queries)
+        return None if outputs[0].on_queries else outputs
+
+    def _joins_queries(self, concat: Node, given: Sequence[Tensor | None]) -> bool:
+        """Whether the parts that `given` lacks are the queries' rows, beside the anchors'."""
+        if any(not (part.on_queries or part.is_constant) for part in concat.operands):
+            return True
+        axis, pairs = concat.attrs["axis"], zip(concat.operands, given, strict=True)
+        lacking = dims.total(part.shape[axis] for part, kept in pairs if kept is None)
+        return any(given) and not all(given) and dims.substitute(lacking, self._no_queries) == 0
+
+    def _guard_frozen(self, x: Tensor, reader: Tensor) -> None:
+        graph, frozen = x.graph, self._frozen[x]
+        graph.origin = x.node.origin
+        for holds in _unmoved_extreme(x, frozen) or [op("Equal", x, frozen)]:
+            text = "the queries leave its result as it is for the anchors alone"
+            self._guard(holds, text, _guess(x), reader)
+
+
+def _guess(x: Tensor) -> Hashable:
+    return "frozen", x.node.origin
+
+
+def _unmoved_extreme(x: Tensor, frozen: Tensor) -> list[Tensor] | None:
+    """For a minimum or maximum over all rows, a check of each query row that reads no anchor."""
+    if x.op not in _EXTREMES or x.source.op != "concat":
+        return None
+    joined, axes = x.source, reduced_axes(x.node)
+    if (
+        axes is None
+        or joined.node.attrs["axis"] not in axes
+        or any(p.joined for p in joined.node.operands)
+    ):
+        return None
+    kept = [1 if axis in axes else dim for axis, dim in enumerate(joined.shape)]
+    limit = cast(views.reshape(frozen, kept), INT64)
+    parts = [part for part in joined.node.operands if part.on_queries]
+    return [op(_EXTREMES[x.op], cast(part, INT64), limit) for part in parts]

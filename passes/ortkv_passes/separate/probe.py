@@ -1,0 +1,108 @@
+"""Tries the guesses on a few inputs. A probe can refute a guess, but never proves one."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ortkv_format.samples import divide_sample, invent_feeds
+
+from ..emit.files import write_graph
+from ..emit.manifest import describe_inputs
+from ..emit.weights_file import WeightsFile
+from ..errors import SampleNeeded
+from ..ir.build import all_true
+from ..ir.graph import Tensor
+from ..ir.stage import Stage
+from ..lower.nodes import OnnxNodes
+from ..lower.targets import TARGETS
+from ..ops.attention.cached import attend_in_place
+from ..program import EntryPoint, Feeds, Guard, Program
+from ..rules.cost import Costs
+
+_SEEDS = range(4)
+_TRIED_ON = TARGETS["onnxruntime"]  # whatever the bundle's target is, probes run on the CPU
+
+
+def probe(
+    program: Program, guards: Sequence[Guard], note: Callable[[str], None]
+) -> tuple[list[Guard], list[Guard]]:
+    """The guards that fail on some input, and those whose masks hide with a mild value."""
+    asked = [t for guard in guards for t in (guard.holds, guard.certain) if t is not None]
+    false = {tensor for tensor in asked if tensor.fill is not None and not tensor.fill}
+    if unknown := list(dict.fromkeys(tensor for tensor in asked if tensor.fill is None)):
+        answers, problem = _answers(program, unknown)
+        if not answers and program.sample is None:
+            advice = f"The model rejects invented inputs ({problem}). Pass real ones with --sample"
+            if any(x.reads(Stage.OLD_ROWS) for x in unknown):
+                raise SampleNeeded(f"{advice}.")
+            note(f"{advice}, and more may be cached.")
+        false |= {x for i, x in enumerate(unknown) if not (answers and all(a[i] for a in answers))}
+    return [g for g in guards if g.holds in false], [g for g in guards if g.certain in false]
+
+
+def _answers(program: Program, tensors: list[Tensor]) -> tuple[list[Sequence[Any]], str]:
+    """For each trial that ran, whether each tensor was all true; and why some trial did not run."""
+    sides = {
+        f"input_{index}_{side}": (x, side, spec.name)
+        for index, spec in enumerate(program.inputs)
+        for side, x in enumerate((spec.anchors, spec.queries))
+        if x
+    }
+    # Inputs that break a tie between lengths are not the model's, and refute nothing.
+    checks = [all_true(x) for x in (*tensors, *(g.holds for g in program.guards))]
+    weights = program.source.weights
+    entry = EntryPoint(
+        {key: x for key, (x, _, _) in sides.items()},
+        {f"check_{index}": x for index, x in enumerate(checks)},
+    )
+    trial = replace(program, target=_TRIED_ON, graphs={"probe": entry})
+    for step in (attend_in_place, *_TRIED_ON.workarounds):
+        trial = step(trial)
+    entry, read = trial.graphs["probe"], OnnxNodes(trial, trial.graphs["probe"]).read
+    inputs = {key: x for key, x in entry.inputs.items() if x in read}
+    defaults = {key: weights[sides[key][2]] for key in inputs if sides[key][2] in weights}
+    answers, problem = [], "they break a tie between lengths"
+    with tempfile.TemporaryDirectory(prefix="ortkv-probe-") as folder:
+        path = Path(folder) / "probe.onnx"
+        write_graph(
+            path, trial, replace(entry, inputs=inputs, defaults=defaults), WeightsFile(Path(folder))
+        )
+        try:
+            session, pairs = program.source.open(str(path)), list(_trials(program))
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            return [], str(error)
+        for pair in pairs:
+            feeds = {key: pair[sides[key][1]].get(sides[key][2]) for key in inputs}
+            try:
+                results = session.run(None, {key: v for key, v in feeds.items() if v is not None})
+            except Exception as error:
+                problem = str(error)
+                continue
+            answers += [results] * all(results[len(tensors) :])
+    return answers, problem
+
+
+def _trials(program: Program) -> Iterator[tuple[Feeds, Feeds]]:
+    inputs, like = describe_inputs(program), None
+    if program.sample is not None and 0 not in program.sample_lengths.values():
+        anchor_rows = Costs(program.sample_lengths).value(program.rows.old)
+        like = divide_sample(inputs, program.sample, anchor_rows)
+        yield _with_square_masks(program, like)
+    for seed in _SEEDS[: 2 if like else None]:
+        # The model may need lengths to be equal wherever its exporter used one symbol.
+        anchors, queries = invent_feeds(inputs, seed, like, as_labelled=seed > 1)
+        if seed % 2 and like is None:  # a maximum over all rows may only seem to ignore queries
+            queries = {name: v * 8 if v.dtype.kind == "f" else v for name, v in queries.items()}
+        yield _with_square_masks(program, (anchors, queries))
+
+
+def _with_square_masks(program: Program, pair: tuple[Feeds, Feeds]) -> tuple[Feeds, Feeds]:
+    """The old rows of a growing mask have the old columns only."""
+    anchors = dict(pair[0])
+    for spec in program.inputs:
+        if spec.columns is not None:
+            rows = anchors[spec.name]
+            anchors[spec.name] = rows.take(range(rows.shape[spec.axis or 0]), spec.columns)
+    return anchors, pair[1]

@@ -1,1 +1,0 @@
-"""The passes. `pipeline.py` lists them in order."""
