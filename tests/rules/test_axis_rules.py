@@ -18,7 +18,7 @@ SIZES = [pytest.param(1, id="some"), pytest.param(12, id="more", marks=pytest.ma
 def versions(op, old=False):
     """Those that the rules see, or else the old ones, which the compiler raises first."""
     since = [*schemas()[STAND_INS.get(op, op)]]
-    if "::" in op:
+    if "::" in STAND_INS.get(op, op):
         return [] if old else since
     if old:
         return sorted({max(version, OLDEST_OPSET) for version in since if version < LOWEST_OPSET})
