@@ -1,7 +1,5 @@
 """A bundle as a `torch.nn.Module`, for evaluation loops that expect one."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -17,7 +17,7 @@ namespace ortkv::twinkv {
 
 using Args = ortkv_twinkv_args;
 
-// As in ortkv/_compression/twinkv/status.py. Where several apply, the lowest is reported.
+// As in ortkv/_twinkv/status.py. Where several apply, the lowest is reported.
 enum Status : int32_t {
   kOk = 0,
   kNoKeys,

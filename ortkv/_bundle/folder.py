@@ -1,7 +1,5 @@
 """A bundle's folder: sealed with digests, checked on load, and saved atomically."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

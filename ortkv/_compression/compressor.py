@@ -1,7 +1,5 @@
 """Applies a setting to a session's caches: once, or again and again as one grows."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -76,7 +74,7 @@ class Compressor:
             counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
             if not counts and not stands and not setting.float16:
                 return cache.holding(state.forked(), _record(setting, stands, Counter()))
-            whole = tensors | self._whole(tensors)
+            whole = self._whole(tensors)
             seen: dict[str, Any] = {}
             if counts and (sample is not None or any(map(hides_by_bias, counts))):
                 ready = state.recoded(lossy_encodings(self._manifest), whole)
@@ -169,7 +167,7 @@ class Compressor:
         return [name for name in names if state.store.encodings[name].dtype == "float16"]
 
     def _whole(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """The positions and counts that make an exact cache run on the compressed graph."""
+        """`tensors` with the positions and counts that the compressed graph needs."""
         added: dict[str, Any] = {}
         for pair in self._manifest.attention:
             shape = shape_of(tensors[pair.keys])[:3]
@@ -177,7 +175,7 @@ class Compressor:
                 added[pair.positions] = np.broadcast_to(np.arange(shape[2], dtype=np.int64), shape)
             if pair.log_counts:
                 added[pair.log_counts] = np.zeros(shape, np.float32)
-        return {name: array for name, array in added.items() if name not in tensors}
+        return added | tensors
 
     def _run(
         self,

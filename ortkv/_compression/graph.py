@@ -52,6 +52,7 @@ class Method:
 
 
 def grows(pair: Attention) -> bool:
+    """Steps add to its keys. Only a fixed attention can be merged, and so has counts."""
     return pair.log_counts is None
 
 

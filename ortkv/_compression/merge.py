@@ -1,7 +1,5 @@
 """Merging: every key joins a kept one, and a group's size is added to its score as a logarithm."""
 
-from __future__ import annotations
-
 from ortkv._builder import FLOAT, INT64, Builder, Value
 from ortkv._compression.nearest import nearest
 from ortkv._compression.tokens import FAR, Tokens

@@ -1,7 +1,5 @@
 """Distances between keys, in memory that grows with their number and not with its square."""
 
-from __future__ import annotations
-
 from ortkv._builder import FLOAT, INT64, Builder, Value
 from ortkv._compression.tokens import FAR, Tokens
 

@@ -1,7 +1,5 @@
 """Runs the compressed graph once, to see each attention's queries and which keys they may read."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

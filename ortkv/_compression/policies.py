@@ -1,7 +1,5 @@
 """Eviction policies. To add one, write its `scores` and list it in BUILT_IN."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Respells a compression graph for runtimes that stray from ONNX's specification."""
 
-from __future__ import annotations
-
 import onnx
 import onnx.inliner
 

@@ -1,7 +1,5 @@
 """TwinKV repair on arrays, for those who want only the primitive."""
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

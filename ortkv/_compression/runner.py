@@ -1,7 +1,5 @@
 """Builds the compression graphs as they are needed, and runs them on a session's device."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable, Collection, Mapping

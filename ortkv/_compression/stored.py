@@ -1,7 +1,5 @@
 """A setting stored in a bundle: compress.onnx, for other runtimes. See docs/bundle.md."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import onnx

@@ -1,7 +1,5 @@
 """One attention's keys and values, as policies and merging see them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

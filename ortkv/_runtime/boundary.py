@@ -1,7 +1,5 @@
 """Divides the original graph's inputs into anchors and queries."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

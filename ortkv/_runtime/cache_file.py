@@ -1,7 +1,5 @@
 """A cache as a safetensors file. docs/bundle.md describes the layout."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import asdict

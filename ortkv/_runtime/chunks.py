@@ -1,7 +1,5 @@
 """How many rows run at a time, and which."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path

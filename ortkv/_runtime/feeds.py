@@ -1,7 +1,5 @@
 """Checks a call's feeds against the manifest: names, then shapes, then element types."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """What inputs that grow ask of a step's shapes, and of the first step's cache."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

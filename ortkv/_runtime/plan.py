@@ -1,7 +1,5 @@
 """The manifest turned into what a call needs, and the two calls on a cache: query and step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

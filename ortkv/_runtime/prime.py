@@ -1,7 +1,5 @@
 """Turns anchors into a cache."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The caches of the last few anchors that `Session.run` saw."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Callable

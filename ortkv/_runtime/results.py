@@ -1,7 +1,5 @@
 """Joins the parts that `prime` and `query` return into the original graph's outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """The exact session: prime once, then query or step. `ortkv.Session` adds compression."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs the query graph on one store: the cache bound, the guards read, the new rows staged."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

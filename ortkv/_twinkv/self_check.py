@@ -1,7 +1,5 @@
 """Compares the CUDA kernel with the function before any session relies on it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The operator's status codes. Standard ONNX has no assert, so the runtime raises them."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 import numpy as np

@@ -3,10 +3,9 @@
 from functools import cache
 
 import numpy as np
-import onnx
-import onnx.parser
 
 import ortkv
+from tools.graphs.build import parse
 
 HEADS, KEY_HEADS, WIDTH, FEATURES = 4, 2, 6, 8
 WINDOW = 24
@@ -71,13 +70,7 @@ def _attention(q, k, bias=None):
 
 
 def _build(signature, body, **constants):
-    header = '<ir_version: 10, opset_import: ["": 20]>'
-    model = onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}")
-    used = {name for node in model.graph.node for name in node.input}
-    for name, value in (WEIGHTS | _CONSTANTS | constants).items():
-        if name in used:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(value), name))
-    return model
+    return parse(f"model {signature} {{ {body} }}", stock=WEIGHTS | _CONSTANTS | constants)
 
 
 def field_model(masked=False, anchors="A"):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx.parser
+import onnx
 import onnxruntime as ort
 import pytest
 from attention_models import SCALE, attend, bundle, field_model, held, normal, project, rows_of
@@ -14,6 +14,7 @@ from ortkv._apps.demo import flow
 from ortkv._runtime.ort import engine
 from ortkv._runtime.ort.device import Accelerator
 from ortkv.policies import Policy
+from tools.graphs.build import parse
 
 POLICIES = ["uniform", "farthest", "streaming", "knorm", "keydiff", "snapkv"]
 ANCHORS, POINTS = normal(2, 40, 8), {"points": normal(2, 9, 8)}
@@ -262,10 +263,7 @@ def test_refusals(session, call, message):
 
 
 def test_a_cache_with_no_attention_is_refused():
-    model = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["": 20]> g (float[4] a, float[Q, 4] x) => (float[Q, 4] y)'
-        "{ e = Exp(a) y = Mul(x, e) }"
-    )
+    model = parse("g (float[4] a, float[Q, 4] x) => (float[Q, 4] y) { e = Exp(a) y = Mul(x, e) }")
     session = ortkv.Session(ortkv.optimize(model, query=["x"], check=False))
     with pytest.raises(ortkv.Error, match="nothing to compress"):
         session.prime({"a": np.ones(4)}, Compression(0.5))

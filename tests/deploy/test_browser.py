@@ -218,6 +218,15 @@ def test_it_steps_on_from_a_cache_of_format_1(evaluate, name, tmp_path):
     assert_agree(arrays(answers), [dict(np.load(tmp_path / name / "answers0.npz"))])
 
 
+def test_the_runner_refuses_a_mask_that_would_broadcast(evaluate):
+    script = """
+        session.manifest.inputs[0].columns = 2;
+        return refusal(session.step(await session.prime(), calls[0]));
+    """
+    feeds = {"x": case("causal").calls[0]["x"][:, :3]}
+    assert "must have 3 columns on axis 2" in evaluate(case("causal"), script, [feeds])
+
+
 def test_the_runner_refuses_an_unknown_update(evaluate):
     script = """
         const manifest = structuredClone(session.manifest);

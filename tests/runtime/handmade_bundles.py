@@ -1,26 +1,6 @@
 """Bundles written from docs/bundle.md, for corners of the format that small graphs do not reach."""
 
-import onnx
-import onnx.parser
-
-import ortkv
-from ortkv._bundle.folder import seal
-from ortkv_format.codec import parse_manifest
-
-FILES = {f"{name}.onnx": {"bytes": 0, "sha256": ""} for name in ("prime", "query", "whole")}
-UNSEALED = {"format": 1, "fingerprint": "", "files": FILES}
-
-HEADER = '<ir_version: 10, opset_import: ["": 21]>\n'
-
-
-def write(folder, graphs, **manifest):
-    folder.mkdir(exist_ok=True)
-    graphs = {"whole": graphs["query"], **graphs}
-    for name, text in graphs.items():
-        onnx.save(onnx.parser.parse_model(HEADER + text), folder / f"{name}.onnx")
-    defaults = {"target": "onnxruntime", "mode": "query", "chunking": {"exact": True}}
-    manifest = {**defaults, "graphs": {n: f"{n}.onnx" for n in graphs}, **manifest}
-    return seal(ortkv.Bundle, folder, parse_manifest(UNSEALED | manifest))
+from support.bundles import write_bundle
 
 
 def anchor(name, shape, dtype="float32"):
@@ -43,7 +23,7 @@ def output(name, graph="query", dtype="float32", group=None, axis=None):
 
 def passing_through(folder):
     """Inputs that are cache tensors and outputs under their own names, in bfloat16 too."""
-    return write(
+    return write_bundle(
         folder,
         {
             "prime": """g (float[2] a, bfloat16[2] h) => (float[2] a, bfloat16[2] kept) {
@@ -68,7 +48,7 @@ def passing_through(folder):
 
 def non_tensors(folder):
     """A sequence and strings in the cache, and strings as queries."""
-    return write(
+    return write_bundle(
         folder,
         {
             "prime": """g (seq(float[2]) items, string[1] suffix)
@@ -115,7 +95,7 @@ _RUNNING_SUM = """g (float[B, 1, C, 2] keys, float[B, 1, C, 2] values, {inputs}
 def running_sum(folder):
     """y is the sum of the rows so far. It has no `tail`, and its keys grow by an input itself."""
     rows = ["B", 1, None, 2]
-    return write(
+    return write_bundle(
         folder,
         {
             "prime": """g () => (float[1, 1, 0, 2] keys, float[1, 1, 0, 2] values)
@@ -162,7 +142,7 @@ def running_sum(folder):
 def two_groups(folder):
     """Outputs of two groups: one joined after anchor rows, one with two entries a row."""
     joined = [{"graph": "prime", "name": "head"}, output("tail", group=0, axis=0)["parts"][0]]
-    return write(
+    return write_bundle(
         folder,
         {
             "prime": """g (float[A, 2] a) => (float[1, 2] total, float[A, 2] head, float largest)

@@ -7,11 +7,11 @@ import signal
 import sys
 
 import pytest
-import small_graphs as graphs
-from small_graphs import coupled, field, field_feeds
 
 import ortkv
 from ortkv._bundle import atomic as _atomic
+from tools.graphs import examples as graphs
+from tools.graphs.examples import coupled, field, field_feeds
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="kills a forked writer")
 pytestmark = pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")

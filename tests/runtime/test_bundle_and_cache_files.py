@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-import small_graphs as graphs
-from small_graphs import ROLES, assert_same, expected, field, field_feeds
 
 import ortkv
+from tools.graphs import examples as graphs
+from tools.graphs.examples import ROLES, assert_same, expected, field, field_feeds
 
 
 def contents(folder):

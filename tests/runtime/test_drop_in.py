@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-import small_graphs as graphs
-from small_graphs import ROLES, assert_same, expected, field, field_feeds, lookup
 
 import ortkv
 import ortkv_passes
+from tools.graphs.build import parse
+from tools.graphs.examples import ROLES, assert_same, expected, field, field_feeds, lookup
 
 FEEDS = {name: array for side in field_feeds() for name, array in side.items()}
 
@@ -131,7 +131,7 @@ def test_the_first_call_is_the_sample_where_none_can_be_invented(compilations):
         row = Reshape(flat, shape)
         y = MatMul(x, row)
     }"""
-    model = graphs.build(text).SerializeToString()
+    model = parse(text).SerializeToString()
     feeds = {
         "flat": np.arange(1009, dtype="f"),
         "shape": np.array([1, 1009]),

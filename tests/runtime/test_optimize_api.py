@@ -2,11 +2,11 @@
 
 import onnx
 import pytest
-import small_graphs as graphs
-from small_graphs import ROLES, coupled, field
 
 import ortkv
 import ortkv_passes
+from tools.graphs import examples as graphs
+from tools.graphs.examples import ROLES, coupled, field
 
 
 def test_every_spelling_of_a_model_and_a_role(tmp_path):

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime as ort
 import pytest
-import small_graphs as graphs
-from small_graphs import assert_same, coupled, expected, field, field_feeds, lookup
 
 import ortkv
+from tools.graphs import examples as graphs
+from tools.graphs.examples import assert_same, coupled, expected, field, field_feeds, lookup
 
 
 @pytest.fixture

@@ -3,10 +3,19 @@
 import numpy as np
 import onnxruntime as ort
 import pytest
-import small_graphs as graphs
-from small_graphs import assert_same, decoder, expected, field, field_feeds, table, table_feeds
 
 import ortkv
+from tools.graphs import examples as graphs
+from tools.graphs.build import parse
+from tools.graphs.examples import (
+    assert_same,
+    decoder,
+    expected,
+    field,
+    field_feeds,
+    table,
+    table_feeds,
+)
 
 
 def all_feeds(**sizes):
@@ -107,7 +116,7 @@ def test_a_decoder_runs_from_an_empty_cache_each_time():
 
 def test_a_call_that_only_the_cached_graph_fails_on_is_answered_uncached():
     """A computed length of 0 tells Reshape to copy that axis, which the compiler does not model."""
-    model = graphs.build("""g (float[A] a, float[Q] q) => (float[N] y) {
+    model = parse("""g (float[A] a, float[Q] q) => (float[N] y) {
         length = Shape (a)\n two = Constant <value = int64[1] {2}> ()\n less = Sub (length, two)
         rest = Constant <value = int64[1] {-1}> ()\n shape = Concat <axis = 0> (less, rest)
         joined = Concat <axis = 0> (a, q)\n folded = Reshape (joined, shape)

@@ -10,11 +10,11 @@ from pathlib import Path
 import handmade_bundles as handmade
 import numpy as np
 import pytest
-import small_graphs as graphs
-from small_graphs import assert_same, decoder, expected, field, field_feeds, tokens
 
 import ortkv
+from tools.graphs import examples as graphs
 from tools.graphs.build import parse, random_weights
+from tools.graphs.examples import assert_same, decoder, expected, field, field_feeds, tokens
 from tools.graphs.oracle import original
 
 

@@ -3,11 +3,19 @@
 import handmade_bundles as handmade
 import numpy as np
 import pytest
-import small_graphs as graphs
-from small_graphs import assert_same, decoder, expected, field, field_feeds, table, table_feeds
 
 import ortkv
 from ortkv._runtime.ort.binding import Binding
+from tools.graphs import examples as graphs
+from tools.graphs.examples import (
+    assert_same,
+    decoder,
+    expected,
+    field,
+    field_feeds,
+    table,
+    table_feeds,
+)
 
 torch = pytest.importorskip("torch")
 

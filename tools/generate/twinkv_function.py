@@ -14,9 +14,9 @@ from onnxscript import opset18 as op
 from onnxscript import script
 
 from ortkv._twinkv.node import DOMAIN, INPUTS, NAME, OPSET, OUTPUTS
+from tools.graphs.build import value_info
 
-FLOAT, BOOL = TensorProto.FLOAT, TensorProto.BOOL
-INT32, INT64 = TensorProto.INT32, TensorProto.INT64
+FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 EPSILON = 2.0**-23
 NO_TWIN = -2.0  # Below every cosine.
 LAST = 3.0  # Sorts after every cosine.
@@ -220,13 +220,8 @@ def build_model() -> onnx.ModelProto:
     graph = helper.make_graph(
         [helper.make_node(NAME, list(INPUTS), list(OUTPUTS), name="repair", domain=DOMAIN)],
         "twinkv_repair",
-        [_value_info(name, *spec) for name, spec in INPUTS.items()],
-        [_value_info(name, *spec) for name, spec in OUTPUTS.items()],
+        [value_info(name, dtype, [None] * rank) for name, (dtype, rank) in INPUTS.items()],
+        [value_info(name, dtype, [None] * rank) for name, (dtype, rank) in OUTPUTS.items()],
     )
     imports = [standard, helper.make_opsetid(DOMAIN, 1)]
     return helper.make_model(graph, opset_imports=imports, functions=[function], ir_version=10)
-
-
-def _value_info(name: str, dtype: str, rank: int) -> onnx.ValueInfoProto:
-    element = {"float32": FLOAT, "int64": INT64, "bool": BOOL}[dtype]
-    return helper.make_tensor_value_info(name, element, [None] * rank)

@@ -1,7 +1,5 @@
 """Element types, and moves between NumPy arrays and ONNX Runtime's values."""
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """One graph with its cache bound. A binding serves one call at a time."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A bundle's graphs as ONNX Runtime sessions, each opened when it is first needed."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

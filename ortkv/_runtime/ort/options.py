@@ -1,7 +1,5 @@
 """Opens ONNX Runtime sessions with the providers and options that bundles need."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
