@@ -37,7 +37,9 @@ def _dtype(x):
 
 
 def _opsets(example):
-    return {"": LOWEST_OPSET} | {split_op(example.op)[0]: example.version}
+    return {"": LOWEST_OPSET} | {
+        split_op(STAND_INS.get(example.op, example.op))[0]: example.version
+    }
 
 
 class Operator:

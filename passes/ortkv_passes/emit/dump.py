@@ -21,11 +21,11 @@ def write_steps(steps: Iterable[tuple[str, Program]], folder: Path) -> None:
     """`NN-PASS.txt` and `NN-PASS.onnx`, or from the cut on `NN-PASS.GRAPH.onnx` for each graph."""
     weights = WeightsFile(folder)
     for number, (name, program) in enumerate(steps, 1):
-        stem, texts = f"{number:02}-{name}", []
-        if not program.outputs:  # not read yet
+        stem, graphs, texts = f"{number:02}-{name}", graphs_of(program), []
+        if not graphs:  # not read yet
             write_source(folder / f"{stem}.onnx", program.source, weights)
             texts.append(onnx.printer.to_text(program.source.without_large_weights()))
-        for key, entry in graphs_of(program).items():
+        for key, entry in graphs.items():
             write_graph(
                 folder / ".".join(filter(None, [stem, key, "onnx"])), program, entry, weights
             )

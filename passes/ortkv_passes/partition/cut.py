@@ -36,7 +36,8 @@ def cut(program: Program) -> Program:
     program, results = _with_named_results(_with_anchor_lengths(program))
     graph, cache, rewrite = program.graph, dict(program.cache), Rewrite()
     with graph.measuring(program.measures):
-        for x in Topology(results["query"].values(), _is_cached).given:
+        crossing = Topology(results["query"].values(), _is_cached).given
+        for x in (x for x in crossing if x not in program.cache):
             made = cast(x, program.target.cache_types.get(x.dtype, x.dtype))
             given = _cache_input(graph, Type(made.dtype, made.known_shape, made.type_proto))
             cache[given], rewrite.tensors[x] = Slot(made), cast(given, x.dtype)

@@ -1,0 +1,42 @@
+"""The list of passes, and the dump of each."""
+
+from pathlib import Path
+
+import pytest
+from one_pass import DECODER, SEQUENCE
+from support.graphs import graph
+
+import ortkv
+from ortkv_passes import TARGETS
+from ortkv_passes.pipeline import passes
+from tools.graphs.oracle import original
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_every_pass_has_a_docstring_and_a_test_of_its_own(target):
+    for step in passes(target):
+        assert step.__doc__, step
+        assert Path(__file__).with_name(f"test_{step.__name__}.py").is_file(), step
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_dump_has_every_pass_and_leaves_the_bundle_as_it_is(target, tmp_path):
+    model, arguments = (
+        graph(DECODER, SEQUENCE),
+        {"grow": {"x": 1}, "target": target, "check": False},
+    )
+    dumped = ortkv.optimize(model, dump=tmp_path, **arguments)
+    assert dumped.fingerprint == ortkv.optimize(model, **arguments).fingerprint
+    texts = sorted(tmp_path.glob("*.txt"))
+    assert [file.stem[3:] for file in texts] == [step.__name__ for step in passes(TARGETS[target])]
+    for text in texts:
+        assert [original(file) for file in tmp_path.glob(f"{text.stem}.*onnx")]
+
+
+def test_a_refused_model_is_dumped_up_to_the_pass_that_refuses_it(tmp_path):
+    model = graph("y = Softmax<axis=1>(x)", SEQUENCE)
+    with pytest.raises(ortkv.Error, match="not causal"):
+        ortkv.optimize(model, grow={"x": 1}, dump=tmp_path)
+    assert max(tmp_path.glob("*.txt")).name == "07-recognise_attention.txt"
