@@ -170,10 +170,7 @@ def test_a_shared_prefix(policy):
     np.testing.assert_allclose(session.query(cache, rows(PROMPT, 50))["y"], expected, atol=1e-5)
 
 
-UNTRIMMED = pytest.mark.xfail(reason="the compiler's `tail` leaves folded rows whole", strict=True)
-
-
-@pytest.mark.parametrize("folded", [False, pytest.param(True, marks=UNTRIMMED)])
+@pytest.mark.parametrize("folded", [False, True])
 def test_last_gives_one_row_while_a_policy_watches_several(folded):
     model = decoder_model()
     if folded:  # [B, L, 4, 6] becomes [B * L, 24].
