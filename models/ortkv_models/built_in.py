@@ -1,16 +1,18 @@
 """Recipes for the models that have a built-in name."""
 
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from ortkv_models.abupt import ABUPT, FLOW, PUBLISHED, TINY, Config
+from ortkv_models.export.recipe import Recipe, Shapes
 from ortkv_models.layers import randomise
 from ortkv_models.potential_flow import Body
-from ortkv_models.recipe import Recipe, Shapes
 from ortkv_models.result import Feeds, Roles
 from ortkv_models.tabular import TabularTransformer
+
+_IN_THE_FLUID = ("volume_anchors", "volume_queries")
 
 
 def abupt() -> Recipe:
@@ -34,7 +36,7 @@ def random_abupt(config: Config = PUBLISHED, seed: int = 0) -> ABUPT:
 def trained_flow() -> ABUPT:
     """The demo's model. Its weights are stored in float16 and computed with in float32."""
     model = ABUPT(FLOW)
-    with (files("ortkv_models") / "flow.npz").open("rb") as file, np.load(file) as weights:
+    with np.load(Path(__file__).with_name("flow.npz")) as weights:
         model.load_state_dict(model.state_dict() | {k: torch.tensor(w) for k, w in weights.items()})
     return model.eval()
 
@@ -93,12 +95,8 @@ def tabular(attend_self: bool = False) -> Recipe:
 
 def _draw_points(shapes: Shapes, rng: np.random.Generator) -> Feeds:
     bodies = [Body.random(rng) for _ in range(shapes["geometry"][0])]
-    return {
-        name: np.stack(
-            [
-                (body.volume_points if "volume" in name else body.surface_points)(shape[1], rng)
-                for body in bodies
-            ]
-        )
-        for name, shape in shapes.items()
-    }
+    feeds = {}
+    for name, (_, count, _) in shapes.items():
+        draw = Body.volume_points if name in _IN_THE_FLUID else Body.surface_points
+        feeds[name] = np.stack([draw(body, count, rng) for body in bodies])
+    return feeds

@@ -4,12 +4,8 @@ import difflib
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ortkv_models.result import Exported, Exporter, ExportError
-
-if TYPE_CHECKING:
-    from ortkv_models.recipe import Recipe
 
 BUILT_IN = {
     "abupt": "ortkv_models.built_in:abupt",
@@ -39,35 +35,28 @@ def export_source(
 
     Both of PyTorch's exporters are tried in turn, unless `exporter` names one.
     """
-    recipe = load_source(source, trust_remote_code=trust_remote_code)
-    from ortkv_models.export import export
-
-    return export(recipe, Path(path), exporter=exporter)
-
-
-def load_source(source: str, *, trust_remote_code: bool = False) -> "Recipe":
     source = BUILT_IN.get(source, source)
-    if source.startswith("hf:"):
-        _require("torch", "onnxscript", "transformers")
-        from ortkv_models.hub import load_pretrained
-
-        return load_pretrained(source.removeprefix("hf:"), trust_remote_code)
-    if not is_source(source):
+    on_hub = source.startswith("hf:")
+    if not on_hub and not is_source(source):
         nearest = difflib.get_close_matches(source, BUILT_IN, n=1)
         raise ExportError(
             f"'{source}' is not a source. Expected package.module:factory, file.py:factory, "
             f"a .pt2 file, hf:ORG/NAME, hf:FOLDER or one of {', '.join(BUILT_IN)}."
             + (f" Did you mean '{nearest[0]}'?" if nearest else "")
         )
-    _require("torch", "onnxscript")
-    from ortkv_models.factories import load_factory, load_program
-
-    return load_program(Path(source)) if source.endswith(".pt2") else load_factory(source)
-
-
-def _require(*packages: str) -> None:
-    if missing := [name for name in packages if find_spec(name) is None]:
+    needed = ["torch", "onnxscript", *["transformers"] * on_hub]
+    if missing := [name for name in needed if find_spec(name) is None]:
         raise ExportError(
             f"Exporting needs {' and '.join(missing)}. "
             'In a clone of ortkv, run: pip install ".[export]"'
         )
+    from ortkv_models.export import export
+    from ortkv_models.export.factories import load_factory, load_program
+
+    if on_hub:
+        from ortkv_models.export.hub import load_pretrained
+
+        recipe = load_pretrained(source.removeprefix("hf:"), trust_remote_code)
+    else:
+        recipe = load_program(Path(source)) if source.endswith(".pt2") else load_factory(source)
+    return export(recipe, Path(path), exporter=exporter)

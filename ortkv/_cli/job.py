@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortkv._api.bundle import Bundle
+from ortkv._api.inner import InnerSession
 from ortkv._api.session import Session
 from ortkv._cli import terminal
 from ortkv._compression.settings import Compression, describe
@@ -75,9 +76,9 @@ class Job:
         if self._cluster and self._selection.has_strings:
             raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
         self._options = options
-        session = Session(by_part(self._bundle), **options)
+        session = InnerSession(by_part(self._bundle), **options)
         if chunk or self._cluster:
-            session._check_chunk(chunk or 1)
+            session.check_chunk(chunk or 1)
         try:
             return self._run_cached(session, chunk, restart)
         except GuardError as error:

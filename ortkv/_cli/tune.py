@@ -67,6 +67,7 @@ def command(
 
     INPUTS are all of the model's inputs, as for `run`.
     """
+    from ortkv._api.inner import InnerSession
     from ortkv._compression.compressor import checked
     from ortkv._jobs.files.feeds import read_feeds
     from ortkv._runtime.parts import by_part
@@ -83,7 +84,9 @@ def command(
     plot = _plot_file(plot, loaded.folder, as_json)
     feeds = read_feeds(inputs, loaded.manifest.inputs, decimal=decimal).feeds
     # Part by part, so that the anchors' exact rows do not dilute an output's error.
-    session = ortkv.Session(by_part(loaded), **opening)
+    session = InnerSession(by_part(loaded), **opening)
+    if chunk is not None:
+        session.check_chunk(chunk)
     with terminal.working("Priming"):
         start = time.perf_counter()
         workload = divide(session, feeds, anchors, chunk)

@@ -37,8 +37,6 @@ class Workload:
 
 def divide(session: Session, feeds: Feeds, anchors: int | None, chunk: int | None) -> Workload:
     manifest = session.manifest
-    if chunk is not None:
-        session._check_chunk(chunk)
     primed, queries = session.partition(feeds, anchors)
     if is_sequence(manifest.inputs):
         return _sequence(session, primed, queries)

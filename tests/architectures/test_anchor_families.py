@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ortkv
 from ortkv_models import built_in
 from ortkv_models.abupt import TINY
-from ortkv_models.tasks import pretrained_recipe
+from ortkv_models.export.tasks import pretrained_recipe
 
 QUERIES = ("surface_queries", "volume_queries")
 

@@ -12,7 +12,7 @@ from compiled_models import Compiled, assert_close, columns, compile_recipe, exp
 import ortkv
 from ortkv_models import Roles
 from ortkv_models.export import export
-from ortkv_models.tasks import pretrained_recipe
+from ortkv_models.export.tasks import pretrained_recipe
 
 SIZES = [6, 1, 1, 9, 2, 1, 20]
 LENGTH = sum(SIZES)

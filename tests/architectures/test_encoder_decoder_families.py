@@ -6,7 +6,7 @@ import pytest
 import torch
 from compiled_models import assert_close, compile_recipe, exports, stepped
 
-from ortkv_models.tasks import pretrained_recipe
+from ortkv_models.export.tasks import pretrained_recipe
 
 SIZES = [1, 4, 1, 1, 30, 2]
 NAMES = list(hub_families.ENCODER_DECODERS)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ortkv_models.export.recipe import Recipe
 from ortkv_models.layers import mlp, randomise
-from ortkv_models.recipe import Recipe
 from ortkv_models.result import Roles
 
 WIDTH, HEADS, FEATURES = 32, 4, 3

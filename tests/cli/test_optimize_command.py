@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from written_bundles import parse
 
 import ortkv
 import ortkv_passes
 from ortkv._verify.original import Original
+from tools.graphs.build import parse
 
 OPTIMIZE = ("optimize", "model.onnx", "-o", "bundle")
 ATTENTION = """

@@ -5,13 +5,14 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from written_bundles import centred, folded_steps, output, parse, running_sum, two_domains
+from written_bundles import centred, folded_steps, output, running_sum, two_domains
 
 import ortkv
 from ortkv._errors import SampleError
 from ortkv._verify import memory, row_blocks, verify
 from ortkv._verify.compare import compare
 from ortkv._verify.original import LONG_AXIS, Original
+from tools.graphs.build import parse
 
 ACROSS_ROWS = "y = Softmax<axis=1>(d)"
 ROUNDED = "scaled = Div(d, small)\n y = Round(scaled)"

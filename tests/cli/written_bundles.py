@@ -2,18 +2,14 @@
 
 import numpy as np
 import onnx
-import onnx.parser
 
 import ortkv
 from ortkv._bundle.folder import seal
 from ortkv_format.codec import parse_manifest
+from tools.graphs.build import parse
 
 FILES = {f"{name}.onnx": {"bytes": 0, "sha256": ""} for name in ("prime", "query", "whole")}
 UNSEALED = {"format": 1, "fingerprint": "", "files": FILES}
-
-
-def parse(text, opset=21):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
 
 
 def write(folder, original, prime, query, **manifest):

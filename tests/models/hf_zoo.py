@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from ortkv_models.export import export
+from ortkv_models.export.tasks import pretrained_recipe
 from ortkv_models.layers import randomise
-from ortkv_models.tasks import pretrained_recipe
 
 VOCABULARY, POSITIONS = 97, 192
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}

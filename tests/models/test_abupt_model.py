@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -60,8 +61,33 @@ def test_the_shipped_graph_and_weights_are_one_model():
         np.testing.assert_allclose(actual, field, atol=1e-4)
 
 
+def wiring_and_weights(path):
+    """Values are numbered as they appear, since an exporter's names for them mean nothing."""
+    graph, numbers = onnx.load(path).graph, {}
+
+    def numbered(names):
+        return [numbers.setdefault(name, len(numbers)) for name in names]
+
+    ends = [(v.name, v.type, *numbered([v.name])) for v in (*graph.input, *graph.output)]
+    nodes = [(n.op_type, numbered(n.input), numbered(n.output), n.attribute) for n in graph.node]
+    weights = {numbers[t.name]: onnx.numpy_helper.to_array(t) for t in graph.initializer}
+    return ends + nodes, weights
+
+
 @pytest.mark.slow
-def test_training_lowers_the_error():
+def test_the_shipped_graph_is_what_its_weights_export_to(tmp_path):
+    train_flow.save(trained_flow(), tmp_path / "flow.npz", tmp_path / "flow.onnx")
+    made, made_weights = wiring_and_weights(tmp_path / "flow.onnx")
+    shipped, weights = wiring_and_weights(MODEL)
+    assert made == shipped
+    assert made_weights.keys() == weights.keys()
+    for number, array in weights.items():  # Frequencies are computed, so their last bit may move.
+        np.testing.assert_allclose(made_weights[number], array, rtol=1e-6, strict=True)
+
+
+@pytest.mark.slow
+def test_training_lowers_the_error(monkeypatch):
+    monkeypatch.setattr(train_flow, "POINTS_A_STEP", 192)
     body = Body()
     feeds = sample_feeds(body, anchors=128, queries=256)
 

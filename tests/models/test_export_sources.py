@@ -162,7 +162,7 @@ def test_an_operator_with_no_onnx_form_fails_in_a_few_lines(source, target, capf
 
 
 def test_large_weights_go_beside_the_graph(source, target, monkeypatch):
-    monkeypatch.setattr("ortkv_models.export._LARGEST_SINGLE_FILE", 0)
+    monkeypatch.setattr("ortkv_models.export.checked._LARGEST_SINGLE_FILE", 0)
     text = source("return x @ torch.arange(4000.0).reshape(4, -1).sin()")
     for _ in range(2):
         exported = export_source(text, target)

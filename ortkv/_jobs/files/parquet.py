@@ -1,12 +1,11 @@
 """Parquet in and out, a batch of rows at a time, so that files may be larger than memory."""
 
-import os
 import re
 import tempfile
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -32,29 +31,28 @@ def arrow() -> Any:
 
 def read_parquet(path: Path, columns: Sequence[str], width: int | None) -> np.ndarray:
     """Columns of a file, or of a folder's files, as `[rows, ...]` mapped from a temporary file."""
-    pyarrow = arrow()
-    descriptor, name = tempfile.mkstemp(prefix="ortkv-", suffix=".rows")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            count, first = 0, None
-            for source, rows in _batches(path, columns, width):
-                first = rows if first is None else first
-                if (rows.dtype, rows.shape[1:]) != (first.dtype, first.shape[1:]):
-                    raise Error(
-                        f"{source} has rows of {rows.dtype} {list(rows.shape[1:])} after rows of "
-                        f"{first.dtype} {list(first.shape[1:])}. Give all rows one type and width."
-                    )
-                file.write(rows.tobytes())
-                count += len(rows)
+    damaged, count, first = arrow().ArrowException, 0, None
+    with ExitStack() as cleanup:
+        # Windows cannot delete a file that is still mapped.
+        folder = tempfile.TemporaryDirectory(prefix="ortkv-", ignore_cleanup_errors=True)
+        spilled = Path(cleanup.enter_context(folder), "rows")
+        try:
+            with spilled.open("wb") as file:
+                for source, rows in _batches(path, columns, width):
+                    first = rows if first is None else first
+                    if (rows.dtype, rows.shape[1:]) != (first.dtype, first.shape[1:]):
+                        raise Error(
+                            f"{source} has rows of {rows.dtype} {list(rows.shape[1:])} after rows "
+                            f"of {first.dtype} {list(first.shape[1:])}. Use one type and width."
+                        )
+                    file.write(rows.tobytes())
+                    count += len(rows)
+        except damaged as error:
+            raise Error(f"{path} is damaged, or is not Parquet: {error}") from error
         if first is None or first.size == 0:
             raise Error(f"{path} holds no values. Write it again.")
-        mapped = np.memmap(name, first.dtype, "r", 0, (count, *first.shape[1:]))
-    except BaseException as error:
-        os.unlink(name)
-        if isinstance(error, pyarrow.ArrowException):
-            raise Error(f"{path} is damaged, or is not Parquet: {error}") from error
-        raise
-    weakref.finalize(mapped, _discard, name)
+        mapped = np.memmap(spilled, first.dtype, "r", 0, (count, *first.shape[1:]))
+        weakref.finalize(mapped, cleanup.pop_all().close)
     return np.asarray(mapped)
 
 
@@ -79,11 +77,6 @@ def _column(rows: np.ndarray) -> Any:
         if length != 1:
             column = arrow().FixedSizeListArray.from_arrays(column, length)
     return column
-
-
-def _discard(name: str) -> None:
-    with suppress(OSError):  # Windows keeps a file that is still mapped.
-        os.unlink(name)
 
 
 def _files(path: Path) -> list[Path]:

@@ -15,6 +15,7 @@ import pyarrow
 import ray
 
 from ortkv._api.bundle import Bundle
+from ortkv._api.inner import InnerSession
 from ortkv._api.session import Session
 from ortkv._bundle.folder import MANIFEST
 from ortkv._errors import Error
@@ -125,7 +126,7 @@ def _load(
         for name, content in files.items():
             content.tofile(Path(folder, "bundle", name))
         cache_file.tofile(Path(folder, _CACHE_FILE))
-        session = Session(by_part(Bundle.load(Path(folder, "bundle"))), **options)
+        session = InnerSession(by_part(Bundle.load(Path(folder, "bundle"))), **options)
         cache = session.load_cache(Path(folder, _CACHE_FILE))
-        session._engine.graph(cache.state.store.graph)
+        session.graph(cache.state.store.graph)
     return session, cache

@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime
 import torch
 
-from ortkv_models.probes import Probe
-from ortkv_models.recipe import Flat
+from ortkv_models.export.recipe import Flat
+from ortkv_models.export.variations import Variation
 from ortkv_models.result import Feeds, MismatchError, brief
 
 TOLERANCE = 1e-3
@@ -16,7 +16,9 @@ TOLERANCE = 1e-3
 HALF_TOLERANCE = 1e-2
 
 
-def check(path: Path, flat: Flat, probes: Iterable[Probe], dynamic: Iterable[str]) -> list[str]:
+def check(
+    path: Path, flat: Flat, variations: Iterable[Variation], dynamic: Iterable[str]
+) -> list[str]:
     """Raise if the graph fails or differs where PyTorch runs. Return what went unchecked."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -27,31 +29,30 @@ def check(path: Path, flat: Flat, probes: Iterable[Probe], dynamic: Iterable[str
     varied: set[str] = set()
     compared = 0
     notes = []
-    for probe in probes:
-        if probe.feeds is None:
+    for variation in variations:
+        where, feeds = variation.description, variation.feeds
+        if feeds is None:
             notes.append(
-                f"Tracing assumed lengths that exclude {probe.description}, which is too large to "
-                "check. The graph may be wrong from there on."
+                f"Tracing assumed lengths that exclude {where}, which is too "
+                "large to check. The graph may be wrong from there on."
             )
             continue
         try:
-            expected = list(flat.run(probe.feeds).values())
+            expected = list(flat.run(feeds).values())
         except Exception:  # not a valid input for this model
             continue
         try:
-            actual = session.run(None, {i.name: probe.feeds[i.name] for i in session.get_inputs()})
+            actual = session.run(None, {i.name: feeds[i.name] for i in session.get_inputs()})
         except Exception as error:
             raise MismatchError(
-                f"the graph fails at {probe.description}, where PyTorch runs ({brief(error)})"
+                f"the graph fails at {where}, where PyTorch runs ({brief(error)})"
             ) from None
         if len(actual) != len(expected):
-            raise MismatchError(f"PyTorch returns another number of outputs at {probe.description}")
+            raise MismatchError(f"PyTorch returns another number of outputs at {where}")
         for index, output in enumerate(session.get_outputs()):
-            if problem := _difference(flat, probe.feeds, index, expected[index], actual[index]):
-                raise MismatchError(
-                    f"'{output.name}' differs from PyTorch at {probe.description}: {problem}"
-                )
-        varied |= probe.changed
+            if problem := _difference(flat, feeds, index, expected[index], actual[index]):
+                raise MismatchError(f"'{output.name}' differs from PyTorch at {where}: {problem}")
+        varied |= variation.changed
         compared += 1
 
     if compared < 2:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-from ortkv_models.recipe import Recipe
+from ortkv_models.export.recipe import Recipe
+from ortkv_models.export.tasks import pretrained_recipe
 from ortkv_models.result import ExportError, brief
-from ortkv_models.tasks import pretrained_recipe
 
 _GENERATORS = {
     "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -19,7 +19,9 @@ _GENERATORS = {
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Recipe:
     location = str(Path(name).expanduser()) if name.startswith("~") else name
+    stored: dict[str, Any] = {}
     try:
+        stored, _ = transformers.PretrainedConfig.get_config_dict(location)
         config = transformers.AutoConfig.from_pretrained(
             location, trust_remote_code=trust_remote_code
         )
@@ -32,7 +34,8 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Recipe:
             output_loading_info=True,
         )
     except Exception as error:
-        if "trust_remote_code" in str(error) and not trust_remote_code:
+        is_known = stored.get("model_type") in transformers.CONFIG_MAPPING
+        if stored.get("auto_map") and not is_known and not trust_remote_code:
             raise ExportError(
                 f"hf:{name} needs to run code from its repository. If you have read that code "
                 "and trust it, pass --trust-remote-code (trust_remote_code=True in Python)."

@@ -16,11 +16,11 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ortkv_models.check import TOLERANCE, check, relative_error
-from ortkv_models.probes import Probe, example_lengths, probes
-from ortkv_models.recipe import Flat, Recipe
+from ortkv_models.export.check import TOLERANCE, check, relative_error
+from ortkv_models.export.recipe import Flat, Recipe
+from ortkv_models.export.tracing import Tracer
+from ortkv_models.export.variations import Variation, example_lengths, variations
 from ortkv_models.result import Exported, Exporter, ExportError, MismatchError, brief
-from ortkv_models.tracing import Tracer
 
 _EXPORTERS: list[Exporter] = ["dynamo", "torchscript"]
 _LARGEST_SINGLE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
@@ -44,8 +44,8 @@ def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> E
                     model = tracer.dynamo() if name == "dynamo" else tracer.torchscript(folder)
                     _save(model, folder / path.name, _data_files(path)[0].name)
                     graph, sample = model.graph, flat.sample()
-                    others = probes(recipe, sample, graph, tracer.boundaries)
-                    trials = itertools.chain([Probe("the example", sample)], others)
+                    others = variations(recipe, sample, graph, tracer.boundaries)
+                    trials = itertools.chain([Variation("the example", sample)], others)
                     notes = check(folder / path.name, flat, trials, example_lengths(graph, sample))
             except OSError:
                 raise
@@ -96,15 +96,11 @@ def _output_names(recipe: Recipe, flat: Flat) -> list[str]:
 def _save(model: ir.Model, path: Path, data_name: str) -> None:
     # Stack traces hold the paths of the machine that exported.
     ClearMetadataAndDocStringPass()(model)
-    graph = model.graph
+    graph, stored = model.graph, model.graph.initializers.values()
     results = [value for node in graph.all_nodes() for value in node.outputs]
-    for value in [*graph.inputs, *graph.initializers.values(), *results]:
+    for value in [*graph.inputs, *stored, *results]:
         value.metadata_props.clear()
-    weights = sum(
-        value.const_value.nbytes
-        for value in graph.initializers.values()
-        if value.const_value is not None
-    )
+    weights = sum(value.const_value.nbytes for value in stored if value.const_value is not None)
     ir.save(model, path, external_data=data_name if weights > _LARGEST_SINGLE_FILE else None)
 
 

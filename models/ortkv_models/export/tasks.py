@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ortkv_models.recipe import Recipe, Shapes
+from ortkv_models.export.recipe import Recipe, Shapes
 from ortkv_models.result import ExportError, Feeds, Roles
 
 # Each named axis's length in the example, and then in the checks. No two examples are equal.
@@ -22,6 +22,7 @@ _LENGTHS = {
     "prompts": (3, 1, 4),
     "points": (2, 1, 5),
 }
+_TOKEN_AXES = ("length", "source_length")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def pretrained_recipe(model: Any) -> Recipe:
     positions = getattr(config, "max_target_positions", positions)
     limit = positions - 2 if positions > 2 else np.inf  # some models start at position 2
     example, *checks = (
-        {dim: int(min(n[i], limit)) if "length" in dim else n[i] for dim, n in _LENGTHS.items()}
+        {dim: int(min(n[i], limit)) if dim in _TOKEN_AXES else n[i] for dim, n in _LENGTHS.items()}
         for i in range(3)
     )
     shapes = {

@@ -13,8 +13,8 @@ from onnxscript.optimizer import fold_constants
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
-from ortkv_models.probes import free_axes
-from ortkv_models.recipe import Axes, Flat, axis_label
+from ortkv_models.export.recipe import Axes, Flat, axis_label
+from ortkv_models.export.variations import free_axes
 
 _TRIAL_LENGTHS = {*range(2, 10), *(2**power for power in range(4, 25))}
 

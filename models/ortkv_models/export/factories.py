@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ortkv_models.recipe import Axes, Recipe, axis_label, named_tensors, path_name
+from ortkv_models.export.recipe import Axes, Recipe, axis_label, named_tensors, path_name
+from ortkv_models.export.tracing import program_axes
 from ortkv_models.result import ExportError, brief
-from ortkv_models.tracing import program_axes
 
 _EXPECTED = "(module, example inputs) or (module, example inputs, dynamic shapes)"
 
@@ -72,7 +72,7 @@ def _import(location: str) -> ModuleType:
         raise ExportError(f"There is no file {file}.")
     # As under `python file.py` or `python -m`. It stays, since `forward` may import lazily.
     folder = str(file.resolve().parent if file else Path.cwd())
-    if folder not in sys.path and not location.startswith(f"{__package__}."):
+    if folder not in sys.path and location != "ortkv_models.built_in":
         sys.path.insert(0, folder)
     try:
         if file is None:

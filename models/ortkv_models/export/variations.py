@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from ortkv_models.recipe import Axes, Flat, Recipe, Shapes, axis_label
+from ortkv_models.export.recipe import Axes, Flat, Recipe, Shapes, axis_label
 from ortkv_models.result import Feeds
 
 _LONG = 259
@@ -18,7 +18,7 @@ _SCALES = (1.0, -1.0, 0.0, 30.0)
 
 
 @dataclass(frozen=True)
-class Probe:
+class Variation:
     description: str
     feeds: Feeds | None
     """None where they would be too large to run."""
@@ -35,17 +35,17 @@ def example_lengths(graph: ir.Graph, sample: Feeds) -> dict[str, int]:
     }
 
 
-def probes(
+def variations(
     recipe: Recipe, sample: Feeds, graph: ir.Graph, boundaries: Sequence[dict[str, int]]
-) -> Iterator[Probe]:
+) -> Iterator[Variation]:
     rng = np.random.default_rng(0)
     example = example_lengths(graph, sample)
     same = {name: array.shape for name, array in sample.items()}
     if recipe.draw:
-        yield Probe("other data", recipe.draw(same, rng))
+        yield Variation("other data", recipe.draw(same, rng))
     else:
         for scale in _SCALES:
-            yield Probe(f"other data (scaled by {scale:g})", resample(sample, same, rng, scale))
+            yield Variation(f"other data (scaled by {scale:g})", resample(sample, same, rng, scale))
 
     chosen = list(recipe.lengths or ())
     for lengths in [*(chosen or _spread(example)), *boundaries]:
@@ -54,9 +54,9 @@ def probes(
         description = ", ".join(f"{axis}={length}" for axis, length in changed.items())
         if changed and (lengths in chosen or _affordable(shapes, same)):
             feeds = recipe.draw(shapes, rng) if recipe.draw else resample(sample, shapes, rng)
-            yield Probe(description, feeds, frozenset(changed))
+            yield Variation(description, feeds, frozenset(changed))
         elif changed and lengths in boundaries:
-            yield Probe(description, None)
+            yield Variation(description, None)
 
 
 def resample(sample: Feeds, shapes: Shapes, rng: np.random.Generator, scale: float = 1) -> Feeds:
