@@ -1,7 +1,5 @@
 """What each choice of role would save, for a user who has named none."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,12 @@
 """The list of passes, and the dump of each."""
 
+import re
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import pytest
 from one_pass import DECODER, SEQUENCE
 from support.graphs import graph
@@ -9,6 +14,7 @@ from support.graphs import graph
 import ortkv
 from ortkv_passes import TARGETS
 from ortkv_passes.pipeline import passes
+from tools.graphs.build import parse, random_weights
 from tools.graphs.oracle import original
 
 ROOT = Path(__file__).parents[2]
@@ -40,3 +46,18 @@ def test_a_refused_model_is_dumped_up_to_the_pass_that_refuses_it(tmp_path):
     with pytest.raises(ortkv.Error, match="not causal"):
         ortkv.optimize(model, grow={"x": 1}, dump=tmp_path)
     assert max(tmp_path.glob("*.txt")).name == "07-recognise_attention.txt"
+
+
+def test_the_manual_lists_the_real_dump(tmp_path):
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    (text,) = re.findall(r"```onnx\n(.*?)```", page, re.DOTALL)
+    onnx.save(parse(text, random_weights(embed=(64, 64), project=(64, 64))), tmp_path / "ten.onnx")
+    command = [sys.executable, "-m", *re.search("ortkv optimize ten.*", page)[0].split()]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    listings = re.findall(r"```text (\S+)\n(.*?)```", page, re.DOTALL)
+    assert len(listings) == 7
+    for name, listing in listings:
+        dumped = iter((tmp_path / "steps" / name).read_text().splitlines())
+        assert all(line in dumped for line in listing.splitlines()), name
+    own = {step.__name__ for step in passes(replace(TARGETS["portable"], workarounds=()))}
+    assert own <= set(re.findall(r"`(\w+)`", page))

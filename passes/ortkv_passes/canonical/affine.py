@@ -1,7 +1,5 @@
 """Integer tensors whose entries are a weighted sum of their own indices, as positions are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Put masks into forms whose blocks can be proven, so that they need no guard."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import NamedTuple
 

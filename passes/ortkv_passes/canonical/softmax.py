@@ -1,7 +1,5 @@
 """A softmax that was written out or stabilised by hand, as the one operator that masks rely on."""
 
-from __future__ import annotations
-
 from ..ir.build import op
 from ..ir.graph import Tensor
 from ..program import Program

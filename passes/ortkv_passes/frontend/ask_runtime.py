@@ -1,7 +1,5 @@
 """What only ONNX Runtime knows: whether a model is valid, and the types of its own operators."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import onnx

@@ -1,7 +1,5 @@
 """ONNX's inliner and version converter, with their known faults worked around."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

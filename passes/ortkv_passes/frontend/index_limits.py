@@ -1,7 +1,5 @@
 """Finding the tables that integer inputs index, so that valid inputs can be invented."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Making each input's tensors. A split or growing input is a Concat of two from the start."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Opens a model, checks its size, and sets its weights aside."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

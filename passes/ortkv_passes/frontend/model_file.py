@@ -1,7 +1,5 @@
 """Opening an ONNX file and its external data, with an error that says what is wrong."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

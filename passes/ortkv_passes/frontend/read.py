@@ -1,7 +1,5 @@
 """Reads the model into the compiler's own graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

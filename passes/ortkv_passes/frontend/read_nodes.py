@@ -1,7 +1,5 @@
 """Builds a tensor for each value of an ONNX graph, one node at a time."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from itertools import count

@@ -1,7 +1,5 @@
 """The readings to try, where a model leaves open what its inputs mean."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

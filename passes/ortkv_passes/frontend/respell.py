@@ -4,8 +4,6 @@ operator stays.
     Pad(x, [0, 2])  ->  concat(x, repeat(0, 2))
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

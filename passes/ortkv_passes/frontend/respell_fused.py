@@ -1,7 +1,5 @@
 """Fused operators that hide an attention, a position or a Concat."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Slices and concats in disguise: Slice, and gathers and scatters of contiguous ranges."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Products, respelled so that one pattern finds every attention."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from itertools import dropwhile
 

@@ -1,7 +1,5 @@
 """Checking the roles and the sample that the user gave against the model's inputs."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Attributes as hashable Python values, and back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any

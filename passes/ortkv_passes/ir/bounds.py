@@ -3,8 +3,6 @@
 It assumes nothing about lengths, so what it proves also holds for a step with no new rows.
 """
 
-from __future__ import annotations
-
 from . import dims, views
 from .dims import Dim, Shape
 from .fold import less

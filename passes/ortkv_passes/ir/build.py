@@ -1,7 +1,5 @@
 """Building operators, and building a node again on other operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 

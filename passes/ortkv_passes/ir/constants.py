@@ -1,7 +1,5 @@
 """Tensors with no operands: constants, symbolic integers and ranges."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

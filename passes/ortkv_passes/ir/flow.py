@@ -3,8 +3,6 @@
 rows 0:A on axis 1 of x  <->  rows 0:A on axis 1 of MatMul(x, w)
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from .build import carriers, remake, row_labels

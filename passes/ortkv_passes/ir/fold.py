@@ -1,7 +1,5 @@
 """Evaluating small constants, and arithmetic on lengths, while the graph is built."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

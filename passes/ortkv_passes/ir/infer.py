@@ -4,8 +4,6 @@ Row-wise lengths come from the axis rule, and the rest from ONNX's inference, on
 A model's own shape annotations are never believed: they go stale, and reuse symbols.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any

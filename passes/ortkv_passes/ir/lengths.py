@@ -1,7 +1,5 @@
 """What is known, found equal, or assumed about a graph's symbolic lengths."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Names for the values that the compiler makes."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Walking ONNX protos: subgraphs, captured names and node order."""
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator

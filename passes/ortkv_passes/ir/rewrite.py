@@ -1,7 +1,5 @@
 """The walk that every pass shares: build each node again, in order, on its new operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 from . import dims

@@ -33,7 +33,11 @@ def as_text(
         if node.op in ("input", "constant"):
             continue
         names |= {x: f"%{next(numbers)}" for x in node.outputs}
-        attributes = [f"{key}={_attribute(value)}" for key, value in node.attrs.items()]
+        attributes = [
+            f"{key}={_attribute(value)}"
+            for key, value in node.attrs.items()
+            if key != "dims" and (key, value) != ("outer", 1)
+        ]
         call = f"{node.op}({', '.join([*map(shown, node.inputs), *attributes])})"
         results, types = (", ".join(map(show, node.outputs)) for show in (shown, _type))
         stage = node.outputs[0].stage.name.lower()

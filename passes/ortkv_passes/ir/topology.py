@@ -1,7 +1,5 @@
 """The topology index: an immutable snapshot of the nodes that some tensors depend on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import cached_property
 

@@ -4,8 +4,6 @@ They simplify as they are built, towards one order: a repeat outermost, then a t
 the rest. So repeated entries are computed once, and transposes meet and cancel.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 

@@ -1,7 +1,5 @@
 """The query graph for a cache whose attention keys and values have been compressed."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Turns one graph into ONNX nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

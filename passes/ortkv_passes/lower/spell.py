@@ -3,8 +3,6 @@
 slice(x, 0:A on axis 1)  ->  Slice(x, [0], Gather(Shape(anchors), [1]), [1])
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any

@@ -3,8 +3,6 @@
 In exact arithmetic they change nothing, so they run last, or other passes would undo them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Sequence
 
 from onnx import TensorProto

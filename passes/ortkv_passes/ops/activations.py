@@ -1,7 +1,5 @@
 """Activation functions: recognised however an exporter has multiplied them out, and spelled."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`ortkv.Linear`: a product with a weight, and the element-wise work after it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """RMS norms, which ONNX Runtime fuses by itself if they are spelled its way."""
 
-from __future__ import annotations
-
 from ..ir.build import op
 from ..ir.graph import FLOAT, Tensor, commuted
 from ..program import Program

@@ -1,7 +1,5 @@
 """`ortkv.Rotary`: a rotary embedding in one pass over the tensor."""
 
-from __future__ import annotations
-
 from onnx import FunctionProto
 
 from ..ir import views

@@ -1,7 +1,5 @@
 """Decides whether the queries may be run in chunks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Sends what depends on anchors alone to `prime`. What crosses over to `query` is the cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

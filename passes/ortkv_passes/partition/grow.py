@@ -1,7 +1,5 @@
 """Makes a growing cache out of the rows that earlier steps computed."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..errors import CompileError

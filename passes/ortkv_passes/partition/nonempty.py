@@ -1,7 +1,5 @@
 """Guards for the proofs that took an input to have at least one row."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..ir import dims

@@ -1,7 +1,5 @@
 """Computes only the windows of tensors that are read."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..ir import dims, views

@@ -4,8 +4,6 @@ The proof follows each query input's row axis through the same rules that sinkin
 every tensor with where its rows lie, which is also what it takes to change their number.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple

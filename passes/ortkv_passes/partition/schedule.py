@@ -1,7 +1,5 @@
 """A deterministic order of nodes that keeps few tensors alive."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..ir.graph import Graph, Node, Tensor

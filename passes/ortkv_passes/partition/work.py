@@ -1,7 +1,5 @@
 """Estimates each graph's work and memory, for `explain` and for the size of a chunk."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

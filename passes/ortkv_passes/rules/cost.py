@@ -4,8 +4,6 @@ Work is counted from the operands where that is possible: the result of an opera
 no schema for may have unknown lengths.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Operators that treat every entry alone."""
 
-from __future__ import annotations
-
 from ..ir import dims
 from ..ir.axes import Axes, Labels
 from ..ir.graph import Node

@@ -1,7 +1,5 @@
 """Gathers, scatters, and the forms of Slice and Pad that are not respelled."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from ..ir.axes import Axes

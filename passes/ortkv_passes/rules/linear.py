@@ -1,7 +1,5 @@
 """Matrix products, and attention."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from ..ir import dims

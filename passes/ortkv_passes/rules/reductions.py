@@ -1,7 +1,5 @@
 """Operators that mix the axes that they name: reductions, norms, softmax and scans."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..ir.axes import Axes

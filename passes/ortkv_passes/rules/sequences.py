@@ -1,7 +1,5 @@
 """Recurrent and signal operators, which are row-wise in their batch."""
 
-from __future__ import annotations
-
 from ..ir.axes import Axes
 from ..ir.constants import as_static
 from ..ir.graph import Node

@@ -1,7 +1,5 @@
 """Convolutions, pools and sampling, on `[batch, channels, ...]`."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 from ..ir.axes import Axes

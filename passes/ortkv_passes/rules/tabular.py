@@ -1,7 +1,5 @@
 """Classical machine learning (`ai.onnx.ml`), on tables of `[rows, features]`."""
 
-from __future__ import annotations
-
 from ..ir.axes import Axes
 from ..ir.graph import Node
 from ..ir.registry import rule

@@ -3,8 +3,6 @@
 Each guess comes with a guard, so a wrong one costs an error and never a wrong answer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Gathers from joined rows whose indices reach only the anchors: sampled or nearest points."""
 
-from __future__ import annotations
-
 from ..ir import dims
 from ..ir.build import op, remake
 from ..ir.constants import integers

@@ -1,7 +1,5 @@
 """A forward recurrent layer over joined rows: the queries go on from the anchors' last state."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..ir import views

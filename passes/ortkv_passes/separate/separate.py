@@ -1,7 +1,5 @@
 """The pass that pulls anchors and queries apart."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import replace
 

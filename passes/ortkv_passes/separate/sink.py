@@ -6,8 +6,6 @@ An operator that mixes the axis reads the Concat whole, which is always right. T
 nothing reads any more are never emitted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 

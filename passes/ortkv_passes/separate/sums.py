@@ -3,8 +3,6 @@
 Each rule returns the operator's result, or None to have it computed whole.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..ir import dims, views

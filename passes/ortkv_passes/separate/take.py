@@ -6,8 +6,6 @@ Positions and masks are programs over the total length. The anchors' window of s
 often does not depend on the queries at all, but only once the slice is moved to its start.
 """
 
-from __future__ import annotations
-
 from collections.abc import Generator
 
 from ..ir import views

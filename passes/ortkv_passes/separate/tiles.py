@@ -4,8 +4,6 @@ A tensor with tiles is a concat whose parts are on different sides: anchors, old
 Its parts may be such concats again, on other axes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..ir import views

@@ -1,7 +1,5 @@
 """Attention in standard operators, and on ONNX Runtime's own flash kernel."""
 
-from __future__ import annotations
-
 from onnx import FunctionProto
 
 from ...ir.dims import Dim

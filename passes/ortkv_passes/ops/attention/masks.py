@@ -1,7 +1,5 @@
 """Finds the mask in a block of scores, and tests whether it hides them."""
 
-from __future__ import annotations
-
 import functools
 
 from ...ir import views

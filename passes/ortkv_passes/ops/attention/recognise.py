@@ -3,8 +3,6 @@
 It reads backwards from a MatMul, one operator at a time, so it needs no list of spellings.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 
