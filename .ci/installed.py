@@ -1,4 +1,7 @@
-"""Checks an install with no extras. Run it with that environment's Python, outside the clone."""
+"""Checks an install with no extras. Run it with that environment's Python, outside the clone.
+
+The two arguments are the kernels to expect on the CPU and on CUDA: `native` or `ONNX`.
+"""
 
 import subprocess
 import sys
@@ -6,15 +9,19 @@ import tempfile
 from pathlib import Path
 
 import ortkv
+import ortkv_format
 import ortkv_models
 import ortkv_passes
 from ortkv import _native
 
-for package in (ortkv, ortkv_models, ortkv_passes):
+for package in (ortkv, ortkv_format, ortkv_models, ortkv_passes):
     folder = Path(package.__file__).parent
     assert folder.is_relative_to(sys.prefix), folder
     assert (folder / "py.typed").is_file(), folder
-assert _native.library_path(), "the kernels were not built"
+for line, expected in zip(_native.describe().values(), sys.argv[1:], strict=True):
+    assert line.startswith(expected), line
+repair = ortkv.twinkv_repair([[1, 0], [1, 0], [0, 1]], [0, 1], window=0, sink=0, recent=0)
+assert repair.retained.tolist() == [1, 2]
 
 
 def run(command: str, status: int = 0) -> str:

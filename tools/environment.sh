@@ -20,12 +20,14 @@ build_digest() {
 import hashlib, pathlib, sys
 
 root = pathlib.Path(sys.argv[1])
-files = [root / "pyproject.toml", root / "CMakeLists.txt", *sorted(root.glob("native/**/*.*"))]
+patterns = "pyproject.toml", "CMakeLists.txt", "native/**/*.*", "tests/native/cuda_on_host/*"
+files = sorted(file for pattern in patterns for file in root.glob(pattern))
 print(hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)).hexdigest())
 PYTHON
 }
 
 # use_environment [EXTRA]...: installs the clone with these extras, unless that is done already.
+# The record lists the extras, and the CMAKE_ARGS that the kernels were built with.
 use_environment() {
   local python record extra extras missing=
   if ! grep -qsF "$venv" "$venv/bin/activate" || ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
@@ -35,8 +37,8 @@ use_environment() {
   fi
   . "$venv/bin/activate"
   record=$venv/ortkv-$(build_digest)
-  for extra in ortkv "$@"; do
-    grep -qsx "$extra" "$record" || missing=1
+  for extra in ortkv "$@" ${CMAKE_ARGS:+"CMAKE_ARGS=$CMAKE_ARGS"}; do
+    grep -qsxF "$extra" "$record" || missing=1
   done
   [[ $missing ]] || return 0
 
@@ -48,5 +50,6 @@ use_environment() {
   CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-4} \
     python -m pip install -qq -e "$root${extras:+[$extras]}" -C build-dir="$venv/build"
   find "$venv" -maxdepth 1 -name 'ortkv-*' ! -path "$record" -delete
-  printf '%s\n' ortkv "$@" >>"$record"
+  extras=$(grep -sv '^CMAKE_ARGS=' "$record" || true)
+  printf '%s\n' $extras ortkv "$@" "CMAKE_ARGS=${CMAKE_ARGS:-}" >"$record"
 }

@@ -34,5 +34,5 @@ def cpu_library(isa=""):
 def host_cuda_library():
     library = cpu_library().with_stem("libortkv_cuda_on_host")
     if not library.exists():
-        pytest.skip("the CUDA sources are not built for the host; .ci/native does that")
+        pytest.skip("the CUDA sources are not built for the host; .ci/run does that")
     return library
