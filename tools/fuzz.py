@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[1])  # The clone, which holds `tools`.
+    sys.path.append(str(Path(__file__).resolve().parents[1]))  # An installed ortkv comes first.
     from tools.checks.fuzz.campaign import main
 
     sys.exit(main())
