@@ -3,7 +3,7 @@
 python -m tools.bench.compression [flow] [abupt] [--anchors 8192] [--chunk 2048] [--threads N]
 
 `flow` is the error on the trained flow model. `abupt` is the speed at the published width, and
-needs ortkv[export] or `--bundle`. With one thread, times are CPU time. Exits with 1 on a miss.
+needs the export extra or `--bundle`. With one thread, times are CPU time. Exits with 1 on a miss.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 python -m tools.bench.protocol FOLDER [--only fields|language] [--samples 8] [--seconds S]
 
 Results are kept in FOLDER, and the same command resumes. Everything runs on one thread, and times
-are CPU time. The language workloads download SmolLM2-135M-Instruct, and need ortkv[export].
+are CPU time. The language workloads download SmolLM2-135M-Instruct, and need the export extra.
 """
 
 import argparse
