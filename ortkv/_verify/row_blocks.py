@@ -6,7 +6,6 @@ one mistake cannot appear on both sides of the check.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import reduce
 
 import onnx
 from onnx import TensorProto, helper
@@ -27,10 +26,11 @@ def in_row_blocks(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor
     """Rewrite `model` in place. Returns the number of attentions; if 0, discard the model."""
     nodes = list(model.graph.node)
     readers: dict[str, list[int]] = defaultdict(list)
-    opset = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+    standard = next((entry for entry in model.opset_import if not entry.domain), None)
+    if standard is None or standard.version < 13:  # Before that, a Loop carries no sequence.
+        return 0
+    standard.version = max(standard.version, 14)  # For the Identity of a sequence. 14 only adds.
     for index, node in enumerate(nodes):
-        if node.op_type == "Softmax" and not node.attribute:
-            node.attribute.append(helper.make_attribute("axis", -1 if opset >= 13 else 1))
         for name in _reads(node):
             readers[name].append(index)
     for output in model.graph.output:
@@ -51,7 +51,7 @@ def in_row_blocks(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor
     model.graph.ClearField("node")
     model.graph.node.extend(rewritten)
     model.graph.ClearField("value_info")
-    return count if opset >= 11 else 0
+    return count
 
 
 def _reads(node: Node) -> Iterator[str]:
@@ -95,7 +95,7 @@ def _attention_from(
 def _is_row_softmax(node: Node, ranks: dict[str, int]) -> bool:
     if node.op_type != "Softmax":
         return False
-    axis = next(attribute.i for attribute in node.attribute if attribute.name == "axis")
+    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), -1)
     return axis in (-1, ranks.get(node.input[0], 0) - 1)
 
 
@@ -111,19 +111,15 @@ def _loop(region: list[Node], element_type: int, prefix: str) -> list[Node]:
     ]
     op = Builder(prefix)
 
-    # Spelled so as to work from opset 11, which has no Max of integers and no slice of a Shape.
-    def length(x: Value | str, axis: int) -> Value:
+    def length(x: Value | str, axis: int) -> Value:  # `op.length` needs opset 15.
         return op.Gather(op.Shape(x), [axis])
-
-    def larger(a: Value, b: Value | list[int]) -> Value:
-        return op.Where(a > b, a, b)
 
     # A mask or a scale may have one row or none, and is then the same for every block.
     operands = [op.Expand(region[index].input[slot], [1, 1]) for index, slot in sliced]
     lengths = [length(operand, -2) for operand in operands]
-    rows = reduce(larger, lengths, op.Identity([1]))
+    rows = op.Max(*lengths, [1])
     keys = op.Size(first.input[1]) / length(first.input[0], -1)
-    block = larger([SCORES_PER_BLOCK] / larger(keys, [1]), [1])
+    block = op.Max([SCORES_PER_BLOCK] / op.Max(keys, [1]), [1])
     result, last.output[0] = last.output[0], f"{prefix}block"
 
     def run_block(trip: Value, parts: Value) -> list[Value]:

@@ -1,6 +1,5 @@
 import json
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from killed_commands import killed_at
 
 import ortkv
 import ortkv_passes
@@ -146,32 +146,14 @@ def test_only_an_earlier_dump_is_cleared(cli, monkeypatch):
     assert given == [(stages, [])] * 2
 
 
-KILL_AT = """
-import os, signal, sys
-from ortkv._cli import main
-left = int(sys.argv[1])
-
-def count(event, arguments):
-    global left
-    if event in ("open", "os.rename", "shutil.rmtree") and ".bundle." in str(arguments[0]):
-        left -= 1
-        if left == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-sys.addaudithook(count)
-sys.exit(main(sys.argv[2:]))
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_kill_while_writing_leaves_a_whole_bundle(cli, monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def test_a_kill_while_writing_leaves_a_whole_bundle(cli):
     save_model()
     for operation in range(1, 100):
         cli(*OPTIMIZE, "--query", "points", "--target", "portable")
-        command = [sys.executable, "-c", KILL_AT, str(operation), *OPTIMIZE, "--query", "points"]
-        status = subprocess.run(command, capture_output=True).returncode
+        events = ("open", "os.rename", "shutil.rmtree")
+        status = killed_at(operation, events, ".bundle.", *OPTIMIZE, "--query", "points")
         cli("verify", "bundle", "model.onnx")
         if status != -signal.SIGKILL:
             break

@@ -1,12 +1,12 @@
 import errno
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from killed_commands import killed_at
 from written_bundles import centred, running_sum, two_domain_feeds, two_domain_outputs, two_domains
 
 import ortkv
@@ -160,32 +160,13 @@ def test_a_full_disk_keeps_the_earlier_output_and_the_work(cli, feeds, monkeypat
     assert_written(two_domain_outputs(feeds))
 
 
-KILL_AT = """
-import os, signal, sys
-from ortkv._cli import main
-from ortkv._jobs.files import journal
-journal.SECONDS_BETWEEN_CHECKPOINTS = 0
-left = int(sys.argv[1])
-
-def count(event, arguments):
-    global left
-    if event in ("open", "os.rename", "os.remove", "os.rmdir") and "out.npz" in str(arguments[0]):
-        left -= 1
-        if left == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-sys.addaudithook(count)
-sys.exit(main(sys.argv[2:]))
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_kill_at_any_file_operation_loses_nothing(cli, feeds):
     for operation in range(1, 200, 2):
         Path("out.npz").write_text("earlier")
-        command = [sys.executable, "-c", KILL_AT, str(operation), *RUN, "--chunk", "6"]
-        status = subprocess.run(command, capture_output=True).returncode
+        events = ("open", "os.rename", "os.remove", "os.rmdir")
+        status = killed_at(operation, events, "out.npz", *RUN, "--chunk", "6")
         if Path("out.npz").read_bytes() != b"earlier":
             assert_written(two_domain_outputs(feeds))
         cli(*RUN)

@@ -204,6 +204,24 @@ def test_attention_in_row_blocks_equals_the_original(kind, monkeypatch):
     np.testing.assert_allclose(blocked, original.run_as_it_is(feeds)["y"], atol=1e-5)
 
 
+@pytest.mark.parametrize("opset", [11, 13])
+def test_the_rewrites_of_the_original_work_at_an_old_opset(opset):
+    model = parse(
+        "g (float[Q, 4] q, float[4, K] k, float[K, 4] v) => (float[Q, 4] y, float[Q, 4] whole) "
+        "{ s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)  whole = Floor(y) }",
+        opset=opset,
+    )
+    rng, shapes = np.random.default_rng(0), {"q": (LONG_AXIS, 4), "k": (4, 7)}
+    feeds = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    feeds["v"] = np.tile(np.float32([1, 0.3, 0.3, 0.3]), (7, 1))  # The first column is on a step.
+    original = Original(model)
+    plain, blocked = original.run_as_it_is(feeds), original.run(feeds)
+    assert original.ran_in_row_blocks == (opset == 13)
+    np.testing.assert_allclose(blocked["y"], plain["y"], atol=1e-5)
+    (noisy,) = original.run_with_noise(feeds, 1)
+    assert (noisy["whole"] != plain["whole"]).any(0).tolist() == [True, False, False, False]
+
+
 def test_weights_may_be_symlinks_into_a_blobs_folder(tmp_path):
     model = parse(
         "g (float[Q, 4] q) => (float[Q, 400] y) "

@@ -6,8 +6,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnx.parser
 import onnxruntime
 import pytest
 from compression import attention_models
@@ -15,6 +13,7 @@ from compression import attention_models
 import ortkv
 from ortkv import Compression, TwinKV
 from ortkv._apps.demo import flow
+from tools.graphs.build import parse
 
 TOLERANCE = 1e-4
 _WRITTEN = {
@@ -186,9 +185,7 @@ def _source(name, folder):
     if name in _WRITTEN:
         text, roles, shapes = _WRITTEN[name]
         rng = np.random.default_rng(0)
-        model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 20]>' + text)
-        weight = rng.normal(0, 0.5, (4, 4)).astype(np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+        model = parse(text, {"w": rng.normal(0, 0.5, (4, 4)).astype(np.float32)})
         feeds = {n: rng.standard_normal(shape, np.float32) for n, shape in shapes.items()}
         return model.SerializeToString(), roles, feeds
     if name == "flow":
