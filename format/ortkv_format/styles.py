@@ -1,13 +1,13 @@
-"""Other styles of invented feeds: for graphs that reject the plain ones, and with padding."""
+"""Other styles of invented feeds: for graphs that reject the plain ones, padded, resampled."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .manifest import Input
-from .pairs import Pair
+from .pairs import Feeds, Pair
 from .samples import edited, invent_feeds, mask_columns
 
 Style = Callable[..., Pair]
@@ -60,6 +60,30 @@ def with_padding(inputs: Sequence[Input], pair: Pair, leading: bool) -> Pair | N
 
     pair = edited(inputs, pair, padded)
     return pair if masks else None
+
+
+def resample(
+    sample: Feeds, shapes: Mapping[str, Sequence[int]], rng: np.random.Generator, scale: float = 1
+) -> Feeds:
+    """Data like the sample's in other shapes, with no manifest. Integers keep to those seen."""
+    feeds = {}
+    for name, array in sample.items():
+        shape = shapes[name]
+        if array.size == 0:
+            drawn = np.zeros(shape)
+        elif array.dtype.kind == "f":
+            finite = np.where(np.isfinite(array), array, 0).astype(np.float64)
+            whole = np.array_equal(finite, finite.round()) and finite.std() > 0  # masks, labels
+            noise = 0 if whole else 0.1 * (finite.std() or 1) * rng.standard_normal(shape)
+            drawn = rng.choice(array.ravel(), shape) + noise
+            drawn = drawn if whole else np.where(np.isfinite(drawn), drawn, 0) * scale
+        elif scale < 0 and np.all(array == 1):  # a padding mask that hides nothing
+            drawn = np.ones(shape)
+            drawn.flat[-1:] = 0
+        else:
+            drawn = rng.choice(array.ravel(), shape)
+        feeds[name] = np.array(drawn, dtype=array.dtype)
+    return feeds
 
 
 def may_be_flags(entry: Input, array: np.ndarray) -> bool:

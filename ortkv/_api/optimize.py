@@ -197,14 +197,11 @@ def _axes(model: Model, role: str, names: Names) -> dict[str, int | None]:
 
 def _name_and_axis(model: Model, text: str) -> tuple[str, int | None]:
     name, _, axis = str(text).rpartition(":")
+    has_axis = name and axis.removeprefix("-").isdecimal()
     # TensorFlow's exporters name inputs "x:0", so a whole name wins over NAME:AXIS.
-    if name and axis.removeprefix("-").isdecimal() and text not in _input_names(model):
+    if has_axis and all(value.name != text for value in read_graph(model).graph.input):
         return name, int(axis)
     return text, None
-
-
-def _input_names(model: Model) -> set[str]:
-    return {value.name for value in read_graph(model).graph.input}
 
 
 def read_graph(model: Model) -> onnx.ModelProto:

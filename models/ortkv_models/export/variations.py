@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
+from ortkv_format.styles import resample
 from ortkv_models.export.recipe import Axes, Flat, Recipe, Shapes, axis_label
 from ortkv_models.result import Feeds
 
@@ -57,28 +58,6 @@ def variations(
             yield Variation(description, feeds, frozenset(changed))
         elif changed and lengths in boundaries:
             yield Variation(description, None)
-
-
-def resample(sample: Feeds, shapes: Shapes, rng: np.random.Generator, scale: float = 1) -> Feeds:
-    """Data like the example's. Integers keep to the values seen, so that indices stay valid."""
-    feeds = {}
-    for name, array in sample.items():
-        shape = shapes[name]
-        if array.size == 0:
-            drawn = np.zeros(shape)
-        elif array.dtype.kind == "f":
-            finite = np.where(np.isfinite(array), array, 0).astype(np.float64)
-            whole = np.array_equal(finite, finite.round()) and finite.std() > 0  # masks, labels
-            noise = 0 if whole else 0.1 * (finite.std() or 1) * rng.standard_normal(shape)
-            drawn = rng.choice(array.ravel(), shape) + noise
-            drawn = drawn if whole else np.where(np.isfinite(drawn), drawn, 0) * scale
-        elif scale < 0 and np.all(array == 1):  # a padding mask that hides nothing
-            drawn = np.ones(shape)
-            drawn.flat[-1:] = 0
-        else:
-            drawn = rng.choice(array.ravel(), shape)
-        feeds[name] = np.array(drawn, dtype=array.dtype)
-    return feeds
 
 
 def free_axes(flat: Flat) -> Axes:
