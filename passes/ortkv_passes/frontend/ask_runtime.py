@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from ..errors import CompileError
+from ..ir.attributes import model_of
 from ..ir.fold import quiet_options
 from ..ir.graph import Type
 from ..ir.infer import describe_type
@@ -22,9 +23,7 @@ _DTYPES = {f"tensor({name.lower()})": dtype for name, dtype in TensorProto.DataT
 
 def has_kernel(source: Source, domain: str, name: str) -> bool:
     """A node with no inputs fails to load either way, but for a different reason."""
-    node = helper.make_node(name, [], ["y"], domain=domain)
-    graph = helper.make_graph([node], "node", [], [helper.make_empty_tensor_value_info("y")])
-    model = helper.make_model(graph, opset_imports=source.proto.opset_import, ir_version=8)
+    model = model_of(helper.make_node(name, [], ["y"], domain=domain), source.opsets)
     try:
         source.open(model.SerializeToString(), to_run=False)
     except Exception as error:

@@ -1,10 +1,11 @@
-"""Attributes as hashable Python values, and back."""
+"""Attributes as hashable Python values, and back into ONNX's nodes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
 _SCALARS = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING)
 _LISTS = (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS)
@@ -48,3 +49,20 @@ def split_op(op: str) -> tuple[str, str]:
     """The domain and the operator's own name."""
     domain, _, name = op.rpartition("::")
     return domain, name
+
+
+def node_proto(
+    op: str, inputs: Sequence[str], outputs: Sequence[str], attrs: dict[str, Any]
+) -> NodeProto:
+    domain, name = split_op(op)
+    proto = helper.make_node(name, inputs, outputs, domain=domain or None)
+    proto.attribute.extend(to_protos(attrs))
+    return proto
+
+
+def model_of(node: NodeProto, opsets: Mapping[str, int], **parts: Any) -> ModelProto:
+    """A model of one node, to ask ONNX or its runtime about. `parts` are more of its graph."""
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    graph = GraphProto(name="node", node=[node], output=outputs, **parts)
+    imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10)

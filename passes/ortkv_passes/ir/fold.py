@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from ..limits import MAX_FOLDED, MAX_LENGTH_TEXT, MAX_TRACKED_INTEGERS
 from . import dims, views
-from .attributes import split_op, to_protos
+from .attributes import model_of, node_proto, split_op
 from .constants import as_integers, integers
 from .dims import Dim
 from .graph import BOOL, INT32, INT64, Node, Tensor, Type
@@ -40,18 +40,14 @@ def fold_constants(node: Node, types: Sequence[Type]) -> list[Tensor] | None:
             return None
     names = ["" if tensor is None else f"x{index}" for index, tensor in enumerate(node.inputs)]
     results = [f"y{index}" for index in range(len(types))]
-    proto = helper.make_node(name, names, results)
-    proto.attribute.extend(to_protos(node.attrs))
     constants = [
         numpy_helper.from_array(tensor.value, name)
         for name, tensor in zip(names, node.inputs, strict=True)
         if tensor is not None and tensor.value is not None
     ]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in results]
-    graph = helper.make_graph([proto], "fold", [], outputs, constants)
-    opsets = [helper.make_opsetid("", node.graph.opset)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
-    if (values := _run(model)) is None:
+    proto = node_proto(node.op, names, results, node.attrs)
+    model = model_of(proto, {"": node.graph.opset}, initializer=constants)
+    if (values := _run(model.SerializeToString())) is None:
         return None
     wanted = [helper.tensor_dtype_to_np_dtype(kind.dtype) if kind.dtype else None for kind in types]
     if any(v.dtype != w or v.dtype.kind not in "biuf" for v, w in zip(values, wanted, strict=True)):

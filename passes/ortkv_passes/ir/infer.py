@@ -14,7 +14,7 @@ from onnx import TypeProto, helper, numpy_helper
 from ..errors import ShapeError
 from ..limits import MAX_LENGTH_TEXT, MAX_TRACKED_INTEGERS
 from . import dims
-from .attributes import Note, split_op, to_protos
+from .attributes import Note, model_of, node_proto
 from .constants import as_list, as_static
 from .dims import Dim
 from .graph import INT32, INT64, Node, Tensor, Type
@@ -105,13 +105,11 @@ def _ask_onnx(
     output_count: int,
     opsets: tuple[tuple[str, int], ...],
 ) -> list[tuple[int, Any, bytes]]:
-    domain, name = split_op(op)
     own = ["" if kind is None else f"ortkv input {i}" for i, kind in enumerate(inputs)]
     own = own[: len(own) - len(captures)]
     outputs = [f"ortkv output {index}" for index in range(output_count)]
-    proto = helper.make_node(name, own, outputs, domain=domain)
-    proto.attribute.extend(to_protos(dict(attrs)))
-    graph = helper.make_graph([proto], "node", [], [])
+    model = model_of(node_proto(op, own, outputs, dict(attrs)), dict(opsets))
+    graph = model.graph
     for label, kind in zip([*own, *captures], inputs, strict=True):
         if kind is not None:
             dtype, shape, serialised, data = kind
@@ -122,13 +120,11 @@ def _ask_onnx(
             if data is not None:
                 graph.initializer.add().ParseFromString(data)
                 graph.initializer[-1].name = label
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid(*pair) for pair in opsets])
     try:
-        inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+        inferred = onnx.shape_inference.infer_shapes(model).graph.output
     except onnx.shape_inference.InferenceError as error:
         raise ShapeError(str(error)) from error
-    found = {info.name: describe_type(info.type) for info in inferred}
-    return [found.get(output, (0, None, b"")) for output in outputs]
+    return [describe_type(output.type) for output in inferred]
 
 
 def describe_type(kind: TypeProto) -> tuple[int, tuple[int | str | None, ...] | None, bytes]:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-import numpy as np
-
 from .graph import Node, Tensor
 
 
 class Topology:
-    """Nodes in a sorted order, with degrees and edges as arrays indexed by dense ids.
+    """Nodes in a sorted order, with their edges indexed by dense ids.
 
     `stop_at` marks tensors to treat as given: their producers are left out.
     """
@@ -38,40 +36,18 @@ class Topology:
         return {node: index for index, node in enumerate(self.nodes)}
 
     @cached_property
-    def edges(self) -> np.ndarray:
-        """Rows of (producer, consumer), sorted by consumer."""
-        ids = self.ids
-        pairs = [
-            (ids[tensor.node], consumer)
-            for consumer, node in enumerate(self.nodes)
-            for tensor in (*node.operands, *node.needs)
-            if tensor.node in ids
-        ]
-        return np.array(pairs, np.int64).reshape(-1, 2)
-
-    @cached_property
-    def in_degree(self) -> np.ndarray:
-        return np.bincount(self.edges[:, 1], minlength=len(self.nodes))
-
-    @cached_property
-    def out_degree(self) -> np.ndarray:
-        return np.bincount(self.edges[:, 0], minlength=len(self.nodes))
-
-    @cached_property
     def producers(self) -> list[list[int]]:
-        return _rows(self.edges[:, 0], self.in_degree)
+        """For each node, the ids of those that make its operands and measure its lengths."""
+        ids, read = self.ids, ((*node.operands, *node.needs) for node in self.nodes)
+        return [[ids[x.node] for x in tensors if x.node in ids] for tensors in read]
 
     @cached_property
-    def consumers(self) -> list[list[int]]:
-        return _rows(self.edges[np.argsort(self.edges[:, 0], kind="stable"), 1], self.out_degree)
+    def _readers(self) -> dict[Tensor, dict[Node, None]]:
+        readers: dict[Tensor, dict[Node, None]] = {}
+        for node in self.nodes:
+            for tensor in node.operands:
+                readers.setdefault(tensor, {})[node] = None
+        return readers
 
     def readers(self, tensor: Tensor) -> list[Node]:
-        if tensor.node not in self.ids:
-            return []
-        nodes = dict.fromkeys(self.nodes[index] for index in self.consumers[self.ids[tensor.node]])
-        return [node for node in nodes if tensor in node.inputs]
-
-
-def _rows(values: np.ndarray, counts: np.ndarray) -> list[list[int]]:
-    flat, ends = values.tolist(), np.cumsum(counts).tolist()
-    return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        return list(self._readers.get(tensor, ()))

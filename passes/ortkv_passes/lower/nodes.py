@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, helper
 
-from ..ir.attributes import Note, split_op, to_protos
+from ..ir.attributes import Note, node_proto, split_op
 from ..ir.graph import PRIMITIVES, Node, Tensor
 from ..ir.names import Names
 from ..ir.protos import defined_names, names_read, subgraphs
@@ -47,14 +47,13 @@ class OnnxNodes:
         captured = node.attrs.get(Note.CAPTURES, ())
         inputs = [self._name_of(tensor) if tensor else "" for tensor in node.inputs]
         own = len(inputs) - len(captured)
-        domain, name = split_op(node.op)
+        name = split_op(node.op)[1]
         for tensor in node.outputs:
             unused = tensor.index in node.attrs.get(Note.UNUSED, ())
             self._values[tensor] = "" if unused else self._names.numbered(name.lower())
         outputs = [self._values[tensor] for tensor in node.outputs]
-        label = self._names.plain(node.origin.name or name)
-        proto = helper.make_node(name, inputs[:own], outputs, label, domain=domain or None)
-        proto.attribute.extend(to_protos(node.attrs))
+        proto = node_proto(node.op, inputs[:own], outputs, node.attrs)
+        proto.name = self._names.plain(node.origin.name or name)
         for graph in subgraphs(proto):
             self._rename(graph, dict(zip(captured, inputs[own:], strict=True)))
         if node.op in self._bodies:

@@ -1,5 +1,3 @@
 """All that the compiler knows of ONNX's operators: their axis rules and their costs."""
 
-from . import elementwise, indexing, linear, reductions, sequences, spatial, tabular
-
-__all__ = ["elementwise", "indexing", "linear", "reductions", "sequences", "spatial", "tabular"]
+from . import elementwise, indexing, linear, reductions, sequences, spatial, tabular  # noqa: F401
