@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 
 import ortkv
+from ortkv_format.manifest import RowLayout
+from ortkv_format.shapes import evaluate
 from tools.checks.fuzz import random_operators as operators
 from tools.checks.fuzz.random_graphs import Axis, Builder, Value, fixed
 from tools.graphs import oracle
@@ -95,27 +97,26 @@ class Original:
         return values if all(x.size and np.isfinite(x).all() for x in values.values()) else None
 
 
-def assert_close(found, expected, new_rows=False):
-    """With `new_rows`, an output may hold just the new rows along one axis."""
-    for name, value in found.items():
-        whole = wanted = expected[name]
-        if new_rows and value.shape != whole.shape:
-            (axis,) = [a for a in range(whole.ndim) if value.shape[a] != whole.shape[a]]
-            wanted = _closest_last_rows(value, whole, axis)
+def assert_close(found, expected):
+    for name, wanted in expected.items():
+        value = found[name]
         assert value.shape == wanted.shape, f"{name}: {value.shape} for {wanted.shape}"
-        error = np.abs(value - wanted).max() / max(np.abs(whole).max(), 1)
+        error = np.abs(value - wanted).max() / max(np.abs(wanted).max(), 1)
         assert error <= TOLERANCE, f"{name} is off by {error}"
 
 
-def _closest_last_rows(value, whole, axis):
-    """The rows may be folded under other axes, so try each number of periods."""
-    options = []
-    for periods in range(1, value.shape[axis] + 1):
-        if value.shape[axis] % periods == whole.shape[axis] % periods == 0:
-            rows = whole.reshape(*whole.shape[:axis], periods, -1, *whole.shape[axis + 1 :])
-            last = np.take(rows, range(-value.shape[axis] // periods, 0), axis + 1)
-            options.append(last.reshape(value.shape))
-    return min(options, key=lambda option: np.abs(option - value).max())
+def _new_rows(manifest, expected, rows, batch):
+    """The part of each whole output that the manifest says `rows` last rows give."""
+    symbols = {manifest.inputs[0].query_shape[0]: batch}
+    wanted = dict(expected)
+    for output in manifest.outputs:
+        has_old_rows = any(part.anchor_rows for part in output.parts)
+        layout = output.layout or RowLayout(output.axis if has_old_rows else None, 1)
+        if layout.axis is not None:
+            runs = np.split(expected[output.name], evaluate(layout.periods, symbols), layout.axis)
+            last = [run.take(range(-rows, 0), layout.axis) for run in runs]
+            wanted[output.name] = np.concatenate(last, layout.axis)
+    return wanted
 
 
 def check(case, rng, target="onnxruntime"):
@@ -178,8 +179,10 @@ def _check_queries(case, manifest, session, original, feeds, boundary, tally):
         if not queries["x"].size:
             return
     cache, expected = session.prime(anchors), original(feeds)
+    if case.mode == "split":
+        expected = _new_rows(manifest, expected, queries["x"].shape[1], len(feeds["x"]))
     for chunk in (None, 1, 2, 3) if manifest.chunking.exact else (None,):
-        assert_close(session.query(cache, queries, chunk), expected, case.mode == "split")
+        assert_close(session.query(cache, queries, chunk), expected)
         tally["chunked calls" if chunk else "whole calls"] += 1
 
 
@@ -189,6 +192,7 @@ def _check_steps(session, original, x, rng, tally):
         stop = min(start + rng.randint(1, 4), x.shape[1])
         if (expected := original({"x": x[:, :stop]})) is None:
             return
-        assert_close(session.step(cache, {"x": x[:, start:stop]}), expected, new_rows=True)
+        expected = _new_rows(session.manifest, expected, stop - start, len(x))
+        assert_close(session.step(cache, {"x": x[:, start:stop]}), expected)
         tally["steps"] += 1
         start = stop
