@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal
 
 from .encodings import graph_for
-from .manifest import CacheHeader, Input, Manifest
+from .manifest import CacheHeader, Manifest
 from .migrations import Json, migrated, migrated_header
 
 
@@ -21,10 +21,6 @@ def to_json(manifest: Manifest) -> Json:
     for key in ("inputs", "cache", "outputs"):
         data[key] = [{"slot": slot, **entry} for slot, entry in enumerate(data[key])]
     return {k: v for k, v in data.items() if v is not None or k not in ("anchors", "compression")}
-
-
-def parse_inputs(data: Any) -> tuple[Input, ...]:
-    return parse(tuple[Input, ...], data, "inputs")
 
 
 def parse_manifest(data: Json) -> Manifest:

@@ -52,10 +52,6 @@ def test_raising_an_old_version_keeps_its_meaning(op, most):
 
 @pytest.mark.parametrize("op", ["Softmax", "CumSum", "Trilu", "DynamicQuantizeLinear", "EyeLike"])
 def test_a_wrong_rule_is_refuted(op, monkeypatch):
-    def by_entry(node):
-        axes = elementwise.with_scalar_parameters(node)
-        return type(axes)(axes.inputs, axes.outputs * node.output_count)
-
-    monkeypatch.setitem(RULES, op, by_entry)
+    monkeypatch.setitem(RULES, op, elementwise.with_scalar_parameters)
     with pytest.raises(AssertionError):
         axes_tried(op, None)

@@ -136,32 +136,18 @@ def _folder_beside(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporters print pages about failures that the fallback then recovers from."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            _native_stdout_silenced(),
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-        ):
-            yield
-    finally:
-        logging.disable(level)
-
-
-@contextlib.contextmanager
-def _native_stdout_silenced() -> Iterator[None]:
-    """When TorchScript fails, its C++ prints the whole graph, and no option turns that off."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
+    with contextlib.ExitStack() as undo, open(os.devnull, "wb") as nowhere:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        # When TorchScript fails, its C++ prints the whole graph, and no option turns that off.
+        sys.stdout.flush()
+        undo.callback(os.close, original := os.dup(1))
+        undo.callback(os.dup2, original, 1)
+        os.dup2(nowhere.fileno(), 1)
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
         yield
-    finally:
-        os.dup2(original, 1)
-        os.close(original)
 
 
 @contextlib.contextmanager

@@ -60,9 +60,7 @@ def graphs_of(program: Program) -> Mapping[str, EntryPoint]:
 
 
 def _nodes(graph: Graph, entry: EntryPoint) -> Sequence[Node]:
+    if entry.order is not None:
+        return entry.order
     with graph.measuring(entry.measures):
-        return (
-            Topology(entry.outputs.values(), is_stored).nodes
-            if entry.order is None
-            else entry.order
-        )
+        return Topology(entry.outputs.values(), is_stored).nodes

@@ -61,14 +61,9 @@ class _InputMaker:
         return {axis: self._atom(spec, axis) for axis in free if axis != skip}
 
     def _shape(self, spec: Input, atoms: dict[int, Atom]) -> tuple[Dim, ...]:
-        return tuple(
-            self._lengths.resolve(dims.of(atoms[axis]))
-            if axis in atoms
-            else dim
-            if isinstance(dim, int)
-            else 0
-            for axis, dim in enumerate(spec.declared or ())
-        )
+        free = {axis: self._lengths.resolve(dims.of(atom)) for axis, atom in atoms.items()}
+        fixed = [dim if isinstance(dim, int) else 0 for dim in spec.declared or ()]
+        return tuple(free.get(axis, dim) for axis, dim in enumerate(fixed))
 
     def _plain(self, spec: Input, values: Cause, lengths: Cause) -> Tensor:
         atoms = self._atoms(spec)

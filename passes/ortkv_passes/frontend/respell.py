@@ -5,6 +5,7 @@ operator stays.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -245,6 +246,11 @@ def pad(node: Node) -> Result:
     return x
 
 
+def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+    ends = accumulate([0, *sizes], lambda a, b: a + b)
+    return [views.slice_(x, window(axis, *pair)) for pair in pairwise(ends)]
+
+
 @spelling("Split SplitToSequence")
 def split(node: Node) -> Result:
     x, given = node.operand(0), node.optional(1)
@@ -264,11 +270,7 @@ def split(node: Node) -> Result:
         return None
     if node.graph.lengths.equate(dims.total(sizes), length) and dims.total(sizes) != length:
         return None
-    parts: list[Tensor] = []
-    start: Dim = 0
-    for count in sizes:
-        parts.append(views.slice_(x, window(axis, start, start + count)))
-        start = start + count
+    parts = pieces(x, axis, sizes)
     if node.op == "Split":
         return parts
     if given is None and not node.attrs.get("keepdims", 1):

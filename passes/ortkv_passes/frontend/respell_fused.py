@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 from ..ir import dims, views
 from ..ir.build import build, cast, op
 from ..ir.constants import iota, scalar
 from ..ir.graph import BOOL, DOUBLE, FLOAT, Node, Tensor
-from ..ir.marks import window
 from ..ops.attention.neutral import attention
 from ..rules.linear import has_window
-from .respell import Result, spelling
+from .respell import Result, pieces, spelling
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
@@ -63,17 +61,10 @@ def standard_attention(node: Node) -> Result:
     return _fused(node, node.operands[:3], heads, node.optional(3), bool(attrs.get("is_causal")))
 
 
-def _parts(x: Tensor, sizes: Sequence[dims.Dim]) -> list[Tensor]:
-    ends = [dims.total(sizes[:count]) for count in range(len(sizes) + 1)]
-    return [views.slice_(x, window(x.rank - 1, *pair)) for pair in pairwise(ends)]
-
-
 def _contrib_attention(node: Node, qkv: Sequence[Tensor]) -> Result:
     """Both of ONNX Runtime's attentions have their padding mask before the bias, input 5."""
-    padding, bias = (
-        node.optional(3 if node.op == "com.microsoft::Attention" else 4),
-        node.optional(5),
-    )
+    padding = node.optional(3 if node.op == "com.microsoft::Attention" else 4)
+    bias = node.optional(5)
     causal, keys = bool(node.attrs.get("unidirectional")), qkv[1].shape[1]
     if node.output_count > 1 or any(node.inputs[6:]) or (causal and qkv[0].shape[1] != keys):
         return None
@@ -95,7 +86,8 @@ def multi_head_attention(node: Node) -> Result:
     if len(qkv) < 3 or dims.static(widths := [x.shape[2] for x in qkv]) is None:
         return None
     if bias := node.optional(3):
-        qkv = [op("Add", *pair) for pair in zip(qkv, _parts(bias, widths), strict=True)]
+        biases = pieces(bias, bias.rank - 1, widths)
+        qkv = [op("Add", *pair) for pair in zip(qkv, biases, strict=True)]
     return _contrib_attention(node, qkv)
 
 
@@ -107,7 +99,7 @@ def packed_attention(node: Node) -> Result:
     packed = op("MatMul", node.operand(0), node.operand(1))
     packed = op("Add", packed, bias) if (bias := node.optional(2)) else packed
     sizes = node.attrs.get("qkv_hidden_sizes", (width // 3,) * 3)
-    return _contrib_attention(node, _parts(packed, sizes))
+    return _contrib_attention(node, pieces(packed, packed.rank - 1, sizes))
 
 
 @spelling("com.microsoft::RotaryEmbedding")

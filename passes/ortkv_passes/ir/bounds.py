@@ -5,10 +5,10 @@ It assumes nothing about lengths, so what it proves also holds for a step with n
 
 from . import dims, views
 from .dims import Dim, Shape
-from .fold import less
 from .graph import BOOL, INT32, INT64, Node, Tensor
 
 Bounds = tuple[Dim, Dim]
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
 def integer_bounds(node: Node) -> Bounds | None:
@@ -32,19 +32,15 @@ def integer_bounds(node: Node) -> Bounds | None:
 
 
 def _always_less(a: Bounds, b: Bounds) -> bool | None:
-    if less(a[1], b[0]):
+    if dims.nonnegative(b[0] - a[1] - 1):
         return True
     return False if dims.nonnegative(a[0] - b[1]) else None
 
 
-def _comparison(node: Node) -> bool | None:
-    if len(node.inputs) != 2:
-        return None
-    a, b = node.operand(0).bounds, node.operand(1).bounds
-    if a is None or b is None:
-        return None
+def compared(name: str, a: Bounds, b: Bounds) -> bool | None:
+    """What a comparison gives for all values within these bounds, if that is one answer."""
     below, above = _always_less(a, b), _always_less(b, a)
-    match node.op:
+    match name:
         case "Less":
             return below
         case "Greater":
@@ -62,7 +58,8 @@ def _comparison(node: Node) -> bool | None:
 
 def decide(node: Node, shape: Shape) -> Tensor | None:
     """A simpler tensor with the same entries, where bounds or uniform operands settle the node."""
-    if (answer := _comparison(node)) is not None:
+    known = [tensor.bounds for tensor in node.operands if tensor.bounds is not None]
+    if len(known) == len(node.inputs) == 2 and (answer := compared(node.op, *known)) is not None:
         return views.full(node.graph, answer, BOOL, shape)
     chosen = None
     if node.op == "Where" and (condition := node.operand(0).fill) is not None:

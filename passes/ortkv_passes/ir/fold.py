@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 import onnxruntime
@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from ..limits import MAX_FOLDED, MAX_LENGTH_TEXT, MAX_TRACKED_INTEGERS
 from . import dims, views
 from .attributes import model_of, node_proto, split_op
+from .bounds import COMPARISONS, compared
 from .constants import as_integers, integers
 from .dims import Dim
 from .graph import BOOL, INT32, INT64, Node, Tensor, Type
@@ -21,7 +22,6 @@ from .lengths import Lengths
 _KEPT = {"DequantizeLinear", "Loop", "Scan", "If"}
 
 
-@cache
 def quiet_options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -76,18 +76,8 @@ def _remainder(lengths: Lengths, a: Dim, b: Dim) -> Dim | None:
     return None if quotient is None else a - b * quotient
 
 
-def less(a: Dim, b: Dim) -> bool | None:
-    if dims.nonnegative(b - a - 1):
-        return True
-    return False if dims.nonnegative(a - b) else None
-
-
-def _negated(answer: bool | None) -> bool | None:
-    return None if answer is None else not answer
-
-
-def _equal(a: Dim, b: Dim) -> bool | None:
-    return True if a == b else False if less(a, b) or less(b, a) else None
+def _comparison(name: str) -> Callable[..., bool | None]:
+    return lambda lengths, a, b: compared(name, (a, a), (b, b))
 
 
 _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
@@ -101,11 +91,7 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
     "Mod": _remainder,
     "Min": lambda lengths, *values: reduce(lengths.minimum, values),
     "Max": lambda lengths, *values: reduce(lengths.maximum, values),
-    "Equal": lambda lengths, a, b: _equal(a, b),
-    "Less": lambda lengths, a, b: less(a, b),
-    "Greater": lambda lengths, a, b: less(b, a),
-    "LessOrEqual": lambda lengths, a, b: _negated(less(b, a)),
-    "GreaterOrEqual": lambda lengths, a, b: _negated(less(a, b)),
+    **{name: _comparison(name) for name in COMPARISONS},
     "Where": lambda lengths, condition, a, b: a if condition else b,
 }
 

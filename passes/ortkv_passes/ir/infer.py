@@ -69,14 +69,10 @@ def _from_onnx(node: Node) -> list[Type]:
         if tensor is None:
             return None
         shape = None if tensor.known_shape is None else tuple(map(symbol, tensor.shape))
-        value = tensor.value
-        matters = value is not None and value.size <= MAX_TRACKED_INTEGERS and value.ndim <= 1
-        matters = matters and (tensor.dtype in (INT32, INT64) or node.op in _READS_FLOATS)
-        data = (
-            numpy_helper.from_array(value).SerializeToString()
-            if matters and value is not None
-            else None
-        )
+        value, data = tensor.value, None
+        matters = tensor.dtype in (INT32, INT64) or node.op in _READS_FLOATS
+        if matters and value is not None and value.size <= MAX_TRACKED_INTEGERS and value.ndim <= 1:
+            data = numpy_helper.from_array(value).SerializeToString()
         return tensor.dtype, shape, tensor.type_proto, data
 
     captures = node.attrs.get(Note.CAPTURES, ())

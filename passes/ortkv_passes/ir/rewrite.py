@@ -15,13 +15,9 @@ Visitor = Callable[[Node, Sequence[Tensor]], Sequence[Tensor]]
 class Rewrite:
     """A map from old tensors to new ones, and from the lengths read off them to new lengths."""
 
-    def __init__(
-        self,
-        tensors: Mapping[Tensor, Tensor] | None = None,
-        lengths: Mapping[Atom, Dim] | None = None,
-    ) -> None:
+    def __init__(self, tensors: Mapping[Tensor, Tensor] | None = None) -> None:
         self.tensors = dict(tensors or {})
-        self.lengths = dict(lengths or {})
+        self.lengths: dict[Atom, Dim] = {}
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
         return self.tensors.get(tensor, tensor)

@@ -8,6 +8,7 @@ from functools import cached_property
 import onnxruntime
 from onnx import ModelProto, NodeProto, helper
 
+from .fold import quiet_options
 from .graph import Type
 from .protos import live_nodes
 from .weights import INLINE_BYTES, Weight
@@ -33,13 +34,8 @@ class Source:
         """A session that knows the user's own operators."""
         options = self.options
         if options is None:
-            options = onnxruntime.SessionOptions()
+            options = onnxruntime.SessionOptions() if to_run else quiet_options()
             options.log_severity_level = 4
-            if not to_run:
-                options.graph_optimization_level = (
-                    onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-                )
-                options.intra_op_num_threads = 1
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(library))
         return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])

@@ -55,10 +55,6 @@ def _attribute(value: object) -> str:
     if isinstance(value, Mark):
         periods = f" in each of {value.outer}" * (value.outer != 1)
         return f"{value.start}:{value.stop} on axis {value.axis}{periods}"
-    return (
-        "..."
-        if isinstance(value, Verbatim)
-        else f"{value:.6g}"
-        if type(value) is float
-        else repr(value)
-    )
+    if isinstance(value, Verbatim):
+        return "..."
+    return f"{value:.6g}" if type(value) is float else repr(value)

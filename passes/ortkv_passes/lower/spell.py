@@ -149,11 +149,9 @@ class Speller:
 
 
 def _unfolded(shape: Shape, axis: int, outer: Dim) -> Shape:
-    return (
-        shape
-        if outer == 1
-        else (*shape[:axis], outer, dims.exact(shape[axis], outer), *shape[axis + 1 :])
-    )
+    if outer == 1:
+        return shape
+    return (*shape[:axis], outer, dims.exact(shape[axis], outer), *shape[axis + 1 :])
 
 
 def _index(offset: Dim, length: Dim) -> Dim:

@@ -111,8 +111,6 @@ def _with_controls(program: Program) -> Program:
         rows = views.slice_(output.named, output.step_rows.between(new - last, new))
         return replace(output, named=rows, parts=[*output.parts[:-1], Part(rows)])
 
-    outputs, measures = (
-        [*map(trimmed, program.outputs)],
-        {dims.leaves(old)[0]: Measure(length, None)},
-    )
+    outputs = [*map(trimmed, program.outputs)]
+    measures = {dims.leaves(old)[0]: Measure(length, None)}
     return replace(program, outputs=outputs, controls=controls, measures=measures)

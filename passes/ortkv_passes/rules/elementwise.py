@@ -4,7 +4,7 @@ from ..ir import dims
 from ..ir.axes import Axes, Labels
 from ..ir.graph import Node
 from ..ir.registry import rule
-from .labels import aligned, all_but
+from .labels import aligned, all_but, mixing
 
 
 @rule("""
@@ -38,9 +38,8 @@ def with_broadcast_parameters(node: Node) -> Axes | None:
 
 
 @rule("Clip com.microsoft::QLinearLeakyRelu com.microsoft::QLinearSigmoid")
-def with_scalar_parameters(node: Node) -> Axes:
-    labels = range(node.operand(0).rank)
-    return Axes([labels], [labels])
+def with_scalar_parameters(node: Node) -> Axes | None:
+    return mixing(node, [])
 
 
 @rule("com.microsoft::BiasGelu com.microsoft::FastGelu")

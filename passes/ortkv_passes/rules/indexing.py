@@ -6,7 +6,7 @@ from ..ir.axes import Axes
 from ..ir.constants import as_list, as_static
 from ..ir.graph import Node
 from ..ir.registry import rule
-from .labels import all_but
+from .labels import all_but, mixing
 
 
 def _index_labels(count: int) -> list[Hashable | None]:
@@ -30,10 +30,7 @@ def gather_quantized(node: Node) -> Axes:
 
 @rule("Compress")
 def compress(node: Node) -> Axes | None:
-    if "axis" not in node.attrs:
-        return None
-    labels = all_but(node.operand(0).rank, [node.attrs["axis"]])
-    return Axes([labels], [labels])
+    return mixing(node, [node.attrs["axis"]]) if "axis" in node.attrs else None
 
 
 @rule("TensorScatter")
@@ -44,10 +41,8 @@ def scatter_rows(node: Node) -> Axes:
 
 @rule("CenterCropPad")
 def crop_or_pad(node: Node) -> Axes | None:
-    if not isinstance(axes := node.attrs.get("axes"), tuple):
-        return None
-    labels = all_but(node.operand(0).rank, axes)
-    return Axes([labels], [labels])
+    axes = node.attrs.get("axes")
+    return mixing(node, axes) if isinstance(axes, tuple) else None
 
 
 @rule("GatherElements")
@@ -99,17 +94,12 @@ def one_hot(node: Node) -> Axes:
 def strided_slice(node: Node) -> Axes | None:
     count = node.operand(1).shape[0]
     default = range(count) if isinstance(count, int) else None
-    axes = as_static(node.optional(3)) if node.optional(3) else default
-    if axes is None:
-        return None
-    labels = all_but(node.operand(0).rank, axes)
-    return Axes([labels], [labels])
+    return mixing(node, as_static(node.optional(3)) if node.optional(3) else default)
 
 
 @rule("Split")
-def split(node: Node) -> Axes:
-    labels = all_but(node.operand(0).rank, [node.attrs.get("axis", 0)])
-    return Axes([labels], [labels] * node.output_count)
+def split(node: Node) -> Axes | None:
+    return mixing(node, [node.attrs.get("axis", 0)])
 
 
 @rule("Pad")
@@ -119,11 +109,4 @@ def pad(node: Node) -> Axes | None:
     if axes is None:
         return None
     changed = [a for i, a in enumerate(axes) if pads is None or pads[i :: len(axes)] != [0, 0]]
-    labels = all_but(rank, changed)
-    return Axes([labels], [labels])
-
-
-@rule("Trilu")
-def triangle(node: Node) -> Axes:
-    labels = all_but(node.operand(0).rank, [-1, -2])
-    return Axes([labels], [labels])
+    return mixing(node, changed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 
-from ..ir.axes import Labels
+from ..ir.axes import Axes, Labels
 from ..ir.graph import Node
 
 
@@ -10,6 +10,14 @@ def all_but(rank: int, mixed: Iterable[int]) -> list[Hashable | None]:
     """Each axis labelled with its position, except the mixed ones."""
     dropped = {axis % rank for axis in mixed} if rank else set()
     return [None if axis in dropped else axis for axis in range(rank)]
+
+
+def mixing(node: Node, axes: Iterable[int] | None) -> Axes | None:
+    """Row-wise from the first input to every output, except along `axes`. None if unknown."""
+    if axes is None:
+        return None
+    labels = all_but(node.operand(0).rank, axes)
+    return Axes([labels], [labels] * node.output_count)
 
 
 def only(rank: int, *kept: int) -> list[Hashable | None]:

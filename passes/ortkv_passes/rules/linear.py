@@ -6,7 +6,7 @@ from ..ir import dims
 from ..ir.axes import Axes, Labels
 from ..ir.graph import Node, Tensor
 from ..ir.registry import rule
-from .labels import aligned, all_but
+from .labels import aligned, all_but, mixing
 
 
 def _product(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
@@ -34,16 +34,12 @@ def quantized_matmul(node: Node) -> Axes | None:
     if not long:
         left, right, result = _product(a, b)
         return Axes([left, *[()] * (right_index - 1), right], [result], broadcasts=True)
-    if b.rank != 2 or not set(long) <= set(for_right):
-        return None
-    labels = all_but(a.rank, [-1])
-    return Axes([labels], [labels])
+    return mixing(node, [-1]) if b.rank == 2 and set(long) <= set(for_right) else None
 
 
 @rule("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
-def packed_matmul(node: Node) -> Axes:
-    labels = all_but(node.operand(0).rank, [-1])
-    return Axes([labels], [labels])
+def packed_matmul(node: Node) -> Axes | None:
+    return mixing(node, [-1])
 
 
 @rule("com.microsoft::FusedMatMul com.microsoft::TransposeMatMul")
@@ -119,10 +115,9 @@ def determinant(node: Node) -> Axes:
     return Axes([labels], [labels[:-2]])
 
 
-@rule("com.microsoft::Inverse")
-def inverse(node: Node) -> Axes:
-    labels = all_but(node.operand(0).rank, [-1, -2])
-    return Axes([labels], [labels])
+@rule("Trilu com.microsoft::Inverse")
+def by_matrix(node: Node) -> Axes | None:
+    return mixing(node, [-1, -2])
 
 
 def has_window(node: Node) -> bool:

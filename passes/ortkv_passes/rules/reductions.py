@@ -6,7 +6,7 @@ from ..ir.axes import Axes
 from ..ir.constants import as_static
 from ..ir.graph import Node
 from ..ir.registry import rule
-from .labels import aligned, all_but, only
+from .labels import aligned, all_but, mixing, only
 
 
 def reduced_axes(node: Node) -> Sequence[int] | None:
@@ -40,39 +40,33 @@ def argument(node: Node) -> Axes:
     return _reducing(node, [node.attrs.get("axis", 0)])
 
 
-def _mixing(node: Node, axes: Sequence[int]) -> Axes:
-    labels = all_but(node.operand(0).rank, axes)
-    return Axes([labels], [labels] * node.output_count)
-
-
 # Models are raised to opset 14 first. Before 13, the softmaxes coupled all trailing axes.
 @rule("Softmax LogSoftmax Hardmax LpNormalization TopK")
-def along_axis(node: Node) -> Axes:
-    return _mixing(node, [node.attrs.get("axis", -1)])
+def along_axis(node: Node) -> Axes | None:
+    return mixing(node, [node.attrs.get("axis", -1)])
 
 
 @rule("com.microsoft::QLinearSoftmax")
-def quantized_softmax(node: Node) -> Axes:
+def quantized_softmax(node: Node) -> Axes | None:
     rank = node.operand(0).rank
     axis = node.attrs.get("axis", -1) % rank
-    return _mixing(node, range(axis, rank) if node.attrs["opset"] < 13 else [axis])
+    return mixing(node, range(axis, rank) if node.attrs["opset"] < 13 else [axis])
 
 
 @rule("CumSum CumProd")
 def scan(node: Node) -> Axes | None:
-    axes = as_static(node.operand(1))
-    return None if axes is None else _mixing(node, axes)
+    return mixing(node, as_static(node.operand(1)))
 
 
 @rule("MeanVarianceNormalization")
 def mean_variance(node: Node) -> Axes | None:
     axes = node.attrs.get("axes", (0, 2, 3))
-    return _mixing(node, axes) if isinstance(axes, tuple) else None
+    return mixing(node, axes) if isinstance(axes, tuple) else None
 
 
 @rule("LRN")
-def local_response(node: Node) -> Axes:
-    return _mixing(node, [1])
+def local_response(node: Node) -> Axes | None:
+    return mixing(node, [1])
 
 
 @rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")

@@ -4,7 +4,7 @@ from ..ir.axes import Axes
 from ..ir.constants import as_static
 from ..ir.graph import Node
 from ..ir.registry import rule
-from .labels import all_but, only
+from .labels import all_but, mixing, only
 
 
 @rule("GRU LSTM RNN")
@@ -26,10 +26,7 @@ def reverse_sequence(node: Node) -> Axes:
 def fourier(node: Node) -> Axes | None:
     default = (node.attrs.get("axis", 1 if node.graph.opset < 20 else -2),)
     axes = as_static(node.optional(2)) if node.optional(2) else default
-    if axes is None:
-        return None
-    labels = all_but(node.operand(0).rank, [*axes, -1])
-    return Axes([labels], [labels])
+    return None if axes is None else mixing(node, [*axes, -1])
 
 
 @rule("STFT")

@@ -6,7 +6,7 @@ from ..ir.axes import Axes
 from ..ir.dims import Dim
 from ..ir.graph import Node
 from ..ir.registry import rule
-from .labels import all_but, only
+from .labels import mixing, only
 
 
 def _pointwise(node: Node, kernel: Sequence[Dim]) -> list[Hashable | None]:
@@ -99,5 +99,4 @@ def resize(node: Node) -> Axes | None:
     if scales is None or scales.value is None or not scales.value.size or cropping:
         return None
     axes = node.attrs.get("axes", range(rank))
-    labels = all_but(rank, [a for a, scale in zip(axes, scales.value, strict=True) if scale != 1])
-    return Axes([labels], [labels])
+    return mixing(node, [a for a, scale in zip(axes, scales.value, strict=True) if scale != 1])

@@ -3,7 +3,7 @@
 from ..ir.axes import Axes
 from ..ir.graph import Node
 from ..ir.registry import rule
-from .labels import all_but, only
+from .labels import mixing, only
 
 
 def _ml(names: str) -> str:
@@ -11,9 +11,8 @@ def _ml(names: str) -> str:
 
 
 @rule(_ml("Binarizer CategoryMapper LabelEncoder"))
-def by_entry(node: Node) -> Axes:
-    labels = range(node.operand(0).rank)
-    return Axes([labels], [labels])
+def by_entry(node: Node) -> Axes | None:
+    return mixing(node, [])
 
 
 @rule(_ml("OneHotEncoder"))
@@ -24,8 +23,7 @@ def encoder(node: Node) -> Axes:
 
 @rule(_ml("ArrayFeatureExtractor"))
 def columns(node: Node) -> Axes | None:
-    labels = all_but(node.operand(0).rank, [-1])
-    return Axes([labels], [labels]) if len(labels) > 1 else None
+    return mixing(node, [-1]) if node.operand(0).rank > 1 else None
 
 
 @rule(_ml("FeatureVectorizer Imputer LinearRegressor Normalizer Scaler SVMRegressor"))
