@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from ortkv._api.dropin import InferenceSession
     from ortkv._api.optimize import optimize
     from ortkv._api.session import Session
-    from ortkv._compression import Compression, TwinKV
     from ortkv._compression.repair import twinkv_repair
+    from ortkv._compression.settings import Compression, TwinKV
     from ortkv._runtime.cache import Cache
 
 __all__ = [
@@ -33,10 +33,10 @@ __all__ = [
 _HOMES = {
     "Bundle": "_api.bundle",
     "Cache": "_runtime.cache",
-    "Compression": "_compression",
+    "Compression": "_compression.settings",
     "InferenceSession": "_api.dropin",
     "Session": "_api.session",
-    "TwinKV": "_compression",
+    "TwinKV": "_compression.settings",
     "optimize": "_api.optimize",
     "twinkv_repair": "_compression.repair",
 }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ortkv._bundle.folder import BundleFolder
 
 if TYPE_CHECKING:
-    from ortkv._compression import Compression
+    from ortkv._compression.settings import Compression
 
 
 class Bundle(BundleFolder):

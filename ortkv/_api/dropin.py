@@ -13,15 +13,15 @@ import onnxruntime as ort
 
 from ortkv._api import shelf
 from ortkv._api.bundle import Bundle
-from ortkv._api.inner import InnerSession
 from ortkv._api.interface import ModelMetadata, NodeArg, describe
 from ortkv._api.optimize import Names, optimize, parse_roles, sample_arrays
+from ortkv._api.session import Session
 from ortkv._bundle.folder import add_to_report, file_digest
 from ortkv._errors import Error, SampleError
 from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.ort.arrays import copy_to_ortvalue, digest
 from ortkv._runtime.ort.options import Opener, Providers, library_paths
-from ortkv._runtime.session import RECENT_BYTES
+from ortkv._runtime.session import RECENT_BYTES, engine_of
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
@@ -63,7 +63,7 @@ class InferenceSession:
         self._model, self._recent_bytes = model, recent_bytes
         self._given = (sess_options, libraries, kwargs)
         self._opener = Opener(providers, provider_options, None, *self._given)
-        self._session: InnerSession | None = None
+        self._session: Session | None = None
         self._lock = threading.Lock()
         self._background = ThreadPoolExecutor()
         roles = parse_roles(model, query, split, grow)
@@ -84,7 +84,7 @@ class InferenceSession:
             self._open(bundle)
 
     @property
-    def session(self) -> InnerSession:
+    def session(self) -> Session:
         """The `ortkv.Session` underneath, for `prime`, `query`, `stream` and `step`."""
         if self._session is None:
             raise Error("This model is compiled at the first run(). Call that, or pass `sample`.")
@@ -148,10 +148,10 @@ class InferenceSession:
             "An IOBinding runs the uncached graph. run() is cached, and takes GPU tensors.",
             stacklevel=2,
         )
-        return self.session.graph("whole").io_binding()
+        return self._graph("whole").io_binding()
 
     def run_with_iobinding(self, iobinding: ort.IOBinding, run_options: Any = None) -> None:
-        self.session.graph("whole").run_with_iobinding(iobinding, run_options)
+        self._graph("whole").run_with_iobinding(iobinding, run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._node_args("inputs")
@@ -189,12 +189,15 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
     def get_profiling_start_time_ns(self) -> int:
-        return int(self.session.graph("query").get_profiling_start_time_ns())
+        return int(self._graph("query").get_profiling_start_time_ns())
 
     def end_profiling(self) -> str:
         """End the profile of every graph, and return the file of the query graph's."""
-        names = {"query", *self.session.open_graphs()}
-        return str({name: self.session.graph(name).end_profiling() for name in names}["query"])
+        names = {"query", *engine_of(self.session).graphs}
+        return str({name: self._graph(name).end_profiling() for name in names}["query"])
+
+    def _graph(self, name: str) -> ort.InferenceSession:
+        return engine_of(self.session).graph(name).session
 
     def _node_args(self, key: str) -> list[NodeArg]:
         return [NodeArg(**copy.deepcopy(entry)) for entry in self._interface[key]]
@@ -211,4 +214,4 @@ class InferenceSession:
         )
 
     def _open(self, bundle: Bundle) -> None:
-        self._session = InnerSession(bundle, recent_bytes=self._recent_bytes, _opener=self._opener)
+        self._session = Session(bundle, recent_bytes=self._recent_bytes, _opener=self._opener)

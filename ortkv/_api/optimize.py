@@ -113,10 +113,7 @@ def check_target(target: str) -> None:
 
 def check_dump(folder: Path, bundle: str | None = None) -> list[Path]:
     """The files of an earlier dump in `folder`. Raises if it holds any other, or meets `bundle`."""
-    if bundle is not None and Path(bundle).resolve() in (
-        folder.resolve(),
-        *folder.resolve().parents,
-    ):
+    if bundle is not None and folder.resolve().is_relative_to(Path(bundle).resolve()):
         raise Error(f"Cannot dump to '{folder}': the bundle owns that folder. Name another.")
     if folder.exists() and not folder.is_dir():
         raise Error(f"Cannot dump to '{folder}': it is a file. Name a new or empty folder.")

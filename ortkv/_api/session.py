@@ -12,8 +12,8 @@ from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.session import ExactSession
 
 if TYPE_CHECKING:
-    from ortkv._compression import Compression
     from ortkv._compression.compressor import Compressor
+    from ortkv._compression.settings import Compression
 
 
 class Session(ExactSession):

@@ -8,25 +8,24 @@ from typing import Any
 import numpy as np
 
 from ortkv._api.bundle import Bundle
-from ortkv._api.inner import InnerSession
 from ortkv._api.session import Session
 from ortkv._cli import terminal
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
 from ortkv._jobs.files import outputs
 from ortkv._jobs.files.arrays import release
-from ortkv._jobs.files.chunked import Chunked
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.journal import Journal, digest, open_journal
 from ortkv._jobs.ray.answers import Cluster
 from ortkv._jobs.selection import Selection
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
+from ortkv._runtime.chunks import Chunked, check_chunk
 from ortkv._runtime.feeds import Inputs
 from ortkv._runtime.parts import by_part
 from ortkv._runtime.results import along
 from ortkv_format.manifest import Part
-from ortkv_format.pairs import group_rows, grouped, is_sequence
+from ortkv_format.pairs import group_rows, is_sequence
 
 _MOST_ROWS = 1 << 16
 
@@ -76,9 +75,9 @@ class Job:
         if self._cluster and self._selection.has_strings:
             raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
         self._options = options
-        session = InnerSession(by_part(self._bundle), **options)
+        session = Session(by_part(self._bundle), **options)
         if chunk or self._cluster:
-            session.check_chunk(chunk or 1)
+            check_chunk(manifest, chunk or 1)
         try:
             return self._run_cached(session, chunk, restart)
         except GuardError as error:
@@ -152,15 +151,14 @@ class Job:
                 show(longest)
             return
         size = chunk or min(session.default_chunk, _MOST_ROWS)
-        axes = {name: axis for name, _, axis in grouped(inputs, self._queries)}
-        chunked = Chunked(self._queries, axes, range(first, longest, size))
+        chunked = Chunked(inputs, self._queries, range(first, longest, size))
         if self._cluster:
             answers = self._cluster.answers(session, cache, chunked, self._options)
         else:
             answers = (session.query(cache, chunked.feeds(row), size) for row in chunked.starts)
         with closing(answers), terminal.progress(longest, first) as show:
             for start, values in zip(chunked.starts, answers, strict=True):
-                real = {group: min(size, max(0, rows - start)) for group, rows in total.items()}
+                real = chunked.real(start)
                 new = {
                     index: _piece(outputs.storable(key, values[key]), part, real)
                     for index, (key, part) in enumerate(self._selection.queried.items())

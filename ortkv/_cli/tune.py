@@ -67,9 +67,9 @@ def command(
 
     INPUTS are all of the model's inputs, as for `run`.
     """
-    from ortkv._api.inner import InnerSession
     from ortkv._compression.compressor import checked
     from ortkv._jobs.files.feeds import read_feeds
+    from ortkv._runtime.chunks import check_chunk
     from ortkv._runtime.parts import by_part
     from ortkv._tune.search import Search, recommend
     from ortkv._tune.workload import divide
@@ -84,9 +84,8 @@ def command(
     plot = _plot_file(plot, loaded.folder, as_json)
     feeds = read_feeds(inputs, loaded.manifest.inputs, decimal=decimal).feeds
     # Part by part, so that the anchors' exact rows do not dilute an output's error.
-    session = InnerSession(by_part(loaded), **opening)
-    if chunk is not None:
-        session.check_chunk(chunk)
+    session = ortkv.Session(by_part(loaded), **opening)
+    check_chunk(session.manifest, chunk)
     with terminal.working("Priming"):
         start = time.perf_counter()
         workload = divide(session, feeds, anchors, chunk)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ortkv._errors import RunError
 from ortkv._runtime.feeds import Feeds, Inputs
+from ortkv._runtime.ort.dlpack import on_host
 from ortkv._runtime.plan import Plan
 from ortkv._runtime.state.store import State
 from ortkv_format.manifest import Attention, Input
@@ -66,8 +67,6 @@ def _thinned(inputs: Inputs, arrays: dict[str, Any]) -> dict[str, Any]:
         if entry.group is not None and entry.axis is not None and entry.role != "grow":
             rows = array.shape[entry.axis]
             if rows > _SAMPLE_ROWS:
-                host = array if isinstance(array, np.ndarray) else array.numpy()
-                thinned[name] = host.take(
-                    np.arange(_SAMPLE_ROWS) * rows // _SAMPLE_ROWS, entry.axis
-                )
+                chosen = np.arange(_SAMPLE_ROWS) * rows // _SAMPLE_ROWS
+                thinned[name] = on_host(array).take(chosen, entry.axis)
     return thinned

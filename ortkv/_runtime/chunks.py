@@ -1,12 +1,17 @@
 """How many rows run at a time, and which."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ortkv._runtime.results import Rows, along
+import numpy as np
+
+from ortkv._errors import Error, printable
+from ortkv._runtime.results import along
 from ortkv_format.manifest import Input, Manifest
+from ortkv_format.pairs import group_rows, is_sequence
 from ortkv_format.samples import placeholder
 
 _MIB = 1 << 20
@@ -20,7 +25,7 @@ _GUESSED_BYTES_PER_ROW = 16 << 10
 
 def default_rows(manifest: Manifest, *, accelerated: bool) -> int | None:
     """Rows whose working memory fits the processor's cache, if that leaves enough of them."""
-    if not manifest.chunking.exact or any(entry.role == "grow" for entry in manifest.inputs):
+    if not manifest.chunking.exact or is_sequence(manifest.inputs):
         return None
     per_row = manifest.chunking.bytes_per_row or _GUESSED_BYTES_PER_ROW
     if accelerated:
@@ -30,26 +35,48 @@ def default_rows(manifest: Manifest, *, accelerated: bool) -> int | None:
     return 1 << (min(max(rows, 1), _MOST_ROWS).bit_length() - 1)
 
 
-def chunks(
-    inputs: Mapping[str, Input], arrays: dict[str, Any], total: Rows, size: int
-) -> Iterator[tuple[int, Rows, dict[str, Any]]]:
-    """Each chunk's first row, the real rows of each group in it, and its feeds."""
-    for start in range(0, max([1, *total.values()]), size):
-        real = {group: min(size, max(0, rows - start)) for group, rows in total.items()}
-        feeds = dict(arrays)
-        for name, array in arrays.items():
-            entry = inputs[name]
-            if entry.group is None or entry.axis is None:
+def check_chunk(manifest: Manifest, chunk: int | None) -> None:
+    """Raise unless the queries may run `chunk` rows at a time. None leaves the choice to ortkv."""
+    if chunk is None:
+        return
+    if not isinstance(chunk, int | np.integer) or isinstance(chunk, bool) or chunk < 1:
+        raise Error(f"`chunk` must be a number of rows from 1 up, or None, not {chunk!r}.")
+    if not manifest.chunking.exact:
+        reason = printable(manifest.chunking.reason or "rows are not independent")
+        raise Error(
+            f"Running the queries in chunks could change the result: {reason.rstrip('.')}. "
+            "Pass them all in one call, with no chunk size."
+        )
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """Queries, cut the same way whichever process answers them. `starts` steps by a chunk."""
+
+    inputs: Sequence[Input]
+    arrays: dict[str, Any]
+    starts: range
+
+    def real(self, start: int) -> dict[int, int]:
+        """How many of each group's rows are in the chunk from `start`."""
+        total = group_rows(self.inputs, self.arrays)
+        return {group: min(self.starts.step, max(0, n - start)) for group, n in total.items()}
+
+    def feeds(self, start: int) -> dict[str, Any]:
+        """A group that has run out gives one row, whose results are to be dropped."""
+        feeds = dict(self.arrays)
+        for entry in self.inputs:
+            if entry.name not in feeds or entry.group is None or entry.axis is None:
                 continue
-            if real[entry.group]:
-                feeds[name] = array[along(entry.axis, start, start + size)]
-            elif total[entry.group]:
-                feeds[name] = array[along(entry.axis, 0, 1)]
+            array, shape = feeds[entry.name], list(feeds[entry.name].shape)
+            if start < shape[entry.axis]:
+                feeds[entry.name] = array[along(entry.axis, start, start + self.starts.step)]
+            elif shape[entry.axis]:
+                feeds[entry.name] = array[along(entry.axis, 0, 1)]
             else:
-                shape = list(array.shape)
                 shape[entry.axis] = 1
-                feeds[name] = placeholder(entry, shape)
-        yield start, real, feeds
+                feeds[entry.name] = placeholder(entry, shape)
+        return feeds
 
 
 @cache

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from ortkv._errors import Error, RunError, ShapeError
 from ortkv._runtime.cache import Cache
-from ortkv._runtime.chunks import chunks, default_rows
+from ortkv._runtime.chunks import Chunked, default_rows
 from ortkv._runtime.feeds import Feeds, Inputs, Symbols
 from ortkv._runtime.growth import Growth
 from ortkv._runtime.ort.dlpack import Library, Resident
@@ -16,6 +16,7 @@ from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.results import Gatherer, Layout, Rows, View, each, last_row
 from ortkv._runtime.state.store import State, Store
 from ortkv._runtime.worker import Key, Worker
+from ortkv_format.pairs import group_rows
 
 Progress = Callable[[int, int], None]
 
@@ -155,8 +156,10 @@ class Plan:
         entries, done = self.inputs.entries, 0
         # With no queries at all, only an invented row could break a guard.
         guarded = call.rows > 0 or any(entries[name].group is None for name in arrays)
-        for start, real, feeds in chunks(entries, arrays, call.groups, size):
-            values = worker.run(self.inputs.conform(feeds), options, guarded)
+        chunked = Chunked(self._manifest.inputs, arrays, range(0, max(call.rows, 1), size))
+        for start in chunked.starts:
+            values = worker.run(self.inputs.conform(chunked.feeds(start)), options, guarded)
+            real = chunked.real(start)
             gatherer.add(self._uploaded(values, library), start, real)
             done += sum(real.values())
             if progress:
@@ -187,10 +190,7 @@ class Plan:
         return call
 
     def _measure(self, key: Key, symbols: Symbols, arrays: dict[str, Any]) -> _Call:
-        entries = [entry for name, entry in self.inputs.entries.items() if name in arrays]
-        groups: Rows = {
-            e.group: arrays[e.name].shape[e.axis] for e in entries if e.group is not None
-        }
+        groups = group_rows(self._manifest.inputs, arrays)
         rows = max(groups.values(), default=0)
         for name, axis in self.growth.inputs.items():
             if (rows := arrays[name].shape[axis] if name in arrays else rows) == 0:

@@ -10,7 +10,7 @@ from ortkv_format.manifest import Manifest, Output, Part
 from ortkv_format.shapes import evaluate
 
 View = Literal["query", "stream", "run"]
-Rows = Mapping[int | None, int]
+Rows = Mapping[int, int]
 """A number of rows for each group."""
 
 
@@ -53,7 +53,7 @@ class Gatherer:
     def __init__(self, layout: Layout, primed: Mapping[str, Any], total: Rows) -> None:
         self.outputs: dict[str, Any] = {}
         self._layout, self._primed, self._total = layout, primed, total
-        self._targets: list[tuple[str, int | None, int, int, Any]] = []
+        self._targets: list[tuple[str, int, int, int, Any]] = []
 
     def add(self, chunk: Mapping[str, Any], start: int, real: Rows) -> None:
         """Keep the results of each group's `real` rows, which began at row `start`."""
@@ -71,11 +71,11 @@ class Gatherer:
                 continue
             shapes = [list(value.shape) for value in values]
             for part, shape in zip(parts, shapes, strict=True):
-                if part.group in fed and part.axis is not None:
+                if part.group is not None and part.group in fed and part.axis is not None:
                     shape[part.axis] = shape[part.axis] // fed[part.group] * self._total[part.group]
             self.outputs[name], views = _allocate(values[0], shapes, axis or 0)
             for part, value, view in zip(parts, values, views, strict=True):
-                if part.group in fed and part.axis is not None:
+                if part.group is not None and part.group in fed and part.axis is not None:
                     span = value.shape[part.axis] // fed[part.group]
                     self._targets.append((part.name, part.group, part.axis, span, view))
                 else:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 from ortkv._bundle.folder import BundleFolder
@@ -15,12 +14,12 @@ from ortkv._errors import (
     ShapeError,
     is_out_of_memory,
     listing,
-    printable,
     suggestion,
 )
 from ortkv._runtime import cache_file
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
+from ortkv._runtime.chunks import check_chunk
 from ortkv._runtime.feeds import Feeds, Inputs
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.dlpack import Library
@@ -100,8 +99,7 @@ class ExactSession:
         `progress(done, total)` is called after each chunk, with rows summed over groups.
         """
         self._check_cache(cache)
-        if chunk is not None:
-            self._check_chunk(chunk)
+        check_chunk(self.manifest, chunk)
         return self._plan.query(cache, feeds, "query", chunk, None, progress)
 
     def stream(
@@ -109,7 +107,7 @@ class ExactSession:
     ) -> Iterator[dict[str, Any]]:
         """One part for each item, with its query rows only. See also `Cache.outputs`."""
         self._check_cache(cache)
-        self._check_chunk(1 if chunk is None else chunk)
+        check_chunk(self.manifest, 1 if chunk is None else chunk)
         if isinstance(items, Mapping) or not isinstance(items, Iterable):
             raise Error("stream() takes an iterable of feeds. For a single one, use query().")
         return (self._plan.query(cache, item, "stream", chunk) for item in items)
@@ -139,8 +137,7 @@ class ExactSession:
     ) -> list[Any]:
         """As `onnxruntime.InferenceSession.run`, reusing the cache of anchors seen recently."""
         names = self._check_outputs(output_names)
-        if chunk is not None:
-            self._check_chunk(chunk)
+        check_chunk(self.manifest, chunk)
         arrays, library = self._inputs.accept(input_feed)
         try:
             primed, queried = partition(self.manifest, arrays, anchors)
@@ -211,16 +208,6 @@ class ExactSession:
                 f"{here.kind}:{here.index}. Move it with cache.save() and session.load_cache()."
             )
 
-    def _check_chunk(self, chunk: int) -> None:
-        if not isinstance(chunk, int | np.integer) or isinstance(chunk, bool) or chunk < 1:
-            raise Error(f"`chunk` must be a number of rows from 1 up, or None, not {chunk!r}.")
-        if not self.manifest.chunking.exact:
-            reason = printable(self.manifest.chunking.reason or "rows are not independent")
-            raise Error(
-                f"Running the queries in chunks could change the result: {reason.rstrip('.')}. "
-                "Pass them all in one call, with no chunk size."
-            )
-
     def _check_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         if isinstance(names, str | Mapping):
             raise Error("run() takes a list of output names, or None for all, and then the feeds.")
@@ -231,6 +218,11 @@ class ExactSession:
                     f"Expected: {listing(self._outputs)}."
                 )
         return names or self._outputs
+
+
+def engine_of(session: ExactSession) -> Engine:
+    """The session's graphs in ONNX Runtime: for the other layers of ortkv, not for users."""
+    return session._engine
 
 
 def _any_empty(arrays: dict[str, Any]) -> bool:

@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from ortkv._bundle.atomic import atomic_file
-from ortkv._compression import Compression, TwinKV
 from ortkv._compression.policies import BUILT_IN
+from ortkv._compression.settings import Compression, TwinKV
 from ortkv._tune.search import Trial
 
 _COLOURS = {name: f"C{index}" for index, name in enumerate(BUILT_IN)}

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from timeit import timeit
 
-from ortkv._compression import Compression, TwinKV
 from ortkv._compression.graph import grows
 from ortkv._compression.policies import BUILT_IN
+from ortkv._compression.settings import Compression, TwinKV
 from ortkv._errors import Error
 from ortkv._runtime.cache import Cache
 from ortkv._tune.workload import Workload, relative_error

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -117,7 +117,7 @@ def open_journal(output: Path, identity: Mapping[str, str], restart: bool) -> It
         )
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
-        cleanup.enter_context(_locked(folder))
+        _lock(cleanup.enter_context((folder / _LOCK).open("a")), folder)
         journal = Journal(folder, identity)
         if (folder / _PROGRESS).exists() and not restart:
             journal.resume()
@@ -147,18 +147,14 @@ def digest(array: np.ndarray) -> str:
     return content.hexdigest()
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with (folder / _LOCK).open("a") as file:
-        if sys.platform != "win32":
-            import fcntl
+def _lock(file: IO[str], folder: Path) -> None:
+    """The lock lasts until `file` closes."""
+    if sys.platform != "win32":
+        import fcntl
 
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(
-                    f"Another run is writing {folder}. Wait, or name another output."
-                ) from None
-            except OSError:  # Some network file systems have no locks.
-                pass
-        yield
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"Another run is writing {folder}. Wait, or name another output.") from None
+        except OSError:  # Some network file systems have no locks.
+            pass

@@ -7,9 +7,9 @@ from typing import Any
 
 from ortkv._api.session import Session
 from ortkv._errors import Error
-from ortkv._jobs.files.chunked import Chunked
 from ortkv._jobs.ray.cluster import check_address, connected
 from ortkv._runtime.cache import Cache
+from ortkv._runtime.chunks import Chunked
 
 _BLOCK_ROWS = 1 << 16
 _BLOCKS_PER_WORKER = 8  # At least, so that workers finish together and a lost block is small.
@@ -66,9 +66,9 @@ class Cluster:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
         threads, gpus = options.get("threads") or 1, int(options.get("providers") == "cuda")
-        count = len(chunked.starts)
+        count, size = len(chunked.starts), chunked.starts.step
         workers = min(self._count_workers(threads, gpus), count)
-        per_block = max(min(_BLOCK_ROWS // chunked.size, count // workers // _BLOCKS_PER_WORKER), 1)
+        per_block = max(min(_BLOCK_ROWS // size, count // workers // _BLOCKS_PER_WORKER), 1)
         firsts = [{"first": first} for first in range(0, count, per_block)]
         reader: Any = stages.read_block  # Ray's annotations leave out `fn_args`.
         read = ray.data.from_items(firsts, override_num_blocks=len(firsts)).map_batches(
@@ -82,7 +82,7 @@ class Cluster:
         shared = stages.share_files(session.bundle, cache)
         return read.map_batches(
             stages.Answerer,
-            fn_constructor_args=(shared, chunked.size, {**options, "threads": threads}),
+            fn_constructor_args=(shared, size, {**options, "threads": threads}),
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=workers),
             num_cpus=threads,

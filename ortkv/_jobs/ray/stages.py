@@ -15,13 +15,13 @@ import pyarrow
 import ray
 
 from ortkv._api.bundle import Bundle
-from ortkv._api.inner import InnerSession
 from ortkv._api.session import Session
 from ortkv._bundle.folder import MANIFEST
 from ortkv._errors import Error
-from ortkv._jobs.files.chunked import Chunked
 from ortkv._runtime.cache import Cache
+from ortkv._runtime.chunks import Chunked
 from ortkv._runtime.parts import by_part
+from ortkv._runtime.session import engine_of
 
 _CACHE_FILE = "cache.safetensors"
 
@@ -126,7 +126,7 @@ def _load(
         for name, content in files.items():
             content.tofile(Path(folder, "bundle", name))
         cache_file.tofile(Path(folder, _CACHE_FILE))
-        session = InnerSession(by_part(Bundle.load(Path(folder, "bundle"))), **options)
+        session = Session(by_part(Bundle.load(Path(folder, "bundle"))), **options)
         cache = session.load_cache(Path(folder, _CACHE_FILE))
-        session.graph(cache.state.store.graph)
+        engine_of(session).graph(cache.state.store.graph)
     return session, cache

@@ -51,7 +51,8 @@ def to_numpy(value: Any) -> np.ndarray:
     dtype, shape = dtype_of(value), value.shape()
     if value.device_name().lower() != "cpu":
         array = np.empty(shape, dtype)
-        to_ortvalue(array).update_inplace(_wrapped(value))
+        source = value if isinstance(value, ort.OrtValue) else ort.OrtValue(value)
+        to_ortvalue(array).update_inplace(source)
         return array
     if 0 in shape:
         return np.empty(shape, dtype)
@@ -144,7 +145,3 @@ def _absorb(state: Any, value: Any) -> None:
             state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
     else:
         state.update(ascii(value).encode())
-
-
-def _wrapped(value: Any) -> ort.OrtValue:
-    return value if isinstance(value, ort.OrtValue) else ort.OrtValue(value)
