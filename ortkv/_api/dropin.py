@@ -20,7 +20,8 @@ from ortkv._bundle.folder import add_to_report, file_digest
 from ortkv._errors import Error, SampleError
 from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.ort.arrays import copy_to_ortvalue, digest
-from ortkv._runtime.ort.options import Opener, Providers, library_paths
+from ortkv._runtime.ort.options import Opener, library_paths
+from ortkv._runtime.ort.providers import Providers
 from ortkv._runtime.session import RECENT_BYTES, engine_of
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}

@@ -24,7 +24,8 @@ from ortkv._runtime.feeds import Feeds, Inputs
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.dlpack import Library
 from ortkv._runtime.ort.engine import Engine
-from ortkv._runtime.ort.options import Opener, Providers
+from ortkv._runtime.ort.options import Opener
+from ortkv._runtime.ort.providers import Providers
 from ortkv._runtime.plan import Plan, Progress
 from ortkv._runtime.prime import Primer
 from ortkv._runtime.recent import RecentCaches

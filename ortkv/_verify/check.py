@@ -9,7 +9,8 @@ import onnxruntime
 
 from ortkv._bundle.folder import BundleFolder
 from ortkv._errors import Error, GuardError, SampleError, is_out_of_memory, listing
-from ortkv._runtime.ort.options import Providers, brief
+from ortkv._runtime.ort.options import brief
+from ortkv._runtime.ort.providers import Providers
 from ortkv._runtime.parts import by_part
 from ortkv._runtime.session import ExactSession
 from ortkv._verify.inputs import divided_sample

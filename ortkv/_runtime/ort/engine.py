@@ -8,7 +8,8 @@ import onnxruntime as ort
 from ortkv._bundle.folder import BundleFolder
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES
 from ortkv._runtime.ort.device import HOST, Accelerator, Host
-from ortkv._runtime.ort.options import CPU, Opener
+from ortkv._runtime.ort.options import Opener
+from ortkv._runtime.ort.providers import CPU
 
 # A memory pattern saves a quarter of the time where nodes are tiny. Elsewhere it only doubles the
 # arena, and one is kept for every combination of shapes.

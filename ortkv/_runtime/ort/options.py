@@ -10,14 +10,9 @@ from typing import Any
 import onnxruntime as ort
 
 from ortkv import _native
-from ortkv._errors import Error, listing, printable, suggestion
+from ortkv._errors import Error, listing, printable
 from ortkv._runtime.ort.device import SCATTER
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
-
-Providers = str | Sequence[Any] | None
-Provider = tuple[str, dict[str, Any]]
+from ortkv._runtime.ort.providers import CPU, ON_CUDA, Provider, Providers, normalise
 
 _ATTRIBUTES = (
     "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "enable_profiling",
@@ -46,7 +41,7 @@ class Opener:
             raise Error(f"`threads` must be a whole number, or None for all cores: {threads!r}.")
         if sess_options is not None and not isinstance(sess_options, ort.SessionOptions):
             raise Error("`sess_options` must be an onnxruntime.SessionOptions.")
-        self.providers = _normalise(providers, provider_options)
+        self.providers = normalise(providers, provider_options)
         if not self.providers and not (sess_options and sess_options.has_providers()):
             self.providers = [(CPU, {})]
         self.cuda = bool(self.providers) and self.providers[0][0] in ON_CUDA
@@ -64,12 +59,17 @@ class Opener:
             self._chosen["log_severity_level"] = FATAL_ONLY
 
     def open(
-        self, model: Path | bytes, weights: Path | None = None, **attributes: Any
+        self,
+        model: Path | bytes,
+        weights: Path | None = None,
+        providers: list[Provider] | None = None,
+        **attributes: Any,
     ) -> ort.InferenceSession:
         """A session on exactly the providers that were asked for.
 
         `weights` is the folder of the external data of a model in memory. It is not for an opener
-        that `borrows` its options: the setting cannot be taken off them again.
+        that `borrows` its options: the setting cannot be taken off them again. `providers`
+        are the same providers with other options.
         """
         names, options = [name for name, _ in self.providers], self.options
         if weights is not None:
@@ -79,7 +79,7 @@ class Opener:
         try:
             with _shared_options, _overridden(options, {**self._chosen, **attributes}):
                 session = ort.InferenceSession(
-                    model, options, self.providers or None, **self._arguments
+                    model, options, providers or self.providers or None, **self._arguments
                 )
         except Exception as error:  # ONNX Runtime's exceptions share no other base.
             what = f"'{model}'" if isinstance(model, Path) else "the graph"
@@ -142,39 +142,6 @@ def brief(error: BaseException) -> str:
     text = " ".join(str(error).split()).rpartition("[ONNXRuntimeError] : ")[2]
     text = text if len(text) <= 600 else f"{text[:200]} ... {text[-400:]}"
     return printable(text).rstrip(".") + "."
-
-
-def _normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None) -> list[Provider]:
-    entries = [providers] if isinstance(providers, str) else list(providers or ())
-    if options is not None and entries and len(options) != len(entries):
-        raise Error(f"`provider_options` needs one mapping for each of {len(entries)} providers.")
-    result = []
-    for index, entry in enumerate(entries):
-        if isinstance(entry, str):
-            entry = (entry, options[index] if options else {})
-        if not isinstance(entry, tuple | list) or len(entry) != 2 or not hasattr(entry[1], "keys"):
-            raise Error(f"A provider is a name or a (name, options) pair, not {entry!r}.")
-        name, settings = {"cpu": CPU, "cuda": CUDA}.get(entry[0], str(entry[0])), dict(entry[1])
-        _check_provider(name, settings)
-        result.append((name, settings))
-    return result
-
-
-def _check_provider(name: str, settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if "cuda_graph" in key and str(value).lower() in ("1", "true"):
-            raise Error(
-                f"The provider option {key!r} replays fixed addresses, and would return stale "
-                "results when the cache or the queries change. Turn it off."
-            )
-    available = ort.get_available_providers()
-    if name in available:
-        return
-    if name in ON_CUDA:
-        advice = "Replace the package onnxruntime by onnxruntime-gpu, or use the CPU."
-    else:
-        advice = f"Available: {listing(available)}.{suggestion(name, available)}"
-    raise Error(f"The provider {name!r} is not in this build of ONNX Runtime. {advice}")
 
 
 def _entry(options: ort.SessionOptions, key: str) -> str | None:

@@ -1,0 +1,47 @@
+"""The execution providers that a caller asks for, checked and given their options."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnxruntime as ort
+
+from ortkv._errors import Error, listing, suggestion
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
+Providers = str | Sequence[Any] | None
+Provider = tuple[str, dict[str, Any]]
+
+
+def normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None) -> list[Provider]:
+    entries = [providers] if isinstance(providers, str) else list(providers or ())
+    if options is not None and entries and len(options) != len(entries):
+        raise Error(f"`provider_options` needs one mapping for each of {len(entries)} providers.")
+    result = []
+    for index, entry in enumerate(entries):
+        if isinstance(entry, str):
+            entry = (entry, options[index] if options else {})
+        if not isinstance(entry, tuple | list) or len(entry) != 2 or not hasattr(entry[1], "keys"):
+            raise Error(f"A provider is a name or a (name, options) pair, not {entry!r}.")
+        name, settings = {"cpu": CPU, "cuda": CUDA}.get(entry[0], str(entry[0])), dict(entry[1])
+        _check_provider(name, settings)
+        result.append((name, settings))
+    return result
+
+
+def _check_provider(name: str, settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if "cuda_graph" in key and str(value).lower() in ("1", "true"):
+            raise Error(
+                f"The provider option {key!r} replays fixed addresses, and would return stale "
+                "results when the cache or the queries change. Turn it off."
+            )
+    available = ort.get_available_providers()
+    if name in available:
+        return
+    if name in ON_CUDA:
+        advice = "Replace the package onnxruntime by onnxruntime-gpu, or use the CPU."
+    else:
+        advice = f"Available: {listing(available)}.{suggestion(name, available)}"
+    raise Error(f"The provider {name!r} is not in this build of ONNX Runtime. {advice}")
