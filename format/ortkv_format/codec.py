@@ -38,7 +38,7 @@ def parse_manifest(data: Json) -> Manifest:
         has_rows = entry.group is not None or entry.is_joined
         _require(entry.axis is not None or not has_rows, f"input {entry.name!r} has no axis")
     for tensor in manifest.cache:
-        agree = (tensor.update == "append") == bool(tensor.grows and tensor.grows.rows)
+        agree = (tensor.update != "fixed") == bool(tensor.grows and tensor.grows.rows)
         _require(agree, f"the update of cache tensor {tensor.name!r} disagrees with `grows`")
     groups = {None, *(entry.group for entry in manifest.inputs)}
     for output in manifest.outputs:

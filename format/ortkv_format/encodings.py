@@ -1,6 +1,7 @@
 """How a cache may store its tensors, and what follows: its extra tensors, and its graph."""
 
 from dataclasses import replace
+from typing import Literal
 
 from .manifest import CacheTensor, Encoding, Growth, Manifest
 
@@ -52,5 +53,6 @@ def stored_tensors(manifest: Manifest, encodings: Encodings) -> list[CacheTensor
             if name and keys.encoding.tokens == "chosen":
                 shape, grows = keys.shape and keys.shape[:3], keys.grows and Growth(2, None)
                 encoding = Encoding(dtype, "chosen")
-                entries[name] = CacheTensor(name, shape, keys.update, encoding, grows)
+                update: Literal["append", "fixed"] = "append" if grows else "fixed"
+                entries[name] = CacheTensor(name, shape, update, encoding, grows)
     return list(entries.values())

@@ -66,7 +66,10 @@ class Output:
 class Growth:
     axis: int
     rows: str | None
-    """The output that holds a step's new rows. None only in a tensor of their positions."""
+    """The output that holds a step's new rows: alone for `append`, in the whole buffer for `write`.
+
+    None only in a tensor of their positions.
+    """
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class CacheTensor:
     name: str
     dtype: str | None = field(init=False)
     shape: Shape | None
-    update: Literal["fixed", "append"]
+    update: Literal["fixed", "append", "write"]
     encoding: Encoding
     grows: Growth | None = None
 
@@ -172,6 +175,12 @@ class Manifest:
     attention: tuple[Attention, ...] = ()
     report: dict[str, Any] = field(default_factory=dict)
     compression: StoredCompression | None = None
+    shape_controls: dict[str, str] = field(default_factory=dict)
+    """Controls that are given as the first length of an empty float32 tensor, `[value, 0]`."""
+    replayable: bool = False
+    """The shapes in `query` do not depend on the rows so far, so a CUDA graph can replay it."""
+    precision: Literal["float16", "bfloat16"] | None = None
+    """What the model's float32 arithmetic was converted to. Results are then not exact."""
 
     def __post_init__(self) -> None:
         joined = (entry.role for entry in self.inputs if entry.is_joined)

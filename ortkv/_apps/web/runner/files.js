@@ -19,6 +19,9 @@ export async function readManifest(read) {
   if (manifest.format > FORMAT) {
     throw new BundleError(`The bundle has format ${manifest.format}. This runner reads ${FORMAT}.`);
   }
+  if (Object.keys(manifest.shape_controls ?? {}).length) {
+    throw new BundleError("This runner does not pass controls as shapes. Compile for another target.");
+  }
   for (const entry of manifest.cache) {
     if (manifest.format === 1) entry.update = entry.grows ? "append" : "fixed";
     if (!Object.hasOwn(UPDATES, entry.update)) {
