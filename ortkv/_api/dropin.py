@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from ortkv._runtime.ort.arrays import copy_to_ortvalue, digest
 from ortkv._runtime.ort.options import Opener, library_paths
 from ortkv._runtime.ort.providers import Providers
 from ortkv._runtime.session import RECENT_BYTES, engine_of
+from ortkv_format.locks import Lock
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
@@ -65,7 +65,7 @@ class InferenceSession:
         self._given = (sess_options, libraries, kwargs)
         self._opener = Opener(providers, provider_options, None, *self._given)
         self._session: Session | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._background = ThreadPoolExecutor()
         roles = parse_roles(model, query, split, grow)
         arrays = None if sample is None else sample_arrays(sample)

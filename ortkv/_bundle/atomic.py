@@ -4,11 +4,13 @@ After a kill or a full disk, what was there before is still whole.
 """
 
 import ctypes
+import errno
 import glob
 import os
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +20,7 @@ from ortkv._errors import Error
 if sys.platform != "win32":
     import fcntl
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _AT_FDCWD = -100
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
 
@@ -53,6 +56,44 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         for written in [*staged.rglob("*"), staged]:
             _flush(written)
         _swap_in(staged, target)
+
+
+@contextmanager
+def scratch_space() -> Iterator[None]:
+    """For a block that writes temporary files: a failure to is an `Error` that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM and "usable temporary directory" not in str(error):
+            raise
+        raise Error(
+            f"Cannot write a temporary file: {error.strerror}. "
+            "Free some space, or set TMPDIR to another folder."
+        ) from error
+
+
+def pin_folder(folder: Path, stack: ExitStack) -> None:
+    """Keep `remove_folder` off, in any process, until `stack` closes or this process dies."""
+    with suppress(OSError):
+        _flock(folder, stack, shared=True)
+
+
+def remove_folder(folder: Path) -> bool:
+    """Delete a folder unless it is pinned. Others see it whole, or not at all."""
+    aside = folder.with_name(f".{folder.name[:48]}.ortkv-{uuid.uuid4().hex}")
+    with ExitStack() as stack:
+        try:
+            _flock(folder, stack)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # This file system has no locks.
+        try:
+            folder.rename(aside)
+        except OSError:
+            return not folder.exists()
+        shutil.rmtree(aside, ignore_errors=True)
+    return True
 
 
 def recover_folder(path: Path) -> None:
@@ -100,7 +141,7 @@ def _workspace(target: Path) -> Iterator[Path]:
     prefix = f".{target.name[:48]}.ortkv-"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(target.parent, prefix)
+        sweep(target.parent, f"{glob.escape(prefix)}*")
         with ExitStack() as stack:
             folder = None
             while folder is None or not folder.exists():  # Until it is locked, it can be swept.
@@ -117,9 +158,9 @@ def _workspace(target: Path) -> Iterator[Path]:
         _flush(target.parent)
 
 
-def _sweep(parent: Path, prefix: str) -> None:
+def sweep(parent: Path, pattern: str = ".*.ortkv-*") -> None:
     """Remove what killed writers left."""
-    for folder in parent.glob(f"{glob.escape(prefix)}*"):
+    for folder in parent.glob(pattern):
         with ExitStack() as stack:
             if _lock(folder, stack, wait=False):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -127,15 +168,20 @@ def _sweep(parent: Path, prefix: str) -> None:
 
 def _lock(folder: Path, stack: ExitStack, *, wait: bool) -> bool:
     """Try for a lock that lasts until `stack` closes or this process dies."""
-    if sys.platform == "win32":
-        return False
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        _flock(folder, stack, wait=wait)
     except OSError:
         return False
     return True
+
+
+def _flock(folder: Path, stack: ExitStack, *, shared: bool = False, wait: bool = False) -> None:
+    if sys.platform == "win32":
+        raise OSError(errno.ENOLCK, "Windows cannot lock a folder")
+    descriptor = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
 
 
 def _flush(path: Path) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -13,10 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
-from ortkv._bundle.atomic import atomic_folder, recover_folder
+from ortkv._bundle.atomic import atomic_folder, recover_folder, scratch_space
 from ortkv._errors import Error, listing
 from ortkv_format.codec import InvalidManifest, parse_manifest, to_json
 from ortkv_format.encodings import encodings_read_by
+from ortkv_format.locks import Lock
 from ortkv_format.manifest import FORMAT, Manifest
 
 MANIFEST = "manifest.json"
@@ -24,7 +24,7 @@ _USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "weights.bin"}
 _USUAL_FILES |= {"compress.onnx", "compressed.onnx", "float16.onnx"}
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
-_rescuing = threading.Lock()
+_rescuing = Lock()
 
 
 class BundleFolder:
@@ -104,7 +104,7 @@ class BundleFolder:
         for name, expected in self.manifest.files.items():
             problem = None
             try:
-                stamp = _stamp(self.folder / name)
+                stamp = file_stamp(self.folder / name)
                 if stamp[0] != expected.bytes:
                     problem = f"has {stamp[0]} bytes, not {expected.bytes}"
                 elif stamp != self._checked.get(name):
@@ -163,7 +163,8 @@ Kind = TypeVar("Kind", bound=BundleFolder)
 
 
 def temporary_folder() -> Path:
-    return Path(tempfile.mkdtemp(prefix="ortkv-bundle-"))
+    with scratch_space():
+        return Path(tempfile.mkdtemp(prefix="ortkv-bundle-"))
 
 
 def discard_with(bundle: BundleFolder, folder: Path) -> None:
@@ -184,7 +185,7 @@ def seal(kind: type[Kind], folder: Path, manifest: Manifest, source: Path | None
     data["fingerprint"] = _fingerprint(data)
     bundle = kind(folder, data)
     bundle._source = source
-    bundle._checked = {file.name: _stamp(file) for file in files}
+    bundle._checked = {file.name: file_stamp(file) for file in files}
     _write_manifest(folder, data)
     return bundle
 
@@ -193,11 +194,12 @@ def with_graphs(bundle: Kind, manifest: Manifest, graphs: Mapping[str, bytes]) -
     """A temporary copy of `bundle` that has `manifest`, and these graphs added or replaced."""
     folder, files = temporary_folder(), {graph: f"{graph}.onnx" for graph in graphs}
     try:
-        _copy_files(bundle, folder)
-        for graph, name in files.items():
-            (folder / name).write_bytes(graphs[graph])
-        manifest = replace(manifest, graphs={**manifest.graphs, **files})
-        copy = seal(type(bundle), folder, manifest, bundle._source)
+        with scratch_space():
+            _copy_files(bundle, folder)
+            for graph, name in files.items():
+                (folder / name).write_bytes(graphs[graph])
+            manifest = replace(manifest, graphs={**manifest.graphs, **files})
+            copy = seal(type(bundle), folder, manifest, bundle._source)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -207,9 +209,11 @@ def with_graphs(bundle: Kind, manifest: Manifest, graphs: Mapping[str, bytes]) -
 
 def add_to_report(bundle: BundleFolder, **entries: Any) -> None:
     """Extend the report of a bundle that `seal` made. The fingerprint does not cover it."""
-    bundle._data["report"] = {**bundle._data.get("report", {}), **entries}
-    bundle.manifest = parse_manifest(bundle._data)
-    _write_manifest(bundle.folder, bundle._data)
+    data = bundle._data | {"report": bundle._data.get("report", {}) | entries}
+    with scratch_space(), tempfile.TemporaryDirectory(dir=bundle.folder) as aside:
+        _write_manifest(Path(aside), data)
+        os.replace(Path(aside, MANIFEST), bundle.folder / MANIFEST)
+    bundle._data, bundle.manifest = data, parse_manifest(data)
 
 
 def check_destination(path: str | os.PathLike[str], source: Path | None = None) -> None:
@@ -297,7 +301,8 @@ def _fingerprint(data: dict[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written or replaced. The size comes first."""
     status = path.stat()
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 

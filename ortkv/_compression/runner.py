@@ -1,7 +1,6 @@
 """Builds the compression graphs as they are needed, and runs them on a session's device."""
 
 import math
-import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from ortkv._runtime.ort.arrays import shape_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.engine import Engine, LoadedGraph
 from ortkv._twinkv import raise_for_status
+from ortkv_format.locks import Lock
 from ortkv_format.manifest import Attention
 
 NO_BUDGET = 1 << 62
@@ -29,7 +29,7 @@ class Runner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._graphs: list[tuple[Any, LoadedGraph]] = []  # A user's policy need not be hashable.
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def share_budget(
         self, pairs: Mapping[Attention, tuple[Any, Any]], setting: Compression

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +12,7 @@ from ortkv._runtime import cache_file
 from ortkv._runtime.ort.arrays import duplicate, to_host
 from ortkv._runtime.results import each, join
 from ortkv._runtime.state.store import State
+from ortkv_format.locks import Lock
 from ortkv_format.manifest import CacheHeader
 
 
@@ -34,7 +34,7 @@ class Cache:
         self.compression = compression
         """How it was compressed, as JSON values; None for an exact cache."""
         self.state, self.primed = state, primed
-        self.lock = threading.RLock()
+        self.lock = Lock()
         """Held through a step, and by whoever needs `state` and `compression` to agree."""
 
     @property

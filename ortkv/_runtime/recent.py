@@ -1,11 +1,11 @@
 """The caches of the last few anchors that `Session.run` saw."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.ort.arrays import nbytes_of
+from ortkv_format.locks import Lock
 
 _MOST_CACHES = 8
 
@@ -17,7 +17,7 @@ class RecentCaches:
         self.limit = limit
         self.hits = self.misses = 0
         self._caches: OrderedDict[str, tuple[Cache, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def get(self, anchors_digest: str, prime: Callable[[], Cache]) -> Cache:
         with self._lock:

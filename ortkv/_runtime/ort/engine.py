@@ -1,6 +1,5 @@
 """A bundle's graphs as ONNX Runtime sessions, each opened when it is first needed."""
 
-import threading
 from typing import Any
 
 import onnxruntime as ort
@@ -10,6 +9,7 @@ from ortkv._runtime.ort.arrays import ELEMENT_TYPES
 from ortkv._runtime.ort.device import HOST, Accelerator, Host
 from ortkv._runtime.ort.options import Opener
 from ortkv._runtime.ort.providers import CPU
+from ortkv_format.locks import Lock
 
 # A memory pattern saves a quarter of the time where nodes are tiny. Elsewhere it only doubles the
 # arena, and one is kept for every combination of shapes.
@@ -40,7 +40,7 @@ class Engine:
     def __init__(self, bundle: BundleFolder, opener: Opener) -> None:
         self.bundle, self.opener = bundle, opener
         self.graphs: dict[str, LoadedGraph] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.device = self._choose_device()
 
     def graph(self, name: str) -> LoadedGraph:

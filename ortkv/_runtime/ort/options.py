@@ -1,7 +1,6 @@
 """Opens ONNX Runtime sessions with the providers and options that bundles need."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from ortkv import _native
 from ortkv._errors import Error, listing, printable
 from ortkv._runtime.ort.device import SCATTER
 from ortkv._runtime.ort.providers import CPU, ON_CUDA, Provider, Providers, normalise
+from ortkv_format.locks import Lock
 
 _ATTRIBUTES = (
     "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "enable_profiling",
@@ -22,7 +22,7 @@ _ATTRIBUTES = (
 )  # fmt: skip
 FATAL_ONLY = 4  # ONNX Runtime would log each error that it also raises.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_shared_options = threading.RLock()
+_shared_options = Lock()
 
 
 class Opener:

@@ -6,11 +6,12 @@ SymPy does the same some hundred times slower, and every tile of every tensor co
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import TypeAlias
 from weakref import WeakValueDictionary
+
+from ortkv_format.locks import Lock
 
 
 class Atom(str):
@@ -36,7 +37,7 @@ class Atom(str):
 Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 _polynomials: WeakValueDictionary[Terms, Poly] = WeakValueDictionary()
-_polynomials_lock = threading.RLock()
+_polynomials_lock = Lock()
 
 
 class Poly:
