@@ -1,23 +1,27 @@
 """What only ONNX Runtime knows: whether a model is valid, and the types of its own operators."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import onnx
 import onnxruntime
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from ..errors import CompileError
 from ..ir.attributes import model_of
-from ..ir.fold import quiet_options
 from ..ir.graph import Type
 from ..ir.infer import describe_type
 from ..ir.protos import all_nodes, captures
 from ..ir.source import Source
+from ..ir.weights import INLINE_BYTES
 from ..limits import MAX_VALIDATED_NODES
 from ..program import Program
 
 _UNKNOWN_OPERATOR = ("is not a registered function/op", "No Op registered")
+_OLDEST_OPSET = 7
+_MAX_LOADED_BYTES = 1 << 30  # a serialised model must stay under 2 GB
 _DTYPES = {f"tensor({name.lower()})": dtype for name, dtype in TensorProto.DataType.items()}
 
 
@@ -31,13 +35,33 @@ def has_kernel(source: Source, domain: str, name: str) -> bool:
     return True
 
 
+def newest_opset(domain: str, limit: int) -> int:
+    """The last version of a domain, up to `limit`, that ONNX Runtime loads."""
+    constant = helper.make_node("Constant", [], ["y"], value_int=0)
+    for version in range(limit, 1, -1):
+        model = model_of(constant, {"": 14, domain: version})
+        with suppress(Exception):
+            Source(model, {}).open(model.SerializeToString(), to_run=False)
+            return version
+    return 1
+
+
 def ask_runtime(program: Program) -> Program:
     """Refuse an invalid model, and type the outputs of operators that ONNX has no schema for."""
-    types = _foreign_types(program.source)
+    types = foreign_types(program.source)
     return replace(program, source=replace(program.source, foreign_types=types))
 
 
-def _foreign_types(source: Source) -> dict[str, Type]:
+def require_old_kernels(source: Source) -> None:
+    """Many operators have no kernel before opset 7, and so no meaning that could be kept."""
+    if source.opsets[""] < _OLDEST_OPSET:
+        try:
+            _load(source, [])
+        except NoKernel as error:
+            raise _cannot_load(error, f"Export it at opset {_OLDEST_OPSET} or later.") from error
+
+
+def foreign_types(source: Source) -> dict[str, Type]:
     opsets = source.opsets
 
     def foreign(node: NodeProto) -> bool:
@@ -48,14 +72,9 @@ def _foreign_types(source: Source) -> dict[str, Type]:
     names = [name for node in outer for name in node.output if name]
     if not names and len(source.nodes) > MAX_VALIDATED_NODES:
         return {}
-    model = source.without_large_weights()
-    stated = {v.name: describe_type(v.type) for v in (*model.graph.value_info, *model.graph.output)}
-    wanted = dict.fromkeys([*names, *(output.name for output in model.graph.output)])
-    del model.graph.value_info[:], model.graph.output[:], model.graph.node[:]
-    model.graph.node.extend(source.nodes)
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
-    found = _output_types(source, model, bool(names))
-    types = {}
+    graph = source.proto.graph
+    stated = {v.name: describe_type(v.type) for v in (*graph.value_info, *graph.output)}
+    found, types = _output_types(source, names), {}
     for name in names:
         dtype, shape, _ = stated.get(name, (0, None, b""))
         ranked = None if shape is None else (None,) * len(shape)  # believed for its rank only
@@ -74,23 +93,12 @@ def _check_defined(source: Source) -> None:
             raise CompileError(f"The graph is damaged: nothing defines the value {name!r}.")
 
 
-def _output_types(source: Source, model: ModelProto, foreign: bool) -> dict[str, Type]:
-    data = model.SerializeToString()
+def _output_types(source: Source, names: Sequence[str]) -> dict[str, Type]:
     try:
-        if foreign:
-            session = source.open(data, to_run=False)
-        else:
-            session = onnxruntime.InferenceSession(data, quiet_options(), ["CPUExecutionProvider"])
-    except NoKernel:  # it is valid, and another provider may run it
+        session = _load(source, names)
+    except NoKernel as error:  # it is valid, and another provider may run it
+        _require_no_kernel_lost(source, error)
         return {}
-    except Exception as error:
-        advice = "Check that it is valid, or upgrade ONNX Runtime if the model is newer."
-        if any(text in str(error) for text in _UNKNOWN_OPERATOR):
-            advice = "If it uses operators of your own, name their library with --custom-ops."
-        raise CompileError(
-            f"ONNX Runtime {onnxruntime.__version__} cannot load the model: "
-            f"{str(error).strip()}\n{advice}"
-        ) from error
     return {
         output.name: Type(
             _DTYPES.get(output.type, 0),
@@ -98,3 +106,59 @@ def _output_types(source: Source, model: ModelProto, foreign: bool) -> dict[str,
         )
         for output in session.get_outputs()
     }
+
+
+def _require_no_kernel_lost(source: Source, lost: Exception) -> None:
+    old, new = source.as_given.opsets[""], source.opsets[""]
+    if old != new:
+        with suppress(NoKernel):
+            _load(source.as_given, [])
+            raise CompileError(
+                f"Cannot raise opset {old} to {new}: ONNX Runtime {onnxruntime.__version__} has a "
+                f"kernel for the old operator only. {str(lost).strip()}"
+            ) from lost
+
+
+def _load(source: Source, names: Sequence[str]) -> onnxruntime.InferenceSession:
+    """A session that also returns these values. Raises `NoKernel` or `CompileError`.
+
+    The cheap try has no large weights and no declared types. Some kernels need a weight at load,
+    and some operators cannot infer a type, so the second try has both.
+    """
+    small = sum(weight.nbytes for weight in source.weights.values()) <= _MAX_LOADED_BYTES
+    for declared in (False, True):
+        model = source.without_large_weights(
+            _MAX_LOADED_BYTES if declared and small else INLINE_BYTES
+        )
+        _set_outputs(model.graph, source.nodes, names, declared=declared)
+        try:
+            return source.open(model.SerializeToString(), to_run=False)
+        except NoKernel:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            failure = error
+    advice = "Check that it is valid, or upgrade ONNX Runtime if the model is newer."
+    if any(text in str(failure) for text in _UNKNOWN_OPERATOR):
+        advice = "If it uses operators of your own, name their library with --custom-ops."
+    raise _cannot_load(failure, advice) from failure
+
+
+def _set_outputs(
+    graph: GraphProto, nodes: Sequence[NodeProto], names: Sequence[str], *, declared: bool
+) -> None:
+    """Keep these nodes, and return `names` too. Declared shapes are dropped: they go stale."""
+    wanted = dict.fromkeys([*names, *(output.name for output in graph.output)])
+    kinds = {v.name: v for v in (*graph.value_info, *graph.output) if declared}
+    for value in (value for value in kinds.values() if value.type.HasField("tensor_type")):
+        value.type.tensor_type.ClearField("shape")
+    del graph.value_info[:], graph.output[:], graph.node[:]
+    graph.node.extend(nodes)
+    graph.output.extend(kinds.pop(n, helper.make_empty_tensor_value_info(n)) for n in wanted)
+    graph.value_info.extend(kinds.values())
+
+
+def _cannot_load(error: Exception, advice: str) -> CompileError:
+    return CompileError(
+        f"ONNX Runtime {onnxruntime.__version__} cannot load the model: "
+        f"{str(error).strip()}\n{advice}"
+    )

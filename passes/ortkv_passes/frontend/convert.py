@@ -1,101 +1,102 @@
-"""ONNX's inliner and version converter, with their known faults worked around."""
+"""Inlining a model's functions and raising its opset, with the meanings that ONNX Runtime gives."""
 
-from collections.abc import Callable
+import copy
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import onnx.inliner
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, helper
 
 from ..errors import CompileError
-from ..ir.protos import all_nodes, live_nodes, op_name
+from ..ir.source import Source
 from ..program import Program
-from .model_file import WeightReader
-
-_SET_ASIDE = "ortkv.set_aside"
+from . import upgrades, upgrades_experimental  # noqa: F401  (they register themselves)
+from .ask_runtime import foreign_types, require_old_kernels
+from .raising import Raiser
+from .walk import all_graphs, model_nodes
 
 
 def inline_functions(program: Program) -> Program:
     """Replace each call of one of the model's own functions by its body."""
-    if not program.source.proto.functions:
+    source = program.source
+    if not source.proto.functions:
         return program
-    return _converted(program, "inline the model's functions", _inline)
+    try:
+        model = _inline(source.without_large_weights())
+    except Exception as error:  # ONNX's C++ raises several unrelated types
+        raise CompileError(
+            f"Cannot inline the model's functions: {error}. Export the model again."
+        ) from error
+    del model.graph.initializer[:], model.graph.input[:]
+    model.graph.input.extend(source.proto.graph.input)
+    return replace(program, source=source.converted(model))
 
 
 def raise_opset(program: Program) -> Program:
     """Convert a model that is older than the target's opset."""
-    old, new = program.source.opsets[""], program.target.opset
-    if old >= new:
-        return program
-    return _converted(program, f"raise opset {old} to {new}", lambda model: _raise(model, new))
+    return replace(program, source=raised(program.source, program.target.opset))
 
 
-def _converted(
-    program: Program, purpose: str, change: Callable[[ModelProto], ModelProto]
-) -> Program:
-    source = program.source
+def raised(source: Source, opset: int) -> Source:
+    """The model at that opset, if it is older.
+
+    ONNX's own converter is not used: it changes the results of several operators, differently
+    from release to release, and stops at others that ONNX Runtime runs.
+    """
+    if (old := source.opsets[""]) >= opset:
+        return source
+    require_old_kernels(source)
+    model = copy.deepcopy(source.proto)
+    del model.graph.node[:]
+    model.graph.node.extend(source.nodes)
+    fed = {value.name for value in model.graph.input}
+
+    def stored(name: str) -> np.ndarray | None:
+        return source.weights[name].value if name in source.weights and name not in fed else None
+
     try:
-        model = change(source.without_large_weights())
-    except Exception as error:  # ONNX's C++ raises several unrelated types
-        raise CompileError(f"Cannot {purpose}: {error}. Export the model again.") from error
-    added = {tensor.name: WeightReader(None).read(tensor) for tensor in model.graph.initializer}
-    del model.graph.initializer[:], model.graph.input[:], model.graph.output[:]
-    model.graph.input.extend(source.proto.graph.input)
-    model.graph.output.extend(source.proto.graph.output)
-    return replace(program, source=replace(source, proto=model, weights=added | source.weights))
+        Raiser(model.graph, lambda: _dtypes(source), stored).raise_graph(model.graph, old, opset)
+    except (LookupError, StopIteration, TypeError, ValueError, AttributeError) as error:
+        raise CompileError(
+            f"Cannot raise opset {old} to {opset}: {error}. Export the model again."
+        ) from error
+    next(entry for entry in model.opset_import if not entry.domain).version = opset
+    needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = max(model.ir_version, needed)
+    return source.converted(model)
 
 
 def _inline(model: ModelProto) -> ModelProto:
     # ONNX's inliner forgets the defaults of a function's attributes.
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for node in all_nodes([*model.graph.node, *(node for f in model.functions for node in f.node)]):
+    for node in model_nodes(model):
         given = {attribute.name for attribute in node.attribute}
         missing = defaults.get((node.domain, node.op_type, node.overload), ())
         node.attribute.extend(attribute for attribute in missing if attribute.name not in given)
-    imported = {opset.domain for opset in model.opset_import}
+    # ONNX Runtime reads a function's nodes at the model's opset, whichever the function states.
+    versions = {opset.domain: opset.version for opset in model.opset_import}
     for opset in (opset for function in model.functions for opset in function.opset_import):
-        if opset.domain not in imported:
-            imported.add(opset.domain)
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+        if opset.domain not in versions:
             model.opset_import.append(opset)
-    return onnx.inliner.inline_local_functions(model, convert_version=True)
+        opset.version = versions.setdefault(opset.domain, opset.version)
+    return onnx.inliner.inline_local_functions(model)
 
 
-def _raise(model: ModelProto, opset: int) -> ModelProto:
-    """ONNX's converter needs sorted nodes, and forgets that Hardmax changed with Softmax."""
-    version, nodes = model.opset_import[0].version, []
-    if version < 9 and any(op_name(node) == "Scan" for node in all_nodes(model.graph.node)):
-        raise ValueError("Scan had a batch axis before opset 9, which ONNX's converter loses")
-    for node in live_nodes(model.graph):
-        if version < 13 and op_name(node) in ("Softmax", "LogSoftmax", "Hardmax"):
-            nodes += _on_flattened(node)
-        else:
-            nodes.append(node)
+def _dtypes(source: Source) -> dict[str, int]:
+    """The element type of each value, as far as inference finds it."""
+    model = source.without_large_weights()
     del model.graph.node[:], model.graph.value_info[:]
-    model.graph.node.extend(nodes)
-    for output in model.graph.output:
-        if output.type.HasField("tensor_type"):
-            output.type.tensor_type.ClearField("shape")
-    # It also stops at the operators that ONNX Runtime adds to the default domain.
-    for node in all_nodes(model.graph.node):
-        if not node.domain and not onnx.defs.has(node.op_type, version):
-            node.domain = _SET_ASIDE
-    model.opset_import.append(helper.make_opsetid(_SET_ASIDE, 1))
-    model = onnx.version_converter.convert_version(model, opset)
-    for node in all_nodes(model.graph.node):
-        if node.domain == _SET_ASIDE:
-            node.domain = ""
-    del model.opset_import[-1]
-    return model
-
-
-def _on_flattened(node: NodeProto) -> list[NodeProto]:
-    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
-    if axis == -1:
-        return [node]
-    flat, shape, result = (f"{node.output[0]} (ortkv {part})" for part in ("flat", "shape", "rows"))
-    return [
-        helper.make_node("Flatten", node.input, [flat], node.name and f"{node.name} ", axis=axis),
-        helper.make_node("Shape", node.input, [shape]),
-        helper.make_node(node.op_type, [flat], [result], node.name, axis=-1),
-        helper.make_node("Reshape", [result, shape], node.output),
-    ]
+    model.graph.node.extend(source.nodes)
+    model.graph.value_info.extend(
+        helper.make_tensor_value_info(name, kind.dtype, None)
+        for name, kind in foreign_types(source).items()
+        if kind.dtype
+    )
+    found: dict[str, int] = {}
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(model).graph):
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            found[value.name] = value.type.tensor_type.elem_type or found.get(value.name, 0)
+        found |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    return found

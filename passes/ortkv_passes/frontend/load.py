@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+import onnx.defs
 import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
@@ -11,8 +12,11 @@ from ..ir.protos import all_nodes, op_name, subgraphs
 from ..ir.source import Source
 from ..ir.weights import Weight
 from ..limits import MAX_NESTING, MAX_NODES
-from .ask_runtime import has_kernel
+from .ask_runtime import has_kernel, newest_opset
 from .model_file import WeightReader, read_model
+from .session_options import apply_options
+from .sparse import densify
+from .walk import model_nodes
 
 _RUNTIME_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.microsoft.experimental")
 _ANY_OPSET = 14  # for a model that has no standard operator
@@ -26,7 +30,12 @@ def load(
     proto, path = read_model(model)
     _check_size(proto)
     _complete_imports(proto)
-    weights = _take_weights(proto, WeightReader(path))
+    reader = WeightReader(path)
+    if options is not None:
+        reader, general = apply_options(proto, path, options)
+        options = options if general else None
+    densify(proto, reader)
+    weights = _take_weights(proto, reader)
     # A copy frees the bytes of what was removed.
     source = Source(ModelProto.FromString(proto.SerializeToString()), weights, custom_ops, options)
     if custom_ops or options:
@@ -57,13 +66,15 @@ def _check_size(proto: ModelProto) -> None:
 
 
 def _complete_imports(proto: ModelProto) -> None:
-    """ONNX Runtime's own tools leave out the imports of the operators that they add."""
-    nodes = list(all_nodes(proto.graph.node))
-    versions = {"": _ANY_OPSET}
-    versions |= {node.domain: 1 for node in nodes if node.domain in _RUNTIME_DOMAINS}
-    versions |= {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    """ONNX Runtime takes the newest version of a domain that it knows and a model leaves out."""
+    nodes = model_nodes(proto)
     for node in (node for node in nodes if node.domain == "ai.onnx"):
         node.domain = ""
+    stated = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    missing = sorted({node.domain for node in nodes} - stated.keys())
+    versions = {"": _ANY_OPSET} | {domain: 1 for domain in missing if domain in _RUNTIME_DOMAINS}
+    newest = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+    versions |= {d: newest_opset(d, newest[d]) for d in missing if d in newest} | stated
     del proto.opset_import[:]
     proto.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
 
@@ -81,17 +92,15 @@ def _take_weights(proto: ModelProto, reader: WeightReader) -> dict[str, Weight]:
             nodes.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
         else:
             weights[tensor.name] = reader.read(tensor)
-    for sparse in graph.sparse_initializer:
-        nodes.append(helper.make_node("Constant", [], [sparse.values.name], sparse_value=sparse))
     for node in graph.node:
         dense = op_name(node) == "Constant" and [a.name for a in node.attribute] == ["value"]
         if dense and node.attribute[0].t.data_type != TensorProto.STRING:
             weights[node.output[0]] = reader.read(node.attribute[0].t)
         else:
             nodes.append(node)
-    del graph.initializer[:], graph.sparse_initializer[:], graph.node[:]
+    del graph.initializer[:], graph.node[:]
     graph.node.extend(nodes)
-    for node in all_nodes([*graph.node, *(node for f in proto.functions for node in f.node)]):
+    for node in model_nodes(proto):
         inner = [tensor for subgraph in subgraphs(node) for tensor in subgraph.initializer]
         for tensor in [*inner, *(a.t for a in node.attribute if a.HasField("t"))]:
             if tensor.data_location == TensorProto.EXTERNAL:

@@ -60,8 +60,7 @@ class NodeReader:
             return None
         wanted = "then_branch" if condition else "else_branch"
         branch = next(attribute.g for attribute in proto.attribute if attribute.name == wanted)
-        strings = any(tensor.data_type == TensorProto.STRING for tensor in branch.initializer)
-        if strings or branch.sparse_initializer:
+        if any(tensor.data_type == TensorProto.STRING for tensor in branch.initializer):
             return None
         inner: Scope = ChainMap({}, scope)
         for tensor in branch.initializer:

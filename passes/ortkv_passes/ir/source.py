@@ -1,14 +1,17 @@
 """The model as it was given, with its weights set aside."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnxruntime
 from onnx import ModelProto, NodeProto, helper
 
-from .fold import quiet_options
+from ortkv_format.borrow import borrowed
+
 from .graph import Type
 from .protos import live_nodes
 from .weights import INLINE_BYTES, Weight
@@ -21,6 +24,15 @@ class Source:
     custom_ops: Sequence[str] = ()
     options: onnxruntime.SessionOptions | None = None
     foreign_types: dict[str, Type] = field(default_factory=dict)
+    given: Source | None = None  # before inlining or raising changed it
+
+    @property
+    def as_given(self) -> Source:
+        return self.given or self
+
+    def converted(self, proto: ModelProto) -> Source:
+        """The same model in other nodes."""
+        return replace(self, proto=proto, given=self.as_given)
 
     @cached_property
     def nodes(self) -> list[NodeProto]:
@@ -34,22 +46,35 @@ class Source:
         """A session that knows the user's own operators."""
         options = self.options
         if options is None:
-            options = onnxruntime.SessionOptions() if to_run else quiet_options()
-            options.log_severity_level = 4
+            options = onnxruntime.SessionOptions()
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(library))
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return open_with(options, model, to_run=to_run)
 
-    def without_large_weights(self) -> ModelProto:
+    def without_large_weights(self, limit: int = INLINE_BYTES) -> ModelProto:
         """For tools that need types and shapes but no data: large weights become inputs."""
         model = ModelProto()
         model.CopyFrom(self.proto)
         inputs = {value.name for value in model.graph.input}
         for name, weight in self.weights.items():
-            if weight.nbytes <= INLINE_BYTES:
+            if weight.nbytes <= limit:
                 model.graph.initializer.append(weight.inline(name))
             elif name not in inputs:
                 model.graph.input.append(
                     helper.make_tensor_value_info(name, weight.dtype, weight.shape)
                 )
         return model
+
+
+def open_with(
+    options: onnxruntime.SessionOptions, model: bytes | str, *, to_run: bool
+) -> onnxruntime.InferenceSession:
+    """A session on the CPU that logs nothing and writes no file."""
+    wanted = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
+    if not to_run:
+        unoptimised = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        wanted |= {"graph_optimization_level": unoptimised, "intra_op_num_threads": 1}
+    with borrowed(options, wanted):
+        return onnxruntime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], enable_fallback=False
+        )
