@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortkv._errors import Error
+from ortkv._install import load_nvidia_libraries
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -35,6 +36,8 @@ def register(options: onnxruntime.SessionOptions, *, cuda: bool) -> bool:
     would win over the functions and pull their nodes off the GPU. The first one in a process
     compares the CUDA kernel with the function, and raises `CheckError` if they differ.
     """
+    if cuda:
+        load_nvidia_libraries()
     path = library_path(cuda=cuda)
     if path is None:
         return False

@@ -26,6 +26,15 @@ print(hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)
 PYTHON
 }
 
+# onnxruntime_fits INSTALLING: fails for builds that have overwritten or deleted each other's files,
+# and for a CPU build that an install is about to write onnxruntime-gpu over.
+onnxruntime_fits() {
+  local site=("$venv"/lib/python*/site-packages) cpu gpu
+  cpu=$(compgen -G "$site/onnxruntime-*.dist-info" || true)
+  gpu=$(compgen -G "$site/onnxruntime_gpu-*.dist-info" || true)
+  [[ -z $cpu$gpu ]] || [[ -f $site/onnxruntime/__init__.py && ! ($cpu && ($gpu || $1)) ]]
+}
+
 # use_environment [EXTRA]...: installs the clone with these extras, unless that is done already.
 # The record lists the extras, and the CMAKE_ARGS that the kernels were built with.
 use_environment() {
@@ -40,6 +49,11 @@ use_environment() {
   for extra in ortkv "$@" ${CMAKE_ARGS:+"CMAKE_ARGS=$CMAKE_ARGS"}; do
     grep -qsxF "$extra" "$record" || missing=1
   done
+  if ! onnxruntime_fits "$missing"; then
+    echo "Removing ONNX Runtime from $venv, to install the build that ortkv asks for." >&2
+    python -m pip uninstall -qqq -y onnxruntime onnxruntime-gpu
+    missing=1
+  fi
   [[ $missing ]] || return 0
 
   extras=$(IFS=,; echo "$*")

@@ -2,21 +2,24 @@
 
 import os
 import platform
+import sys
+from collections.abc import Sequence
 
 import click
 
 import ortkv
+from ortkv import _install
 from ortkv._cli import options, terminal
 
 _WORKS = "works"
 _LIBRARIES = ("numpy", "onnx")
-_ENGINES = ("onnxruntime", "onnxruntime-gpu")
 _EXTRAS = {
     "export": ("torch", "transformers", "onnxscript"),
     "mesh": ("pyvista",),
     "parquet": ("pyarrow",),
     "plot": ("matplotlib",),
     "ray": ("ray",),
+    "webgpu": ("onnxruntime-ep-webgpu",),
 }
 
 
@@ -26,15 +29,19 @@ def command(as_json: bool) -> None:
     """Show what is installed, and which devices and kernels work."""
     from ortkv import _native
 
-    engines = {name: version for name in _ENGINES if (version := _version(name))}
+    cpu = _try_provider("CPUExecutionProvider")
+    nvidia = _install.nvidia_pieces() if cpu == _WORKS and sys.platform != "darwin" else {}
+    lacking = [name for name, piece in nvidia.items() if not piece.usable]
     facts = {
         "ortkv": ortkv.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "CPU cores": str(os.cpu_count()),
-        **engines,
+        **_install.builds(),
+        **({"clash": clash} if (clash := _install.clash()) else {}),
         **{name: _version(name) or "missing" for name in _LIBRARIES},
-        "CPU": _try_provider("CPUExecutionProvider"),
-        "CUDA": _try_provider("CUDAExecutionProvider"),
+        "CPU": cpu,
+        "CUDA": _try_provider("CUDAExecutionProvider", lacking),
+        **{name: piece.state for name, piece in nvidia.items()},
         **_native.describe(),
         **{f"extra: {extra}": _describe_extra(extra) for extra in _EXTRAS},
     }
@@ -42,13 +49,9 @@ def command(as_json: bool) -> None:
         terminal.say_json(facts)
     else:
         terminal.say_table(["item", "state"], facts.items())
-    if len(engines) > 1:
-        terminal.warn(
-            "onnxruntime and onnxruntime-gpu overwrite each other's files. "
-            "Uninstall both, and then install one."
-        )
-    if facts["CPU"] != _WORKS:
-        raise ortkv.CheckError("ONNX Runtime cannot run on the CPU. Install it again.")
+    if cpu != _WORKS:
+        command = _install.reinstall_command()
+        raise ortkv.CheckError(f"ONNX Runtime cannot run on the CPU. Run: {command}")
 
 
 def _version(package: str) -> str | None:
@@ -67,7 +70,7 @@ def _describe_extra(extra: str) -> str:
     return f'not installed; in a clone, run: pip install ".[{extra}]"'
 
 
-def _try_provider(provider: str) -> str:
+def _try_provider(provider: str, lacking: Sequence[str] = ()) -> str:
     """Run a graph: a build can list a provider that it cannot use, and fall back to the CPU."""
     try:
         import numpy as np
@@ -76,14 +79,16 @@ def _try_provider(provider: str) -> str:
         from ortkv._builder import FLOAT, Builder
 
         if provider not in onnxruntime.get_available_providers():
-            return "not in this build of ONNX Runtime; it needs onnxruntime-gpu"
+            return f"not in this build of ONNX Runtime. {_install.why_no_cuda()}"
+        if lacking:
+            return f"not usable without: {', '.join(lacking)}"
         onnxruntime.set_default_logger_severity(4)
         op = Builder()
         x = op.input("x", FLOAT, 1)
         model = op.model({"y": (x * x, (FLOAT, 1))}).SerializeToString()
         session = onnxruntime.InferenceSession(model, providers=[provider], enable_fallback=False)
         if provider not in session.get_providers():
-            return "not usable: no GPU, or its driver or libraries are missing"
+            return "not usable: the provider did not start"
         (square,) = session.run(None, {"x": np.array([3], np.float32)})
         return _WORKS if square[0] == 9 else "gives wrong results"
     except Exception as error:

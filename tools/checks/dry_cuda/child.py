@@ -42,6 +42,8 @@ def phase(name: str) -> Iterator[None]:
 
 def call(function: Callable[[], Any], true_bytes: int) -> Trace:
     faulthandler.enable()
+    for alias in library.build().glob("libcu*"):  # Before those of the extra `gpu` can load.
+        ctypes.CDLL(alias.name, ctypes.RTLD_GLOBAL)
     _phases.clear()
     _spans.clear()
     ctypes.c_size_t.in_dll(ctypes.CDLL(library.NAME), "dry_true_bytes").value = true_bytes

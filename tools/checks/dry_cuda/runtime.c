@@ -95,9 +95,13 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 }
 
 // The driver's own interface, whose CUresult and CUdevice are integers.
+int cuInit(unsigned flags) { return 0; }
 int cuDriverGetVersion(int *version) { return answer(version, CUDART_VERSION); }
 int cuDeviceGetCount(int *count) { return answer(count, DEVICES); }
 int cuDeviceGet(int *device, int index) { return answer(device, index); }
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  return cudaDeviceGetAttribute(value, attribute, device);
+}
 int cuDeviceGetName(char *name, int room, int device) {
   return snprintf(name, room, "%s", A100.name) < 0;
 }
@@ -326,6 +330,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
 // ---- cuDNN
 
 size_t cudnnGetVersion(void) { return 91500; }
+size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
 
 int cudnnGetReductionWorkspaceSize(void *handle, void *how, void *in, void *out, size_t *bytes) {
   *bytes = PAGE;
