@@ -32,14 +32,26 @@ struct KeySource {
   }
 };
 
+// A bias, or which scores are shown.
+template <class T>
+struct Mask {
+  const T* entries;
+  int64_t strides[4];  // Batch, head, token, key.
+
+  const T* row(int64_t batch, int64_t head, int64_t token) const {
+    return entries ? entries + batch * strides[0] + head * strides[1] + token * strides[2] : nullptr;
+  }
+};
+
 struct Attention {
   int64_t batch, tokens, heads, kv_heads, d, dv;
   float scale;
   const float* q;
   float* y;
   KeySource sources[2];
-  const float* bias;
-  int64_t bias_strides[4];  // Batch, head, token, key.
+  Mask<float> bias;
+  Mask<bool> shown;
+  Blind blind;
 };
 
 // The heads that share a key head become rows of one tile, so that they share one read of it.
@@ -50,7 +62,7 @@ class Tiling {
       keys_ += source.first_head.count;
       blocks_ += ceil_div(source.first_head.count, kKeyBlock);
     }
-    const bool bias_by_head = a_.bias_strides[1] != 0 && a_.bias_strides[2] == 0;
+    const bool bias_by_head = a_.bias.strides[1] != 0 && a_.bias.strides[2] == 0;
     // A bias that all the rows of a tile share is nearly free, so full tiles keep to one head.
     group_ = bias_by_head && a_.tokens >= kMaxPanel ? 1 : a_.heads / a_.kv_heads;
     tiles_per_head_ = ceil_div(a_.tokens * group_, kMaxPanel);
@@ -98,17 +110,18 @@ class Tiling {
     for (int run = 0; run < 2; ++run) tile.runs[run] = a_.sources[run].of(batch, kv_head);
     tile.first_block = blocks_ * span / spans_;
     tile.end_block = blocks_ * (span + 1) / spans_;
-    tile.bias_stride = a_.bias_strides[3];
+    tile.bias_stride = a_.bias.strides[3];
+    tile.shown_stride = a_.shown.strides[3];
+    tile.blind = a_.blind;
     tile.partial = spans_ > 1 ? states : nullptr;
     tile.scratch = scratch;
-    const int64_t* strides = a_.bias_strides;
     int64_t token = first / group_, head = first_head + first % group_;
     for (int r = 0; r < tile.rows; ++r) {
       rows[r] = (batch * a_.tokens + token) * a_.heads + head;
       tile.queries[r] = a_.q + rows[r] * a_.d;
       tile.outputs[r] = (spans_ > 1 ? span_sums_.data() : a_.y) + (rows[r] * spans_ + span) * a_.dv;
-      tile.bias[r] =
-          a_.bias ? a_.bias + batch * strides[0] + head * strides[1] + token * strides[2] : nullptr;
+      tile.bias[r] = a_.bias.row(batch, head, token);
+      tile.shown[r] = a_.shown.row(batch, head, token);
       if (++head == first_head + group_) head = first_head, ++token;
     }
     const auto is_first = [&](const float* bias) { return bias == tile.bias[0]; };
@@ -128,7 +141,7 @@ class Tiling {
     }
     float* y = a_.y + row * a_.dv;
     std::fill_n(y, a_.dv, 0.0f);
-    if (total == 0) return;
+    if (gives_zeros(a_.blind, total)) return;
     for (int64_t span = 0; span < spans_; ++span) {
       const float* sums = span_sums_.data() + (row * spans_ + span) * a_.dv;
       const float share = weights[span] / total;
@@ -159,17 +172,28 @@ void check_keys(const Attention& a, const Tensor& k, const Tensor& v) {
   v.require(fits(v, a.dv), "[B or 1, Hk, rows, Dv] with Q's B, V's Dv and its keys' Hk and rows");
 }
 
+template <class T>
+Mask<T> read_mask(const Attention& a, const Tensor& given, int64_t keys) {
+  Mask<T> mask{};
+  if (!given.value) return mask;
+  given.require(given.broadcasts_to({a.batch, a.heads, a.tokens, keys}),
+                "rank 4, broadcastable to [B, H, Lq, length + Ln]");
+  mask.entries = given.data<T>();
+  for (size_t axis = 0; axis < 4; ++axis) mask.strides[axis] = given.broadcast_stride(axis);
+  return mask;
+}
+
 // Where the whole batch reads the same keys and bias, its rows can fill tiles together.
 void fold_batch(Attention& a) {
   for (const KeySource& source : a.sources) {
     if (source.key_batch_stride || source.value_batch_stride) return;
   }
-  if (a.bias_strides[0] || a.bias_strides[2]) return;
+  if (a.bias.strides[0] || a.bias.strides[2] || a.shown.strides[0] || a.shown.strides[2]) return;
   a.tokens *= a.batch;
   a.batch = 1;
 }
 
-void run_attention(const ort::Call& call, const Kernels& kernels, float scale) {
+void run_attention(const ort::Call& call, const Kernels& kernels, float scale, Blind blind) {
   const Tensor q = call.input(0), k = call.input(1), v = call.input(2), bias = call.input(3);
   const Tensor k_new = call.input(4), v_new = call.input(5), length = call.input(6);
   q.require(q.rank == 4, "[B, Lq, H, D]");
@@ -197,12 +221,9 @@ void run_attention(const ort::Call& call, const Kernels& kernels, float scale) {
     check_keys(a, k_new, v_new);
     a.sources[1] = rows_of(k_new, v_new, k_new.shape[2]);
   }
-  if (bias.value) {
-    bias.require(bias.broadcasts_to({a.batch, a.heads, a.tokens, used + k_new.shape[2]}),
-                 "rank 4, broadcastable to [B, H, Lq, length + Ln]");
-    a.bias = bias.data<float>();
-    for (size_t axis = 0; axis < 4; ++axis) a.bias_strides[axis] = bias.broadcast_stride(axis);
-  }
+  a.bias = read_mask<float>(a, bias, used + k_new.shape[2]);
+  a.shown = read_mask<bool>(a, call.input(7), used + k_new.shape[2]);
+  a.blind = blind == Blind::kZeros && !bias.value ? Blind::kNan : blind;
   const Tensor y = call.output(0, {a.batch, a.tokens, a.heads, a.dv});
   if (y.size() == 0) return;
 
@@ -223,11 +244,16 @@ ort::Operator cached_attention() {
            {"bias", Element::kFloat, kOptional},
            {"K_new", Element::kFloat, kOptional},
            {"V_new", Element::kFloat, kOptional},
-           {"length", Element::kInt64, kOptional}},
+           {"length", Element::kInt64, kOptional},
+           {"shown", Element::kBool, kOptional}},
           {Element::kFloat},
           [](const ort::Attributes& attributes) -> ort::Kernel {
-            return [&kernels = choose_kernels(), scale = attributes.required_float("scale")](
-                       const ort::Call& call) { run_attention(call, kernels, scale); };
+            const int64_t blind = attributes.integer("blind", 0);
+            if (blind < 0 || blind > 2) throw std::invalid_argument("blind must be 0, 1 or 2");
+            return [&kernels = choose_kernels(), scale = attributes.required_float("scale"),
+                    blind](const ort::Call& call) {
+              run_attention(call, kernels, scale, static_cast<Blind>(blind));
+            };
           }};
 }
 

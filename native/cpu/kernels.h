@@ -33,6 +33,14 @@ struct Softmax {
   float peak, total;
 };
 
+// What a row gives whose scores are all -inf. kCleared gives zeros for NaN scores too.
+enum class Blind { kZeros, kNan, kCleared };
+
+// Otherwise the sums are divided by `total`, and 0 / 0 is NaN.
+static constexpr bool gives_zeros(Blind blind, float total) {
+  return blind == Blind::kCleared ? !(total > 0) : blind == Blind::kZeros && total == 0;
+}
+
 // Up to kMaxPanel query rows against some blocks of the keys of one head.
 struct AttentionTile {
   int rows;
@@ -44,6 +52,9 @@ struct AttentionTile {
   const float* bias[kMaxPanel];  // For each row, over both runs. bias[0] is null for no bias.
   int64_t bias_stride;           // 1, or 0 where one value serves every key.
   bool bias_by_key;              // The stride is 1, and every row has the same bias.
+  const bool* shown[kMaxPanel];  // Like `bias`. Where it is false, the bias is the whole score.
+  int64_t shown_stride;
+  Blind blind;
   float* outputs[kMaxPanel];     // Weighted sums of the values.
   Softmax* partial;              // If set, gets each row's state, and the sums are not divided.
   float* scratch;                // attention_scratch() floats, aligned to 64 bytes.

@@ -21,10 +21,10 @@ ROWS = [1, 1, 2, 3, 5, 8, 11, 13, 17, 33, 64, 70]
 
 @functools.cache
 def session(isa, op_type, names, threads, attributes):
-    types = {name: np.zeros(0, "i8" if name == "length" else "f4") for name in names}
+    types = {name: np.zeros(0, {"length": "i8", "shown": "?"}.get(name, "f4")) for name in names}
     model = node_model(op_type, types, {"Y": np.dtype("f4")}, **dict(attributes))
     if op_type == "CachedAttention":
-        ports = ("Q", "K", "V", "bias", "K_new", "V_new", "length")
+        ports = ("Q", "K", "V", "bias", "K_new", "V_new", "length", "shown")
         model.graph.node[0].input[:] = [port if port in names else "" for port in ports]
     return open_session(model, cpu_library(isa), isa=isa, threads=threads)
 
@@ -44,10 +44,10 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5)
 
 
-def attention(q, k, v, bias=0.0):
+def attention(q, k, v, bias=0.0, shown=True):
     """q is [B, Lq, H, D], k and v are [B, Hk, Lk, *]. Rows that see nothing give zeros."""
     k, v = (np.repeat(x.astype(np.float64), q.shape[2] // x.shape[1], axis=1) for x in (k, v))
-    scores = SCALE * q.transpose(0, 2, 1, 3) @ k.transpose(0, 1, 3, 2) + bias
+    scores = np.where(shown, SCALE * q.transpose(0, 2, 1, 3) @ k.transpose(0, 1, 3, 2), 0) + bias
     weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=LOWEST))
     totals = weights.sum(axis=3, keepdims=True)
     return (weights / np.where(totals == 0, 1, totals) @ v).transpose(0, 2, 1, 3)
@@ -114,6 +114,33 @@ def test_attention(isa):
         bias = random_bias(rng, (q.shape[0], q.shape[2], q.shape[1], keys))
         y = attend(isa, q, k, v, bias, past=past, spare=rng.choice([0, 5]))
         assert_close(y, attention(q, k, v, 0.0 if bias is None else bias))
+
+
+def test_scores_that_are_not_shown_count_as_zero(isa):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
+        shape = q.shape[0], q.shape[2], q.shape[1], k.shape[2]
+        shown = rng.random([rng.choice([1, size]) for size in shape]) < rng.choice([0.1, 0.9])
+        k[:, :, np.broadcast_to(~shown.any(axis=(0, 1, 2)), shape[3])] = np.nan
+        bias = np.where(shown, 0, rng.choice([-3, LOWEST]))
+        feeds = cached_feeds(q, k, v, bias, past=rng.choice([None, shape[3] // 2]))
+        y = run(isa, "CachedAttention", {**feeds, "shown": shown})
+        assert_close(y, attention(q, k, v, bias, shown))
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(2, 70), (2, 700), (40, 70)])
+@pytest.mark.parametrize(
+    ("blind", "unseeing", "undefined"), [(0, 0, np.nan), (1, np.nan, np.nan), (2, 0, 0)]
+)
+def test_rows_with_no_weights(isa, rows, keys, blind, unseeing, undefined):
+    q, k, v = tensors(rows, keys)
+    bias = np.zeros((1, 1, rows, keys))
+    expected = attention(q, k, v)
+    bias[:, :, 0], q[:, 1] = -np.inf, np.nan
+    expected[:, 0], expected[:, 1] = unseeing, undefined
+    feeds = cached_feeds(q, k, v, bias)
+    assert_close(run(isa, "CachedAttention", feeds, 2, scale=SCALE, blind=blind), expected)
 
 
 def test_many_small_problems(isa):

@@ -26,6 +26,10 @@ class FewRows {
       const BiasKind bias = classify_bias(tile_, block, 0, tile_.rows);
       if (can_skip(bias, peaks_, tile_.rows)) continue;
       score(block);
+      if (replaces_any(tile_, block, 0, tile_.rows)) {
+        each_replaced(tile_, block, 0, tile_.rows,
+                      [&](int r, int j) { scores_[r * kKeyBlock + j] = 0; });
+      }
       for (int r = 0; r < tile_.rows; ++r) weigh(block, r, bias != BiasKind::kZero);
       add_values(block, upcoming(tile_, index));
     }

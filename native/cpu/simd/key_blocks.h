@@ -73,13 +73,35 @@ ORTKV_INLINE bool can_skip(BiasKind kind, const float* peaks, int rows) {
   return true;
 }
 
+// Calls hide(r, j) for each of the block's keys that is not shown to one of these rows.
+template <class Hide>
+ORTKV_INLINE void each_replaced(const AttentionTile& tile, const KeyBlock& block, int first_row,
+                                int rows, Hide hide) {
+  for (int r = 0; r < rows; ++r) {
+    const bool* shown = tile.shown[first_row + r] + block.column * tile.shown_stride;
+    for (int j = 0; j < block.count; ++j) {
+      if (!shown[j * tile.shown_stride]) hide(r, j);
+    }
+  }
+}
+
+bool replaces_any(const AttentionTile& tile, const KeyBlock& block, int first_row, int rows) {
+  if (!tile.shown[0]) return false;
+  for (int r = first_row; r < first_row + rows; ++r) {
+    if (r > first_row && tile.shown[r] == tile.shown[r - 1]) continue;
+    const bool* shown = tile.shown[r] + block.column * tile.shown_stride;
+    if (__builtin_memchr(shown, 0, tile.shown_stride ? block.count : 1)) return true;
+  }
+  return false;
+}
+
 // Writes the features of row r from `first` on, given their weighted sums.
 ORTKV_INLINE void finish(const AttentionTile& tile, int r, Softmax state, int64_t first,
                          Floats sums) {
   if (tile.partial) {
     tile.partial[r] = state;
   } else {
-    sums = state.total == 0 ? Floats{} : sums * (1 / state.total);
+    sums = gives_zeros(tile.blind, state.total) ? Floats{} : sums * (1 / state.total);
   }
   store_first(tile.outputs[r] + first, sums, lanes_until(first, tile.dv));
 }

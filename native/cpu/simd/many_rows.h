@@ -51,11 +51,16 @@ class Panel {
   void weigh_block(const KeyBlock& block) {
     const BiasKind bias = classify_bias(*tile_, block, first_row_, rows_);
     if ((skips_ = can_skip(bias, peaks_, rows_))) return;
-    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key;
+    const bool replaces = replaces_any(*tile_, block, first_row_, rows_);
+    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key && !replaces;
     const bool by_row = bias != BiasKind::kZero && !by_key;
     key_bias_ = by_key ? tile_->bias[0] + block.column : nullptr;
-    if (by_row || !has_peaks_ || !weigh_against_old_peaks(block)) {
+    if (by_row || replaces || !has_peaks_ || !weigh_against_old_peaks(block)) {
       score(block);
+      if (replaces) {
+        each_replaced(*tile_, block, first_row_, rows_,
+                      [&](int r, int j) { scores_[j * kWidth + r] = 0; });
+      }
       if (by_row) add_row_bias(block);
       weigh(block);
     }

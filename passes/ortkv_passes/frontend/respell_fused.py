@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 
+import ml_dtypes
+from onnx import helper
+
 from ..ir import dims, views
 from ..ir.build import build, cast, op
 from ..ir.constants import iota, scalar
-from ..ir.graph import BOOL, DOUBLE, FLOAT, Node, Tensor
-from ..ops.attention.neutral import attention
+from ..ir.graph import BOOL, DOUBLE, FLOAT, FLOATS, Node, Tensor
+from ..ir.stage import Stage
+from ..ops.attention.neutral import Blind, attention
 from ..rules.linear import has_window
 from .respell import Result, pieces, spelling
 
@@ -40,9 +44,10 @@ def _fused(
         own = views.reshape(iota(node.graph, 0, rows), (1, 1, rows, 1))
         past = _hide_unless(op("LessOrEqual", iota(node.graph, 0, columns), own))
         bias = past if bias is None else op("Add", bias, past)
-    result = cast(
-        attention(q, k, v, bias, node.attrs.get("scale") or width**-0.5), node.operand(0).dtype
-    )
+    zeros = node.op == "Attention" or k.reads(Stage.OLD_ROWS)
+    attrs = {"scale": node.attrs.get("scale") or width**-0.5}
+    attrs["blind"] = (Blind.ZEROS if zeros else Blind.NAN).value
+    result = cast(attention(q, k, v, bias, **attrs), node.operand(0).dtype)
     if node.operand(0).rank == 4:
         return result
     batch, count, _, width_out = result.shape
@@ -58,7 +63,13 @@ def standard_attention(node: Node) -> Result:
     if special or node.output_count > 1 or any(node.inputs[4:]) or node.operand(0).dtype == DOUBLE:
         return None
     heads = attrs.get("q_num_heads", 0), attrs.get("kv_num_heads", 0)
-    return _fused(node, node.operands[:3], heads, node.optional(3), bool(attrs.get("is_causal")))
+    mask = node.optional(3)
+    if mask is not None and mask.dtype in FLOATS and not mask.reads(Stage.OLD_ROWS):
+        # To ONNX Runtime, a row that holds only the type's minimum sees no key.
+        lowest = ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(mask.dtype)).min
+        seen = op("Greater", mask, scalar(node.graph, lowest, mask.dtype))
+        mask = op("Where", seen, mask, scalar(node.graph, -math.inf, mask.dtype))
+    return _fused(node, node.operands[:3], heads, mask, bool(attrs.get("is_causal")))
 
 
 def _contrib_attention(node: Node, qkv: Sequence[Tensor]) -> Result:

@@ -126,7 +126,7 @@ def _compressed(
     owners = {node: pair for pair in pairs for node in pair.readers}
     for pair in pairs:
         kind = (*pair.keys.shape[:2], None)
-        if any(CachedOperands.of(node).bias for node in pair.readers):
+        if any(node.optional(3) or CachedOperands.of(node).shown for node in pair.readers):
             pair.positions = graph.input("positions", Type(INT64, kind), causes)
         if not pair.growing:
             kind = pair.positions.shape if pair.positions else kind
@@ -141,7 +141,9 @@ def _compressed(
         bias = _compressed_bias(pair, given, held)
         length = integers(graph, held) if pair.growing else given.length
         _expose(pair, given.queries, given.bias and bias)
-        return [op(CACHED_ATTENTION, *given._replace(bias=bias, length=length), **node.attrs)]
+        shown = given.shown and _of_kept_keys(given.shown, pair, given, held)
+        given = given._replace(bias=bias, length=length, shown=shown)
+        return [op(CACHED_ATTENTION, *given, **node.attrs)]
 
     return Rewrite().run(roots, visit)
 
@@ -158,28 +160,31 @@ def _expose(pair: _Pair, queries: Tensor, bias: Tensor | None) -> None:
 
 
 def _compressed_bias(pair: _Pair, given: CachedOperands, held: Dim) -> Tensor | None:
-    (batch, _, heads, _), bias, new = given.queries.shape, given.bias, given.new_keys
+    bias = given.bias and _of_kept_keys(given.bias, pair, given, held)
+    if pair.log_counts is None:
+        return bias
+    counts = _per_query_head(pair.log_counts, pair, given, held)
+    if new := given.new_keys:
+        ones = views.full(new.graph, 0, FLOAT, with_length(counts.shape, 3, new.shape[2]))
+        counts = views.concat([counts, ones], 3)
+    return op("Add", bias, counts) if bias else counts
 
-    def per_query_head(x: Tensor) -> Tensor:
-        x = views.slice_(x, window(2, 0, held)) if pair.growing else x
-        x = views.reshape(x, (*x.shape[:2], 1, x.shape[2]))
-        return views.repeat(x, 1, x.shape[1], dims.floor_divide(heads, x.shape[1]))
 
-    old = pair.log_counts and per_query_head(pair.log_counts)
-    if bias is not None and pair.positions is not None:
-        length = given.length
-        original = length.node.attrs["entries"][0] if length else pair.keys.shape[2]
-        bias = views.broadcast(bias, (*bias.shape[:3], original + (new.shape[2] if new else 0)))
-        front = (batch, heads, bias.shape[2])
-        positions = per_query_head(pair.positions)
-        positions = views.broadcast(positions, (*front, positions.shape[3]))
-        table = views.broadcast(views.slice_(bias, window(3, 0, original)), (*front, original))
-        gathered = op("GatherElements", table, positions, axis=3)
-        old = op("Add", gathered, old) if old else gathered
-    if old is None or new is None:
-        return old
-    count = new.shape[2]
-    fresh = views.full(new.graph, 0, FLOAT, (1, 1, 1, count))
-    if bias is not None:
-        fresh = views.slice_(bias, window(3, bias.shape[3] - count, bias.shape[3]))
-    return views.concat([old, views.broadcast(fresh, (*old.shape[:3], count))], 3)
+def _of_kept_keys(mask: Tensor, pair: _Pair, given: CachedOperands, held: Dim) -> Tensor:
+    """A mask's columns at the kept keys' positions, and then those of this call's keys."""
+    assert pair.positions is not None
+    (batch, _, heads, _), length, new = given.queries.shape, given.length, given.new_keys
+    original = length.node.attrs["entries"][0] if length else pair.keys.shape[2]
+    total, front = original + (new.shape[2] if new else 0), (batch, heads, mask.shape[2])
+    mask = views.broadcast(mask, (*front, total))
+    positions = _per_query_head(pair.positions, pair, given, held)
+    positions = views.broadcast(positions, (*front, positions.shape[3]))
+    kept = op("GatherElements", views.slice_(mask, window(3, 0, original)), positions, axis=3)
+    return views.concat([kept, views.slice_(mask, window(3, original, total))], 3)
+
+
+def _per_query_head(x: Tensor, pair: _Pair, given: CachedOperands, held: Dim) -> Tensor:
+    """`[batch, key heads, keys]` as `[batch, query heads, 1, keys]`."""
+    x = views.slice_(x, window(2, 0, held)) if pair.growing else x
+    x = views.reshape(x, (*x.shape[:2], 1, x.shape[2]))
+    return views.repeat(x, 1, x.shape[1], dims.floor_divide(given.queries.shape[2], x.shape[1]))

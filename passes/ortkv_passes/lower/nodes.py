@@ -8,8 +8,9 @@ from onnx import FunctionProto, GraphProto, NodeProto, helper
 from ..ir.attributes import Note, node_proto, split_op
 from ..ir.graph import PRIMITIVES, Node, Tensor
 from ..ir.names import Names
-from ..ir.protos import defined_names, names_read, subgraphs
+from ..ir.protos import all_nodes, defined_names, names_read, subgraphs
 from ..ir.registry import BODIES
+from ..ir.source import Source
 from ..ir.weights import Weight
 from ..partition.schedule import in_order, is_stored
 from ..program import EntryPoint, Program
@@ -24,7 +25,7 @@ class OnnxNodes:
         self.functions: dict[tuple[str, str], FunctionProto] = {}
         self.opaque: dict[str, Tensor] = {}  # ONNX Runtime cannot infer the shapes of our kernels
         self._bodies = {**BODIES, **program.target.bodies}
-        self._names = Names([*entry.inputs, *entry.outputs])
+        self._names = Names([*entry.inputs, *entry.outputs, *_looked_up(program.source)])
         self._values = {x: name for name, x in entry.inputs.items()}
         self._speller = Speller(self._names, self._name_of, program.graph)
         self.nodes, self.constants = self._speller.nodes, self._speller.constants
@@ -54,27 +55,30 @@ class OnnxNodes:
         outputs = [self._values[tensor] for tensor in node.outputs]
         proto = node_proto(node.op, inputs[:own], outputs, node.attrs)
         proto.name = self._names.plain(node.origin.name or name)
-        for graph in subgraphs(proto):
-            self._rename(graph, dict(zip(captured, inputs[own:], strict=True)))
+        outer = dict(zip(captured, inputs[own:], strict=True))
+        if split_op(node.op)[0]:  # a name that it keeps may also be that of one of our inputs
+            outer = {key: self._speller.node("Identity", value) for key, value in outer.items()}
+        self._rename(proto, outer)
         if node.op in self._bodies:
             body = self._bodies[node.op](node)
             proto.overload, self.functions[name, body.overload] = body.overload, body
             self.opaque.update(zip(outputs, node.outputs, strict=True))
         return proto
 
-    def _rename(self, graph: GraphProto, outer: Mapping[str, str]) -> None:
-        """Point a subgraph's captures at our values, and keep its own names out of their way."""
-        own = {name: self._names.numbered("inner") for name in defined_names(graph)}
-        scope = {**outer, **own, "": ""}
-        for node in graph.node:
-            for names in (node.input, node.output):
-                names[:] = [scope[name] for name in names]
-            for inner in subgraphs(node):
-                self._rename(inner, scope)
-        sparse = [tensor.values for tensor in graph.sparse_initializer]
-        for value in (*graph.input, *graph.output, *graph.initializer, *sparse):
-            value.name = scope[value.name]
-        del graph.value_info[:]
+    def _rename(self, owner: NodeProto, outer: Mapping[str, str]) -> None:
+        """Point subgraphs' captures at our values, and keep their own names out of the way."""
+        for graph in subgraphs(owner):
+            own = {name: self._names.numbered("inner") for name in defined_names(graph)}
+            kept = {name: name for name in _interface(owner, graph) if name in own}
+            scope = {**outer, **own, **kept, "": ""}
+            for node in graph.node:
+                for names in (node.input, node.output):
+                    names[:] = [scope[name] for name in names]
+                self._rename(node, scope)
+            sparse = [tensor.values for tensor in graph.sparse_initializer]
+            for value in (*graph.input, *graph.output, *graph.initializer, *sparse):
+                value.name = scope[value.name]
+            del graph.value_info[:]
 
     def _name_outputs(self, outputs: Mapping[str, Tensor]) -> None:
         nodes, renamed = self.nodes, {}
@@ -93,3 +97,12 @@ class OnnxNodes:
             for names in (node.input, node.output):
                 if any(name in renamed for name in names):
                     names[:] = [renamed.get(name, name) for name in names]
+
+
+def _interface(owner: NodeProto, graph: GraphProto) -> list[str]:
+    """ONNX's operators bind a subgraph by position. Others, such as BeamSearch, may use names."""
+    return [value.name for value in (*graph.input, *graph.output)] if owner.domain else []
+
+
+def _looked_up(source: Source) -> list[str]:
+    return [n for o in all_nodes(source.nodes) for g in subgraphs(o) for n in _interface(o, g)]

@@ -3,6 +3,7 @@
 Each guess comes with a guard, so a wrong one costs an error and never a wrong answer.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
@@ -15,12 +16,13 @@ from ..ir.graph import BOOL, FLOAT, INT32, INT64, Node, Tensor
 from ..ir.rewrite import Rewrite
 from ..ir.stage import Stage
 from ..ir.topology import Topology
-from ..ops.attention.masks import hides
+from ..ops.attention.masks import HIDDEN, hides
 from ..program import Guard, Program
 from ..rules.reductions import reduced_axes
 
 _EXTREMES = {"ReduceMin": "GreaterOrEqual", "ReduceMax": "LessOrEqual"}
 _ULPS = 2.0**-22
+_MASK_STAYS = "the queries leave the anchors' own mask as it is"
 _LOOKUPS = ("Gather", "GatherElements", "GatherND")
 
 
@@ -31,13 +33,59 @@ class Assumptions:
         self._no_queries = {
             atom: 0 for atom in self._lengths.of_inputs if self._lengths.on_queries(dims.of(atom))
         }
+        self._has_joined_input = any(spec.is_joined for spec in program.inputs)
         self._without_queries: dict[Tensor, Tensor | None] = {}
         self._can_settle: dict[Tensor, bool] = {}
         self._frozen: dict[Tensor, Tensor] = {}
         self.settled: dict[Tensor, Tensor] = {}
         self.guards: list[Guard] = []
 
-    def hidden(self, block: Tensor, guess: Hashable | None) -> bool:
+    def visible(
+        self, blocks: Sequence[Tensor], guesses: Sequence[Hashable | None], axis: int
+    ) -> list[int]:
+        """Which of a mask's blocks along the keys' `axis` must stay. At least one does."""
+        before, kept = len(self.guards), list(range(len(blocks)))
+        for index in kept[::-1]:
+            if len(kept) > 1 and self._hidden(blocks[index], guesses[index]):
+                kept.remove(index)
+        dropped = [block for index, block in enumerate(blocks) if index not in kept]
+        if dropped and not self._sees_a_key([blocks[index] for index in kept], dropped, axis):
+            del self.guards[before:]
+            return list(range(len(blocks)))
+        return kept
+
+    def _sees_a_key(self, kept: Sequence[Tensor], dropped: Sequence[Tensor], axis: int) -> bool:
+        """A row that sees no key averages them all, unless the dropped ones are at -inf.
+
+        Such a row of a split or growing input is padding, and its result is unspecified.
+        """
+        graph, guess = kept[0].graph, ("sees a key", kept[0].graph.origin)
+        at_least_one = {
+            a: dims.of(a) + 1 for a in self._lengths.of_inputs if a not in self._no_queries
+        }
+        is_open = any(
+            x.fill is not None
+            and x.fill > HIDDEN
+            and dims.nonnegative(dims.substitute(x.shape[axis], at_least_one) - 1)
+            for x in kept
+        )
+        if is_open or self._has_joined_input or all(x.fill == -math.inf for x in dropped):
+            return True
+        if self._refuted(guess):
+            return False
+
+        def exceeds(x: Tensor, limit: float) -> Tensor:
+            above = cast(op("Greater", x, scalar(graph, limit, FLOAT)), INT64)
+            return op("Greater", reduce("ReduceSum", above, [axis], 1), integers(graph, 0))
+
+        for block in dropped:
+            holds = op("Not", exceeds(views.unbroadcast(block, axis), -math.inf))
+            for other in kept:
+                holds = op("Or", holds, exceeds(other, HIDDEN))
+            self.guards.append(Guard(holds, graph.origin, "each row sees a key", guess))
+        return True
+
+    def _hidden(self, block: Tensor, guess: Hashable | None) -> bool:
         """Whether a block of a mask hides its keys: by proof, or else as the guess named."""
         holds, certain = hides(block)
         if holds.value is not None and not holds.value.all():
@@ -80,17 +128,36 @@ class Assumptions:
         tensors[0].graph.origin = origin
         return results
 
-    def settle_bias(self, bias: Tensor, reader: Tensor, depth: int = 0) -> Tensor | None:
-        """Likewise for the anchors' attention bias, which may also move by a constant in each row.
+    def settle_masks(
+        self, bias: Tensor, shown: Tensor | None, reader: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Likewise for the operands of the anchors' attention. They stay if that cannot be."""
+        guess = ("shown", bias.graph.origin)
+        if self._refuted(guess) or (settled := self._settle_bias(bias, reader)) is None:
+            return bias, shown
+        if shown is None or not shown.on_queries:
+            return settled, shown
+        if same := self.settle([shown], reader):
+            return settled, same[0]
+        # The bias's guard lets a row be hidden whole, which only padding may be.
+        unhidden = op("Greater", settled, scalar(bias.graph, HIDDEN, FLOAT))
+        if not self._has_joined_input:
+            self._guard(op("Equal", shown, unhidden), _MASK_STAYS, guess, reader)
+        return settled, unhidden
+
+    def _settle_bias(self, bias: Tensor, reader: Tensor, depth: int = 0) -> Tensor | None:
+        """A bias may also move by a constant in each row.
 
         Softmax ignores that. ALiBi is often counted back from the last position, and a mask that
         is passed with the queries is most often open among the anchors.
         """
         if not bias.on_queries or (settled := self.settle([bias], reader)):
             return settled[0] if bias.on_queries and settled else bias
-        if bias.op == "Add" and depth < 4:
-            terms = [self.settle_bias(x, reader, depth + 1) for x in bias.node.operands]
-            return op("Add", *terms) if all(terms) else None
+        if depth < 6 and _keeps_shifts(bias):
+            terms = [self._settle_bias(x, reader, depth + 1) for x in bias.node.operands]
+            if bias.op == "reshape":
+                return terms[0] and views.with_rank(terms[0], 4)
+            return remake(bias.node, terms)[0] if all(terms) else None
         graph, guess = bias.graph, ("shifted", bias.graph.origin)
         if self._refuted(guess) or bias.is_random:
             return None
@@ -106,7 +173,7 @@ class Assumptions:
             "Mul", op("Min", scale, scalar(graph, 1e3, FLOAT)), scalar(graph, _ULPS, FLOAT)
         )
         holds = op("LessOrEqual", op("Sub", most, least), rounding)
-        self._guard(holds, "the queries leave the anchors' own mask as it is", guess, reader)
+        self._guard(holds, _MASK_STAYS, guess, reader)
         return frozen
 
     def _guard(self, holds: Tensor, text: str, guess: Hashable, reader: Tensor) -> None:
@@ -132,7 +199,7 @@ class Assumptions:
         # A test of the number of queries alone would fail sooner or later: it changes every call.
         inputs = self._program.inputs
         reads_values = any(spec.queries and spec.queries.causes <= x.causes for spec in inputs)
-        if not reads_values and not any(spec.is_joined for spec in inputs):
+        if not reads_values and not self._has_joined_input:
             return None
         frozen = self._drop_queries(x)
         return frozen if frozen is not None and frozen.known_shape == x.shape else None
@@ -178,6 +245,20 @@ class Assumptions:
         for holds in _unmoved_extreme(x, frozen) or [op("Equal", x, frozen)]:
             text = "the queries leave its result as it is for the anchors alone"
             self._guard(holds, text, _guess(x), reader)
+
+
+def _keeps_shifts(bias: Tensor) -> bool:
+    """Whether a constant added to a row of an operand is one added to its visible entries."""
+    if bias.op == "reshape":
+        return bias.shape == (1,) * (bias.rank - bias.source.rank) + bias.source.shape
+    if bias.op not in ("Where", "Max"):
+        return bias.op == "Add"
+    value = bias.node.operands[-1].fill
+    return (
+        value is not None
+        and value <= HIDDEN
+        and not (bias.op == "Where" and bias.source.on_queries)
+    )
 
 
 def _guess(x: Tensor) -> Hashable:

@@ -7,8 +7,9 @@ from collections.abc import Hashable
 
 from ..ir import dims, views
 from ..ir.build import op, remake
+from ..ir.constants import scalar
 from ..ir.flow import forward, restricted
-from ..ir.graph import Node, Tensor
+from ..ir.graph import FLOAT, Node, Tensor
 from ..ir.marks import Mark, window, with_length
 from ..ir.stage import Stage, stage_of
 from ..ops.attention.masks import mask_in
@@ -29,21 +30,24 @@ def _guess(scored: Tensor, rows: Stage, columns: Stage) -> Hashable | None:
 
 def _masked_attention(sinker: Sinker, node: Node) -> Tensor | None:
     """Leave out the tiles of keys that the mask hides."""
-    (q, k, v), bias, take = node.operands[:3], node.optional(3), sinker.take
+    (q, k, v), take, assumptions = node.operands[:3], sinker.take, sinker.assumptions
+    bias, shown = node.optional(3), node.optional(4)
     seam = seam_along(k, 2) or seam_along(v, 2) or window(2, 0, k.shape[2])
-    kept = seam.windows()
-    if bias is not None and bias.shape[3] != 1:
-        for keys in kept[::-1]:
-            columns = max(stage_of(take(x, keys).side) for x in (k, v))
-            guess = _guess(node.outputs[0], stage_of(q.side), columns)
-            if len(kept) > 1 and sinker.assumptions.hidden(take(bias, keys.on(3)), guess):
-                kept.remove(keys)
-        if len(kept) < len(seam.windows()):
-            bias = views.concat([take(bias, keys.on(3)) for keys in kept], 3)
+    kept = spans = seam.windows()
+    if bias is not None and bias.shape[3] != 1 and len(spans) > 1:
+        sides = [max(stage_of(take(x, keys).side) for x in (k, v)) for keys in spans]
+        guesses = [_guess(node.outputs[0], stage_of(q.side), side) for side in sides]
+        blocks = [take(bias, keys.on(3)) for keys in spans]
+        kept = [spans[index] for index in assumptions.visible(blocks, guesses, axis=3)]
+    if len(kept) < len(spans):
+        bias, shown = (
+            views.concat([take(x, keys.on(3)) for keys in kept], 3) if x and x.shape[3] != 1 else x
+            for x in (bias, shown)
+        )
     k, v = (views.concat([take(x, keys) for keys in kept], 2) for x in (k, v))
     if bias is not None and bias.on_queries and not any(x.on_queries for x in (q, k, v)):
-        bias = sinker.assumptions.settle_bias(bias, q) or bias
-    result = attention(q, k, v, bias, node.attrs["scale"])
+        bias, shown = assumptions.settle_masks(bias, shown, q)
+    result = attention(q, k, v, bias, shown, **node.attrs)
     return sinker.whole(result.node)[0] if result.op == ATTENTION else result
 
 
@@ -59,12 +63,9 @@ def _masked_softmax(sinker: Sinker, node: Node) -> Tensor | None:
     if seam is None or seam[:2] != (axis, 1):
         return None
     parts = [views.slice_(x, columns) for columns in seam.windows()]
-    rows, kept = min(stage_of(part.side) for part in parts), list(range(len(parts)))
-    for index in kept[::-1]:
-        guess = _guess(x, rows, stage_of(parts[index].side))
-        mask = mask_in(parts[index]) if len(kept) > 1 else None
-        if mask is not None and sinker.assumptions.hidden(mask, guess):
-            kept.remove(index)
+    rows = min(stage_of(part.side) for part in parts)
+    guesses = [_guess(x, rows, stage_of(part.side)) for part in parts]
+    kept = sinker.assumptions.visible([*map(_mask_of, parts)], guesses, axis)
     if len(kept) == len(parts):
         return None
     visible = views.concat([parts[index] for index in kept], axis)
@@ -74,6 +75,10 @@ def _masked_softmax(sinker: Sinker, node: Node) -> Tensor | None:
         tiles[index] = views.slice_(weights, window(axis, start, start + parts[index].shape[axis]))
         start = start + parts[index].shape[axis]
     return views.concat(tiles, axis)
+
+
+def _mask_of(scores: Tensor) -> Tensor:
+    return views.broadcast(mask_in(scores) or scalar(scores.graph, 0, FLOAT), scores.shape)
 
 
 def _times_zero(sinker: Sinker, node: Node) -> Tensor | None:
@@ -112,10 +117,12 @@ def _product_with_masked_scores(sinker: Sinker, weights: Tensor, values: Tensor)
     if seam is None or weights.node.attrs.get("axis", -1) % weights.rank != axis:
         return None
     last = seam.windows()[-1].on(axis)
-    mask = mask_in(sinker.take(weights.source, last)) if weights.shape[axis] == seam.stop else None
-    if mask is None or last.start == 0 or not sinker.assumptions.hidden(mask, None):
-        return None
     kept = last.between(0, last.start)
+    if weights.shape[axis] != seam.stop or last.start == 0:
+        return None
+    masks = [_mask_of(sinker.take(weights.source, columns)) for columns in (kept, last)]
+    if sinker.assumptions.visible(masks, [None, None], axis) != [0]:
+        return None
     visible = remake(weights.node, [sinker.take(weights.source, kept)])[0]
     operands = [visible, sinker.take(values, kept.on(seam.axis))]
     return sinker.sunk(op("MatMul", *operands), operands)

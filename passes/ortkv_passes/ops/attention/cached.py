@@ -8,6 +8,7 @@ from ...ir import dims, views
 from ...ir.build import op, remake
 from ...ir.constants import integers
 from ...ir.graph import Node, Tensor
+from ...ir.marks import Mark
 from ...ir.registry import RESULTS
 from ...ir.stage import Stage
 from ...program import Program
@@ -27,6 +28,7 @@ class CachedOperands(NamedTuple):
     new_keys: Tensor | None = None
     new_values: Tensor | None = None
     length: Tensor | None = None  # the rows in use, if `keys` has spare ones
+    shown: Tensor | None = None
 
     @classmethod
     def of(cls, node: Node) -> "CachedOperands":
@@ -54,23 +56,28 @@ def _in_place(x: Tensor, cache: Container[Tensor]) -> Tensor | None:
         return remake(x.node, [inner])[0]
     if x.op != ATTENTION:
         return None
-    (q, k, v), bias = x.node.operands[:3], x.node.optional(3)
+    (q, k, v), bias, shown = x.node.operands[:3], x.node.optional(3), x.node.optional(4)
     new_k = new_v = length = None
     if _along_tokens(k) and _along_tokens(v) and views.concat_mark(k) == views.concat_mark(v):
         keys, values = k.node.operands, v.node.operands
         homes = [min(_home(t, cache) for t in pair) for pair in zip(keys, values, strict=True)]
         if max(homes) is not _Home.COMPUTED:
             main = homes.index(max(homes))
-            if main and bias is not None and bias.shape[3] != 1:
-                blocks = [views.slice_(bias, w.on(3)) for w in views.concat_mark(k).windows()]
-                bias = views.concat([blocks.pop(main), *blocks], 3)
+            bias, shown = (_columns_first(m, views.concat_mark(k), main) for m in (bias, shown))
             k, v = keys.pop(main), values.pop(main)
             new_k, new_v = views.concat(keys, _TOKENS), views.concat(values, _TOKENS)
     if _home(k, cache) is _home(v, cache) is _Home.GROWING_CACHE and k.shape[2] == v.shape[2]:
         k, v, length = k.source, v.source, integers(x.graph, k.shape[_TOKENS])
     q = views.transpose(q, _SWAP_HEADS_AND_ROWS)
-    result = op(CACHED_ATTENTION, q, k, v, bias, new_k, new_v, length, **x.node.attrs)
+    result = op(CACHED_ATTENTION, q, k, v, bias, new_k, new_v, length, shown, **x.node.attrs)
     return views.transpose(result, _SWAP_HEADS_AND_ROWS)
+
+
+def _columns_first(mask: Tensor | None, tokens: Mark, index: int) -> Tensor | None:
+    if mask is None or index == 0 or mask.shape[3] == 1:
+        return mask
+    blocks = [views.slice_(mask, columns.on(3)) for columns in tokens.windows()]
+    return views.concat([blocks.pop(index), *blocks], 3)
 
 
 def _along_tokens(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Finds the mask in a block of scores, and tests whether it hides them."""
 
 import functools
+from typing import NamedTuple
 
 from ...ir import views
 from ...ir.build import cast, op
@@ -14,14 +15,21 @@ _HALF_MINIMUM = -65504.0
 _MAX_DEPTH = 6
 
 
-def as_bias(x: Tensor) -> tuple[Tensor, Tensor, float] | None:
-    """For `Where(mask, scores, very negative)`: the scores, the mask as a bias, and that value."""
+class ReplacingMask(NamedTuple):
+    shown: Tensor
+    scores: Tensor
+    value: Tensor  # a scalar
+
+
+def replacing_mask(x: Tensor) -> ReplacingMask | None:
+    """The parts of `Where(shown, scores, very negative)`, written either way round."""
     condition, *branches = x.node.operands
     for masked, branch in enumerate(branches):
         if branch.fill is not None and float(branch.fill) <= HIDDEN:
-            values = [scalar(x.graph, 0, FLOAT), scalar(x.graph, float(branch.fill), FLOAT)]
-            bias = op("Where", condition, *(values if masked else values[::-1]))
-            return branches[1 - masked], bias, float(branch.fill)
+            shown = condition if masked else op("Not", condition)
+            return ReplacingMask(
+                shown, branches[1 - masked], scalar(x.graph, float(branch.fill), FLOAT)
+            )
     return None
 
 
@@ -41,9 +49,12 @@ def hides(block: Tensor) -> tuple[Tensor, Tensor]:
 def _has_lowest_term(x: Tensor, depth: int = 0) -> bool:
     if x.fill is not None:
         return float(x.fill) <= LOWEST
-    sums = ("Add", "repeat", "reshape", "transpose")
-    terms = x.node.operands if x.op in sums and depth < _MAX_DEPTH else []
-    return any(_has_lowest_term(term, depth + 1) for term in terms)
+    if depth == _MAX_DEPTH:
+        return False
+    lowest = (_has_lowest_term(t, depth + 1) for t in x.node.operands if t.dtype != BOOL)
+    if x.op in ("Where", "Max"):
+        return all(lowest)
+    return x.op in ("Add", "repeat", "reshape", "transpose") and any(lowest)
 
 
 def mask_in(scores: Tensor, depth: int = 0) -> Tensor | None:
@@ -53,12 +64,14 @@ def mask_in(scores: Tensor, depth: int = 0) -> Tensor | None:
     if depth == _MAX_DEPTH:
         return None
     operands, terms = scores.node.operands, []
-    if scores.op == "Where" and (masked := as_bias(scores)):
-        terms = [masked[1], mask_in(masked[0], depth + 1)]
-    elif scores.op == "Add" or (scores.op == "Cast" and scores.source.dtype in FLOATS):
+    if scores.op == "Where" and (mask := replacing_mask(scores)):
+        inner = mask_in(mask.scores, depth + 1) or scalar(scores.graph, 0, FLOAT)
+        return op("Where", mask.shown, inner, mask.value)
+    if scores.op == "Add" or (scores.op == "Cast" and scores.source.dtype in FLOATS):
         terms = [mask_in(x, depth + 1) for x in operands]
     elif scores.op == "Max" and len(operands) == 2 and _has_lowest_term(operands[1]):
-        terms = [mask_in(operands[0], depth + 1)]
+        limited = mask_in(operands[0], depth + 1)
+        return limited and op("Max", limited, cast(operands[1], FLOAT))
     elif scores.op == "Sub" and not _holds_scores(operands[1]):
         terms = [mask_in(operands[0], depth + 1), op("Neg", cast(operands[1], FLOAT))]
     found = [term for term in terms if term is not None]

@@ -1,5 +1,8 @@
 """The operator that every spelling of attention becomes, and that the passes reason about."""
 
+from enum import IntEnum
+from typing import Any
+
 from ...ir import views
 from ...ir.axes import Axes
 from ...ir.build import op
@@ -11,12 +14,30 @@ from ...rules.cost import MULTIPLICATIONS, entries
 ATTENTION = "ortkv::Attention"
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """`softmax(scale * q @ k.T + bias) @ v` on float32 `[batch, heads, rows, columns]`.
+class Blind(IntEnum):
+    """The attribute `blind`: what a row gives whose scores are all -inf."""
 
-    Keys and values may have a batch of 1, and fewer heads. A row that sees no key gives zeros.
+    ZEROS = 0  # the default, where there is a bias
+    NAN = 1  # as Softmax does
+    CLEARED = 2  # zeros, also where a score is NaN, as `Where(IsNaN(weights), 0, weights)` does
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, shown: Tensor | None = None, **attrs: Any
+) -> Tensor:
+    """`softmax(Where(shown, scale * q @ k.T, 0) + bias) @ v`, with attributes `scale` and `blind`.
+
+    Operands are `[batch, heads, rows, columns]` in float32. Keys and values may have a batch of 1,
+    and fewer heads. A mask that adds to the scores is a `bias`. One that replaces them is also
+    `shown`, which is false only where the bias holds the mask's value.
     """
-    return op(ATTENTION, q, k, v, bias, scale=scale)
+    if attrs.get("blind") == Blind.ZEROS or (bias is None and attrs.get("blind") == Blind.NAN):
+        del attrs["blind"]
+    return op(ATTENTION, q, k, v, bias, shown, **attrs)
+
+
+def blind_rows(node: Node) -> Blind:
+    return Blind(node.attrs.get("blind", Blind.ZEROS if node.optional(3) else Blind.NAN))
 
 
 @rule(ATTENTION)
@@ -24,7 +45,7 @@ def _axes(node: Node) -> Axes:
     queries, keys = node.operand(0), node.operand(1)
     head = "head" if keys.shape[1] in (1, queries.shape[1]) else None
     inputs = [["batch", head, "row", "width"], ["batch", head, "key", "width"]]
-    inputs += [["batch", head, "key", None], ["batch", head, "row", "key"]]
+    inputs += [["batch", head, "key", None], *[["batch", head, "row", "key"]] * 2]
     return Axes(inputs, [["batch", head, "row", None]], broadcasts=True)
 
 
@@ -40,18 +61,22 @@ def _multiplications(node: Node) -> Dim:
 
 @SIMPLIFIERS.add(ATTENTION)
 def _without_repeats(node: Node) -> Tensor | None:
-    """It groups heads and broadcasts by itself, so repeated operands go, as do zero biases."""
-    (q, k, v), bias = node.operands[:3], node.optional(3)
+    """It groups heads and broadcasts by itself, so repeated operands go, as do open masks."""
+    q, k, v = node.operands[:3]
     for axis in (0, 1):
         keys, values = views.unrepeat(k, axis), views.unrepeat(v, axis)
         if keys and values and keys[1:] == values[1:]:
             whole_rows = keys[0].shape[axis] == values[0].shape[axis] == keys[1]
             if whole_rows and (axis == 1 or keys[1] == 1):
                 k, v = keys[0], values[0]
-    if bias is not None:
-        for axis in range(4):
-            bias = views.unbroadcast(bias, axis)
-        if bias.fill is not None and bias.fill == 0:
-            bias = None
-    unchanged = (k, bias) == (node.operand(1), node.optional(3))
-    return None if unchanged else attention(q, k, v, bias, node.attrs["scale"])
+    bias, shown = _compact(node.optional(3), neutral=0), _compact(node.optional(4), neutral=True)
+    unchanged = (k, bias, shown) == (node.operand(1), node.optional(3), node.optional(4))
+    return None if unchanged else attention(q, k, v, bias, shown, **node.attrs)
+
+
+def _compact(mask: Tensor | None, neutral: float) -> Tensor | None:
+    if mask is None or (mask.fill is not None and mask.fill == neutral):
+        return None
+    for axis in range(4):
+        mask = views.unbroadcast(mask, axis)
+    return mask
