@@ -13,7 +13,7 @@ from ortkv_passes.ir import views
 from ortkv_passes.ir.build import op
 from ortkv_passes.ir.graph import FLOAT, Graph, Type
 from ortkv_passes.ir.stage import Stage, known_at
-from ortkv_passes.lower.workarounds import pad_empty_convolutions
+from ortkv_passes.lower.empty import pad_empty_convolutions
 from ortkv_passes.program import EntryPoint, Program
 from tools.graphs.build import random_weights
 from tools.graphs.oracle import assert_close, original

@@ -10,14 +10,15 @@ from ..ops.linear import fuse_linear
 from ..ops.norm import expose_norms
 from ..ops.rotary import fuse_rotary
 from ..program import Target
+from .empty import pad_empty_convolutions, pad_empty_tiles
 from .narrow import narrow_weights
-from .workarounds import keep_quantizers_apart, pad_empty_convolutions, widen_float16_views
+from .workarounds import keep_quantizers_apart, widen_float16_views
 
 # From here on Reshape can make an empty tensor, and Softmax has its present meaning.
 LOWEST_OPSET = 14
 # The CPU provider keeps 16-bit intermediates in float32, where they may be larger.
 _AS_THE_CPU_HOLDS_THEM: dict[int, int] = dict.fromkeys(HALVES, FLOAT)
-_FOR_ANY_PROVIDER = (keep_quantizers_apart, pad_empty_convolutions)
+_FOR_ANY_PROVIDER = (keep_quantizers_apart, pad_empty_convolutions, pad_empty_tiles)
 
 _CPU = Target(
     name="onnxruntime",

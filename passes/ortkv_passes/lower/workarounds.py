@@ -1,4 +1,4 @@
-"""Passes that keep ONNX Runtime rounding as it did in the original, and off inputs that it refuses.
+"""Passes that keep ONNX Runtime rounding as it did in the original.
 
 In exact arithmetic they change nothing, so they run last, or other passes would undo them.
 """
@@ -7,13 +7,10 @@ from collections.abc import Callable, Container, Sequence
 
 from onnx import TensorProto
 
-from ..ir import dims, views
 from ..ir.attributes import split_op
 from ..ir.build import cast, op, remake
 from ..ir.graph import FLOAT, VIEWS, Node, Tensor, Type
-from ..ir.marks import window
 from ..ir.rewrite import Rewrite
-from ..ir.stage import Stage
 from ..ir.topology import Topology
 from ..program import Program
 
@@ -93,32 +90,3 @@ def _apart(result: Tensor) -> Tensor | None:
             return None
         x = x.source
     return remake(result.node, [op("Concat", result.source, axis=0), *result.node.inputs[1:]])[0]
-
-
-def pad_empty_convolutions(program: Program) -> Program:
-    """ONNX Runtime refuses a convolution with no rows, and a first step has no old ones.
-
-    Conv(old)  ->  slice(Conv(old, pads + 1), all but the last row)
-    """
-    return program.replacing(_with_spare_rows)
-
-
-def _with_spare_rows(x: Tensor) -> Tensor | None:
-    attrs, stage = x.node.attrs, x.graph.lengths.stage
-    if x.op != "Conv" or x.on_queries or attrs.get("auto_pad", b"NOTSET") != b"NOTSET":
-        return None
-    axes = [
-        axis
-        for axis, dim in enumerate(x.known_shape or ())
-        if axis > 1 and stage(dim) is Stage.OLD_ROWS and not dims.nonnegative(dim - 1)
-    ]
-    if not axes:
-        return None
-    count = x.rank - 2
-    pads = list(attrs.get("pads", (0,) * 2 * count))
-    for axis in axes:
-        pads[count + axis - 2] += 1
-    result = op("Conv", *x.node.inputs, **{**attrs, "pads": tuple(pads)})
-    for axis in axes:
-        result = views.slice_(result, window(axis, 0, x.shape[axis]))
-    return result

@@ -256,7 +256,7 @@ def _keeps_shifts(bias: Tensor) -> bool:
     value = bias.node.operands[-1].fill
     return (
         value is not None
-        and value <= HIDDEN
+        and float(value) <= HIDDEN
         and not (bias.op == "Where" and bias.source.on_queries)
     )
 
