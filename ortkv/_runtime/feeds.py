@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import onnxruntime as ort
 
 from ortkv._errors import Error, ShapeError, listing, printable, suggestion
 from ortkv._runtime.ort.arrays import convert, numpy_dtype
-from ortkv._runtime.ort.dlpack import Library, Resident, adopt
+from ortkv._runtime.ort.dlpack import Library, Resident, adopt, on_host
 from ortkv_format.manifest import ANY_RANK, Input, Manifest, Shape
 from ortkv_format.shapes import evaluate, factors
 
@@ -38,8 +39,17 @@ class Inputs:
         if type(feeds) is not dict or feeds.keys() != self.entries.keys():
             self._check_names(feeds)
         arrays, library = dict(feeds), None
-        for name, value in arrays.items():
-            if type(value) is not np.ndarray and name in self._dtypes:
+        for name, value in feeds.items():
+            if type(value) is np.ndarray:
+                continue
+            if value is None:  # ONNX Runtime takes that for an input left out
+                del arrays[name]
+                self._check_names(arrays)
+            elif name not in self._dtypes:
+                arrays[name] = contents(name, value)
+            elif isinstance(value, list) and name not in self._numeric:
+                arrays[name] = np.array(value, object)
+            else:
                 arrays[name], found = adopt(name, value)
                 if found is not None and (library is None or found.resident):
                     library = found
@@ -119,6 +129,28 @@ class Inputs:
                         f"{shape[entry.axis]} of them. Give both the same number"
                         + (": the new rows only." if group == "grow" else ".")
                     )
+
+
+def contents(name: str, value: Any) -> Any:
+    """Any feed as host arrays, lists, dicts and scalars. Raises if its contents cannot be read."""
+    if isinstance(value, list | tuple):
+        return [contents(name, item) for item in value]
+    if isinstance(value, dict):
+        return dict(value)
+    if value is None or isinstance(value, str | bytes | int | float | np.generic):
+        return value
+    if isinstance(value, ort.OrtValue):
+        if not value.has_value():
+            return None
+        readable = value.is_tensor()
+    else:
+        readable = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+    if not readable:
+        raise Error(
+            f"Input {name!r} is held by a {type(value).__name__} whose contents cannot be read. "
+            "Pass an array, a list of arrays or a dict."
+        )
+    return on_host(adopt(name, value)[0])
 
 
 _SHAPE_KEY = {"prime": "prime_shape", "query": "query_shape", "run": "shape"}

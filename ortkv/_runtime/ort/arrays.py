@@ -88,7 +88,7 @@ def duplicate(value: Any) -> Any:
         return [duplicate(item) for item in value]
     if hasattr(value, "copy"):
         return value.copy()
-    return None if value is None else value.clone()
+    return value.clone() if hasattr(value, "clone") else value
 
 
 def nbytes_of(value: Any) -> int:
@@ -102,9 +102,7 @@ def nbytes_of(value: Any) -> int:
 def convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`array` as contiguous `dtype`. Rounding a float is allowed; any other loss raises."""
     if dtype.kind == "O":
-        if not all(isinstance(item, str | bytes) for item in array.flat):
-            raise Error(f"Input {name!r} takes strings, but holds {array.dtype}.")
-        return array.astype(object, order="C", copy=False)
+        return _strings(name, array)
     if array.dtype == dtype:
         return np.require(array, requirements=("C", "A"))
     if array.dtype.kind not in "biuf" and array.dtype.name not in ELEMENT_TYPES:
@@ -123,6 +121,21 @@ def convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return converted
 
 
+def _strings(name: str, array: np.ndarray) -> np.ndarray:
+    """As ONNX Runtime reads them: any object is its `str`, and fixed-width text ends at a NUL."""
+    if array.dtype.kind not in "OUST":
+        raise Error(f"Input {name!r} takes strings, but holds {array.dtype}.")
+    items = array.ravel().tolist()
+    if array.dtype.kind == "S":
+        try:
+            items = [item.partition(b"\0")[0].decode() for item in items]
+        except UnicodeDecodeError as error:
+            raise Error(f"Input {name!r} takes strings, but is not UTF-8: {error}.") from error
+    elif array.dtype.kind == "U":
+        items = [item.partition("\0")[0] for item in items]
+    return np.array([str(item) for item in items], object).reshape(array.shape)
+
+
 def digest(values: Mapping[str, Any]) -> str:
     """Identifies host values by their names, types, shapes and contents."""
     state = hashlib.sha256()
@@ -137,11 +150,16 @@ def _absorb(state: Any, value: Any) -> None:
         state.update(f"[{len(value)}]".encode())
         for item in value:
             _absorb(state, item)
-    elif isinstance(value, np.ndarray):
+    elif isinstance(value, dict):
+        state.update(b"{")
+        _absorb(state, list(value.items()))
+    elif isinstance(value, np.ndarray | np.generic):
         state.update(f"{value.dtype.name}{list(value.shape)}".encode())
-        if value.dtype.kind == "O":
-            state.update(ascii(value.tolist()).encode())
+        if value.dtype.kind in "OT":
+            state.update(ascii([str(item) for item in value.flat]).encode())
         else:
             state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+    elif value is None or isinstance(value, str | bytes | int | float):
+        state.update(f"{value!a};".encode())
     else:
-        state.update(ascii(value).encode())
+        raise Error(f"A {type(value).__name__} cannot be recognised by its contents.")
