@@ -34,10 +34,10 @@ _PASSES = passes(_TARGET)
 def survey(model: Model, sample: Mapping[str, np.ndarray] | None = None) -> list[dict[str, Any]]:
     """For each input, its best role and the share of a call's matrix work that the cache saves."""
     source = load(model)
-    specs = assign_roles(source, {})
+    specs = assign_roles(source, {}, sample)
     feeds = None if sample is None else checked_sample(source, specs, sample)
     program = run(Program(source, _TARGET, specs, feeds), _PASSES[: _PASSES.index(read)], [])
-    inputs = [spec for spec in specs if spec.name not in source.weights]
+    inputs = [spec for spec in specs if spec.name not in source.optional_inputs]
     rows = []
     for spec in inputs[:_MAX_INPUTS]:
         best = -1.0, ""
@@ -75,9 +75,8 @@ def _choices(spec: Input, inputs: list[Input]) -> Iterator[tuple[Role, dict[str,
 def _saved_share(program: Program, role: Role, named: dict[str, int | None]) -> float:
     steps = [*_PASSES[_PASSES.index(read) : _PASSES.index(separate) + 1], prune]
     try:
-        program = run(
-            replace(program, inputs=assign_roles(program.source, {role: named})), steps, []
-        )
+        inputs = assign_roles(program.source, {role: named}, program.sample)
+        program = run(replace(program, inputs=inputs), steps, [])
     except CompileError:
         return 0.0
     # Every role is counted with as many queries as anchors, or a step would always win.

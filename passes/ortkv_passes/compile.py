@@ -46,7 +46,9 @@ def compile_model(
             f"Unknown target {target!r}. Expected {' or '.join(map(repr, TARGETS))}."
         )
     source = load(model, custom_ops, session_options)
-    inputs = assign_roles(source, {"query": query or {}, "split": split or {}, "grow": grow or {}})
+    inputs = assign_roles(
+        source, {"query": query or {}, "split": split or {}, "grow": grow or {}}, sample
+    )
     if all(spec.role == "anchor" for spec in inputs):
         names = ", ".join(repr(spec.name) for spec in inputs[:20])
         raise CompileError(

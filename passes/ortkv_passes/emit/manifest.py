@@ -71,7 +71,7 @@ def describe_inputs(program: Program) -> tuple[schema.Input, ...]:
             spec.axis,
             spec.group,
             spec.columns,
-            optional=spec.name in program.source.weights,
+            optional=spec.name in program.source.optional_inputs,
             index_limit=limit(spec.index_limit),
         )
         for spec in program.inputs

@@ -16,6 +16,8 @@ from .ask_runtime import foreign_types, require_old_kernels
 from .raising import Raiser
 from .walk import all_graphs, model_nodes
 
+_FIRST_OPTIONALS = 15  # Identity, which copies one into the cache, takes them only from the next
+
 
 def inline_functions(program: Program) -> Program:
     """Replace each call of one of the model's own functions by its body."""
@@ -35,7 +37,12 @@ def inline_functions(program: Program) -> Program:
 
 def raise_opset(program: Program) -> Program:
     """Convert a model that is older than the target's opset."""
-    return replace(program, source=raised(program.source, program.target.opset))
+    source, opset = program.source, program.target.opset
+    if source.opsets[""] == _FIRST_OPTIONALS and any(
+        value.type.HasField("optional_type") for value in source.proto.graph.input
+    ):
+        opset = max(opset, _FIRST_OPTIONALS + 1)
+    return replace(program, source=raised(source, opset))
 
 
 def raised(source: Source, opset: int) -> Source:

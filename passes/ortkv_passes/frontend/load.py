@@ -1,22 +1,23 @@
 """Opens a model, checks its size, and sets its weights aside."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 import onnx.defs
 import onnxruntime
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from ..errors import CompileError
-from ..ir.protos import all_nodes, op_name, subgraphs
+from ..ir.protos import all_nodes, names_read, op_name, subgraphs
 from ..ir.source import Source
-from ..ir.weights import Weight
+from ..ir.weights import Text, Weight
 from ..limits import MAX_NESTING, MAX_NODES
 from .ask_runtime import has_kernel, newest_opset
 from .model_file import WeightReader, read_model
 from .session_options import apply_options
 from .sparse import densify
-from .walk import model_nodes
+from .walk import all_graphs, model_nodes
 
 _RUNTIME_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.microsoft.experimental")
 _ANY_OPSET = 14  # for a model that has no standard operator
@@ -29,6 +30,7 @@ def load(
 ) -> Source:
     proto, path = read_model(model)
     _check_size(proto)
+    _refuse_repeats(proto.graph)
     _complete_imports(proto)
     reader = WeightReader(path)
     if options is not None:
@@ -87,11 +89,14 @@ def _take_weights(proto: ModelProto, reader: WeightReader) -> dict[str, Weight]:
         del graph.input[:]
         graph.input.extend(inputs)
     proto.ir_version = max(proto.ir_version, 7)
-    for tensor in graph.initializer:
-        if tensor.data_type == TensorProto.STRING:
-            nodes.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
-        else:
+    fed = {value.name for value in graph.input}
+    for tensor in _used_initializers(graph):
+        if tensor.data_type != TensorProto.STRING:
             weights[tensor.name] = reader.read(tensor)
+        elif tensor.name in fed:
+            weights[tensor.name] = Text.from_proto(tensor)
+        else:
+            nodes.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
     for node in graph.node:
         dense = op_name(node) == "Constant" and [a.name for a in node.attribute] == ["value"]
         if dense and node.attribute[0].t.data_type != TensorProto.STRING:
@@ -108,6 +113,24 @@ def _take_weights(proto: ModelProto, reader: WeightReader) -> dict[str, Weight]:
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
     return weights
+
+
+def _used_initializers(graph: GraphProto) -> list[TensorProto]:
+    """ONNX Runtime drops the others unread, so they may well have lost their data."""
+    used = {*names_read(graph), *(value.name for value in graph.input)}
+    return [*{tensor.name: tensor for tensor in graph.initializer if tensor.name in used}.values()]
+
+
+def _refuse_repeats(graph: GraphProto) -> None:
+    """Of two weights with one name, ONNX Runtime takes the first or the last, by their size."""
+    for inner in all_graphs(graph):
+        first: dict[str, TensorProto] = {}
+        for tensor in inner.initializer:
+            if first.setdefault(tensor.name, tensor) is not tensor and first[tensor.name] != tensor:
+                raise CompileError(f"The graph is damaged: two weights are named {tensor.name!r}.")
+    for name, count in Counter(output.name for output in graph.output).items():
+        if count > 1:
+            raise CompileError(f"The graph lists its output {name!r} twice. List it once.")
 
 
 def _drop_overridden_functions(source: Source) -> None:

@@ -9,7 +9,7 @@ from ..ir.dims import Atom, Dim
 from ..ir.graph import Graph
 from ..ir.lengths import Lengths
 from ..limits import MAX_ROUNDS
-from ..program import Feeds, Guard, Input, Output, Program
+from ..program import Guard, Output, Program
 from .index_limits import with_index_limits
 from .inputs import declare_inputs
 from .read_nodes import NodeReader
@@ -22,11 +22,10 @@ def read(program: Program) -> Program:
 
     Nodes show which input lengths must be equal, so it starts again until it finds no more.
     """
-    source, facts = program.source, dict[Atom, Dim]()
-    inputs = [_with_rank(spec, program.sample or {}) for spec in program.inputs]
+    source, inputs, facts = program.source, program.inputs, dict[Atom, Dim]()
     for _ in range(MAX_ROUNDS):
         graph = Graph(source.opsets, Lengths(facts))
-        declared, tensors = declare_inputs(replace(program, graph=graph, inputs=inputs))
+        declared, tensors = declare_inputs(replace(program, graph=graph))
         outputs = NodeReader(source, graph).read(tensors)
         facts = graph.lengths.all_facts()
         if not any(spec.is_joined for spec in inputs):
@@ -49,13 +48,6 @@ def read(program: Program) -> Program:
             if atom.args or atom in unchecked or not (isinstance(value, int) or dims.as_atom(value))
         ],
     )
-
-
-def _with_rank(spec: Input, sample: Feeds) -> Input:
-    """No rule applies to a tensor of unknown rank, so a sample's rank is taken."""
-    if spec.declared is None and spec.dtype and spec.name in sample:
-        return replace(spec, declared=(None,) * sample[spec.name].ndim)
-    return spec
 
 
 def _with_totals_pinned(facts: dict[Atom, Dim], seen: Mapping[Atom, Dim]) -> dict[Atom, Dim]:

@@ -23,10 +23,17 @@ def _unknown(name: str, known: Iterable[str]) -> CompileError:
     return CompileError(f"The model has no input {name!r}.{hint} Its inputs are {listed}.")
 
 
-def assign_roles(source: Source, roles: Mapping[Role, Mapping[str, int | None]]) -> list[Input]:
+def assign_roles(
+    source: Source,
+    roles: Mapping[Role, Mapping[str, int | None]],
+    sample: Mapping[str, np.ndarray] | None = None,
+) -> list[Input]:
+    """No rule applies to a tensor of unknown rank, so such an input takes the sample's."""
     inputs = {}
     for value in source.proto.graph.input:
         dtype, shape, _ = describe_type(value.type)
+        if shape is None and dtype and (given := (sample or {}).get(value.name)) is not None:
+            shape = (None,) * np.ndim(given)
         inputs[value.name] = Input(value.name, "anchor", dtype, shape)
     if roles.get("split") and roles.get("grow"):
         raise CompileError("--split and --grow cannot be combined. A growing cache does both jobs.")
@@ -46,8 +53,12 @@ def _checked_axis(spec: Input, role: Role, axis: int | None) -> int | None:
         if role != "query":
             raise CompileError(f"--{role} needs the axis of {spec.name!r}, as in {spec.name}:1.")
         return None
+    if not spec.dtype:
+        raise CompileError(f"Input {spec.name!r} is not a tensor, so it has no axis {axis}.")
     if spec.declared is None:
-        raise CompileError(f"Input {spec.name!r} has no declared rank. Export it with a shape.")
+        raise CompileError(
+            f"Input {spec.name!r} has no declared rank. Export it with a shape, or pass --sample."
+        )
     if not -len(spec.declared) <= axis < len(spec.declared):
         raise CompileError(
             f"Input {spec.name!r} has no axis {axis}: its shape is {list(spec.declared)}."
@@ -67,8 +78,8 @@ def checked_sample(source: Source, inputs: list[Input], sample: Mapping[str, np.
             raise _unknown(name, specs)
     feeds = {}
     for name, spec in specs.items():
-        if name not in sample:
-            if name not in source.weights:
+        if sample.get(name) is None:
+            if name not in source.optional_inputs:
                 raise CompileError(
                     f"The sample has no {name!r}. It needs every input of the model."
                 )

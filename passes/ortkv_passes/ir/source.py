@@ -42,6 +42,12 @@ class Source:
     def opsets(self) -> dict[str, int]:
         return {opset.domain: opset.version for opset in self.proto.opset_import}
 
+    @cached_property
+    def optional_inputs(self) -> set[str]:
+        """Those that a call may leave out: they have a default, or an optional type."""
+        types = {value.name: value.type for value in self.proto.graph.input}
+        return {n for n, t in types.items() if n in self.weights or t.HasField("optional_type")}
+
     def open(self, model: bytes | str, *, to_run: bool = True) -> onnxruntime.InferenceSession:
         """A session that knows the user's own operators."""
         options = self.options

@@ -67,3 +67,18 @@ class Weight:
         with self.path.open("rb") as file:
             file.seek(self.offset)
             yield from (file.read(stop - start) for start, stop in spans)
+
+
+class Text(Weight):
+    """The default of an input of strings. ONNX has no raw form for those, so it stays inline."""
+
+    @classmethod
+    def from_proto(cls, tensor: TensorProto) -> Text:
+        return cls(TensorProto.STRING, tuple(tensor.dims), np.array(tensor.string_data, object))
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def inline(self, name: str) -> TensorProto:
+        return TensorProto(name=name, data_type=self.dtype, dims=self.shape, string_data=self.data)
