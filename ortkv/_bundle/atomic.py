@@ -72,28 +72,12 @@ def scratch_space() -> Iterator[None]:
         ) from error
 
 
-def pin_folder(folder: Path, stack: ExitStack) -> None:
-    """Keep `remove_folder` off, in any process, until `stack` closes or this process dies."""
-    with suppress(OSError):
-        _flock(folder, stack, shared=True)
-
-
-def remove_folder(folder: Path) -> bool:
-    """Delete a folder unless it is pinned. Others see it whole, or not at all."""
+def remove_folder(folder: Path) -> None:
+    """Delete a folder so that others see it whole, or not at all."""
     aside = folder.with_name(f".{folder.name[:48]}.ortkv-{uuid.uuid4().hex}")
-    with ExitStack() as stack:
-        try:
-            _flock(folder, stack)
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass  # This file system has no locks.
-        try:
-            folder.rename(aside)
-        except OSError:
-            return not folder.exists()
-        shutil.rmtree(aside, ignore_errors=True)
-    return True
+    with suppress(FileNotFoundError):  # Another process was first.
+        folder.rename(aside)
+    shutil.rmtree(aside, ignore_errors=True)
 
 
 def recover_folder(path: Path) -> None:
@@ -168,20 +152,15 @@ def sweep(parent: Path, pattern: str = ".*.ortkv-*") -> None:
 
 def _lock(folder: Path, stack: ExitStack, *, wait: bool) -> bool:
     """Try for a lock that lasts until `stack` closes or this process dies."""
+    if sys.platform == "win32":
+        return False
     try:
-        _flock(folder, stack, wait=wait)
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError:
         return False
     return True
-
-
-def _flock(folder: Path, stack: ExitStack, *, shared: bool = False, wait: bool = False) -> None:
-    if sys.platform == "win32":
-        raise OSError(errno.ENOLCK, "Windows cannot lock a folder")
-    descriptor = os.open(folder, os.O_RDONLY)
-    stack.callback(os.close, descriptor)
-    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
 
 
 def _flush(path: Path) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 import ortkv
 from ortkv._bundle import folder
-from ortkv._runtime.ort import options
+from ortkv_format.borrow import borrowed
 from ortkv_format.locks import Lock
 from ortkv_passes.ir import dims
 from tools.graphs.examples import ROLES, assert_same, expected, field, field_feeds
@@ -52,7 +52,7 @@ def test_a_child_compiles_and_runs_though_the_shared_locks_were_held():
     wanted = expected(field, FEEDS)
 
     def hold(pause):
-        with options._shared_options, folder._rescuing, dims._polynomials_lock:
+        with borrowed(None, {}), folder._rescuing, dims._polynomials_lock:
             pause()
 
     def work():

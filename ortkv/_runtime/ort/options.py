@@ -1,18 +1,19 @@
 """Opens ONNX Runtime sessions with the providers and options that bundles need."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import onnxruntime as ort
 
-from ortkv import _native
+from ortkv import _install, _native
 from ortkv._errors import Error, listing, printable
 from ortkv._runtime.ort.device import SCATTER
 from ortkv._runtime.ort.providers import CPU, ON_CUDA, Provider, Providers, normalise
-from ortkv_format.locks import Lock
+from ortkv_format.borrow import borrowed
 
 _ATTRIBUTES = (
     "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "enable_profiling",
@@ -21,8 +22,10 @@ _ATTRIBUTES = (
     "profile_file_prefix", "use_deterministic_compute",
 )  # fmt: skip
 FATAL_ONLY = 4  # ONNX Runtime would log each error that it also raises.
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_shared_options = Lock()
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# Not in the options' own entries: a copy of them keeps those, and loses the libraries.
+_kernels_in: WeakKeyDictionary[ort.SessionOptions, str] = WeakKeyDictionary()
+_libraries_in: WeakKeyDictionary[ort.SessionOptions, set[str]] = WeakKeyDictionary()
 
 
 class Opener:
@@ -45,12 +48,13 @@ class Opener:
         if not self.providers and not (sess_options and sess_options.has_providers()):
             self.providers = [(CPU, {})]
         self.cuda = bool(self.providers) and self.providers[0][0] in ON_CUDA
+        prepare_providers(name for name, _ in self.providers)
         self._arguments = {**(arguments or {}), "enable_fallback": False}
         # SessionOptions cannot be copied with their libraries, so the caller's are borrowed.
         self.borrows = sess_options is not None
         self._libraries = library_paths(custom_ops)
         self.options = sess_options or ort.SessionOptions()
-        with _shared_options:
+        with borrowed(self.options, {}):
             self._chosen = {name: getattr(self.options, name) for name in _ATTRIBUTES}
             self._register(self.options)
         if threads is not None:
@@ -75,9 +79,9 @@ class Opener:
         if weights is not None:
             assert not self.borrows
             self._register(options := ort.SessionOptions())
-            options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights))
+            options.add_session_config_entry(WEIGHTS_FOLDER, str(weights))
         try:
-            with _shared_options, _overridden(options, {**self._chosen, **attributes}):
+            with borrowed(options, {**self._chosen, **attributes}):
                 session = ort.InferenceSession(
                     model, options, providers or self.providers or None, **self._arguments
                 )
@@ -89,11 +93,7 @@ class Opener:
             raise Error(
                 f"ONNX Runtime cannot load {what} on {listing(names)}: {brief(error)} {advice}"
             ) from error
-        if dropped := [name for name in names if name not in session.get_providers()]:
-            raise Error(
-                f"{listing(dropped)} is installed but could not start, and ortkv does not fall "
-                "back silently. Check the driver and libraries with `ortkv doctor`, or use the CPU."
-            )
+        require_started(session, names)
         return session
 
     def open_scratch(
@@ -107,26 +107,48 @@ class Opener:
         # Another provider would lose our nodes to the CPU's kernels. It can take the functions.
         if not self.cuda and {name for name, _ in self.providers} != {CPU}:
             kernels = "non-cpu"
-        registered = _entry(options, "ortkv.kernels")
+        registered = _kernels_in.get(options)
         if registered is None:
             if kernels != "non-cpu":
                 _native.register(options, cuda=self.cuda)
-            options.add_session_config_entry("ortkv.kernels", kernels)
+            _kernels_in[options] = kernels
         elif registered != kernels:
             raise Error(
                 f"These `sess_options` already served a {registered.upper()} session. "
                 f"Make new ones for {kernels.upper()}."
             )
         # An idle session's spinning threads would take cores from the one that runs next.
-        if _entry(options, "session.force_spinning_stop") is None:
+        if config_entry(options, "session.force_spinning_stop") is None:
             options.add_session_config_entry("session.force_spinning_stop", "1")
-        for path in self._libraries:
-            if _entry(options, key := f"ortkv.library.{hash(path)}") is None:
-                try:
-                    options.register_custom_ops_library(path)
-                except Exception as error:
-                    raise Error(f"Cannot load the library '{path}': {brief(error)}") from error
-                options.add_session_config_entry(key, "1")
+        register_libraries(options, self._libraries)
+
+
+def prepare_providers(names: Iterable[str]) -> None:
+    if any(name in ON_CUDA for name in names):
+        _install.load_nvidia_libraries()
+
+
+def require_started(session: ort.InferenceSession, names: Iterable[str]) -> None:
+    """ONNX Runtime only logs that it left a provider out."""
+    if dropped := [name for name in names if name not in session.get_providers()]:
+        lacking = _install.why_no_cuda() if set(dropped) & set(ON_CUDA) else None
+        advice = lacking or "Check the driver and libraries with `ortkv doctor`, or use the CPU."
+        raise Error(
+            f"{listing(dropped)} is installed but could not start, and ortkv does not fall back "
+            f"silently. {advice}"
+        )
+
+
+def register_libraries(options: ort.SessionOptions, paths: Iterable[str]) -> None:
+    """Each only once, since a second time is an error."""
+    with borrowed(options, {}):
+        registered = _libraries_in.setdefault(options, set())
+        for path in (path for path in paths if path not in registered):
+            try:
+                options.register_custom_ops_library(path)
+            except Exception as error:
+                raise Error(f"Cannot load the library '{path}': {brief(error)}") from error
+            registered.add(path)
 
 
 def library_paths(custom_ops: Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -144,19 +166,7 @@ def brief(error: BaseException) -> str:
     return printable(text).rstrip(".") + "."
 
 
-def _entry(options: ort.SessionOptions, key: str) -> str | None:
+def config_entry(options: ort.SessionOptions, key: str) -> str | None:
     with suppress(RuntimeError):
         return options.get_session_config_entry(key)
     return None
-
-
-@contextmanager
-def _overridden(options: ort.SessionOptions, attributes: dict[str, Any]) -> Iterator[None]:
-    before = {name: getattr(options, name) for name in attributes}
-    try:
-        for name, value in attributes.items():
-            setattr(options, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(options, name, value)
