@@ -24,7 +24,8 @@ def divide_sample(
     prime: Feeds = {}
     query: Feeds = {}
     for entry in (entry for entry in inputs if entry.name in sample):
-        name, array = entry.name, np.asarray(sample[entry.name])
+        name = entry.name
+        array = np.asarray(sample[name]) if entry.dtype else sample[name]
         if not entry.is_joined:
             (prime if entry.role == "anchor" else query)[name] = array
             continue
@@ -60,7 +61,7 @@ def symbols_of(inputs: Sequence[Input], feeds: Mapping[str, np.ndarray]) -> dict
     return {
         length: size
         for entry in inputs
-        if entry.name in feeds
+        if entry.name in feeds and entry.dtype
         for shape in shapes_taken(entry)
         for axis, (length, size) in enumerate(zip(shape, np.shape(feeds[entry.name]), strict=False))
         if isinstance(length, str) and not (entry.is_joined and axis == entry.axis)
@@ -97,7 +98,7 @@ def step_feeds(inputs: Sequence[Input], feeds: Feeds, start: int, end: int) -> F
     total, step = sequence_length(inputs, feeds), {}
     for entry in (e for e in inputs if e.role != "anchor" and e.name in feeds):
         array = feeds[entry.name]
-        for axis, length in enumerate(entry.query_shape or ()):
+        for axis, length in enumerate(entry.query_shape or () if entry.dtype else ()):
             # Where `columns` is not stated, an unchecked length of the whole sequence shows it.
             spans_all = entry.columns is None and length is None and array.shape[axis] == total
             if entry.role == "grow" and axis == (entry.axis or 0) % array.ndim:

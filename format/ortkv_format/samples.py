@@ -14,6 +14,7 @@ from .shapes import evaluate, factors
 _SIDES = ("prime_shape", "query_shape")
 _FEW_VALUES = 16
 _HUGE = 1e9
+_SHRINK = 64
 
 
 def invent_feeds(
@@ -70,8 +71,19 @@ def edited(
     primed = (
         pair[0][e.name].shape[e.axis or 0] for e in inputs if e.is_joined and e.name in pair[0]
     )
-    changed = {e.name: edit(e, np.asarray(feeds[e.name])) for e in inputs if e.name in feeds}
-    return divide_sample(inputs, changed, next(primed, 0))
+    tensors = (entry for entry in inputs if entry.name in feeds and entry.dtype)
+    changed = {entry.name: edit(entry, np.asarray(feeds[entry.name])) for entry in tensors}
+    return divide_sample(inputs, feeds | changed, next(primed, 0))
+
+
+def shrunk(inputs: Sequence[Input], pair: Pair) -> Pair:
+    """`pair` with much smaller real numbers. Masks, labels and flags stay."""
+
+    def smaller(_: Input, array: np.ndarray) -> np.ndarray:
+        is_data = array.dtype.kind == "f" and not _is_structure(array)
+        return np.asarray(array / _SHRINK, array.dtype) if is_data else array
+
+    return edited(inputs, pair, smaller)
 
 
 def mask_columns(entry: Input, inputs: Sequence[Input]) -> int | None:

@@ -16,8 +16,9 @@ import numpy as np
 from ortkv._api.bundle import Bundle
 from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_folder
 from ortkv._errors import CheckError, Error, SampleError, listing
-from ortkv._runtime.ort.dlpack import adopt, on_host
+from ortkv._runtime.feeds import contents
 from ortkv._runtime.ort.options import library_paths
+from ortkv._runtime.ort.providers import Providers
 
 if TYPE_CHECKING:
     import onnx
@@ -50,6 +51,7 @@ def optimize(
     trust_remote_code: bool = False,
     session_options: onnxruntime.SessionOptions | None = None,
     dump: str | os.PathLike[str] | None = None,
+    providers: Providers = None,
 ) -> Bundle:
     """Compile a graph that has no cache into a bundle that has one.
 
@@ -57,7 +59,9 @@ def optimize(
     names, `"NAME:AXIS"` strings or a mapping from name to axis. The bundle lives in a temporary
     folder until `Bundle.save`. Raises `CheckError` if it differs from the original.
     `dump` names a folder that gets each stage of the compiler, as text and as ONNX.
+    `providers` run the bundle in the check, by default on the CPU.
     """
+    from ortkv import _verify
     from ortkv_models import is_source
 
     check_target(target)
@@ -85,8 +89,10 @@ def optimize(
                 query, split, grow = astuple(exported.roles)
         graph = Path(model) if isinstance(model, str | os.PathLike) else model
         roles = parse_roles(graph, query, split, grow)
+        if check:
+            _verify.prepare(session_options)
         bundle = _compile(graph, target=target, **roles, **shared, **dumping)
-        report = _check(bundle, graph, **shared) if check else None
+        report = _check(bundle, graph, providers=providers, **shared) if check else None
     add_to_report(
         bundle, checked=bool(report and report["checked"]), check=report, export_notes=notes
     )
@@ -175,7 +181,7 @@ def _check(bundle: Bundle, model: Any, **arguments: Any) -> dict[str, Any]:
 def sample_arrays(sample: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(sample, Mapping):
         raise Error(f"`sample` must map input names to arrays, not be a {type(sample).__name__}.")
-    return {name: on_host(adopt(name, value)[0]) for name, value in sample.items()}
+    return {name: contents(name, value) for name, value in sample.items() if value is not None}
 
 
 def _axes(model: Model, role: str, names: Names) -> dict[str, int | None]:

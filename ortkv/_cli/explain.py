@@ -62,6 +62,8 @@ def command(bundle: str, as_json: bool) -> None:
 
 def summarise(manifest: "Manifest", brief: bool = True) -> None:
     """What `optimize` prints, and what `explain` starts with."""
+    from ortkv._bundle.compared import describe_checks
+
     report, count = manifest.report, len(manifest.cache)
     stops = report.get("stops", [])
     if (share := _saved_share(report)) is not None:
@@ -94,20 +96,10 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
         from ortkv._compression.settings import describe
 
         say(f"Stored setting, lossy and used only on request: {describe(stored.setting)}.")
-    say(_check_line(report))
-    notes = [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]
-    for text in notes + (report.get("check") or {}).get("notes", []):
+    for line in describe_checks(manifest):
+        say(printable(line))
+    for text in [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]:
         say(printable(f"Note: {text}"))
-
-
-def _check_line(report: dict[str, Any]) -> str:
-    check = report.get("check")
-    if not check:
-        return "Check: not run. Compare it with the original by `ortkv verify`."
-    if not check["checked"]:
-        return "Check: this bundle could not be checked against the original."
-    errors = [output["error"] or 0 for output in check["outputs"]]
-    return f"Check: passed, with a largest error of {max(errors, default=0):.1e}."
 
 
 def _saved_share(report: dict[str, Any]) -> float | None:

@@ -19,9 +19,11 @@ def command(
 ) -> None:
     """Compare a bundle with the original MODEL.
 
-    Exits with 1 if they differ, or if they could not be compared.
+    Exits with 1 if they differ, or if they could not be compared. A comparison that passes
+    on a GPU is recorded in the bundle.
     """
     from ortkv import _verify
+    from ortkv._bundle import compared
     from ortkv._cli import models
 
     loaded, model = ortkv.Bundle.load(bundle), source["model"]
@@ -38,3 +40,8 @@ def command(
         raise ortkv.CheckError(f"{bundle} could not be checked against {model}.")
     if not report.passed:
         raise ortkv.CheckError(f"{bundle} differs from {model}. Is it that model's bundle?")
+    if report.provider != compared.CPU:
+        try:
+            compared.record(loaded, report.to_json())
+        except (OSError, ortkv.Error) as error:
+            terminal.warn(f"The result could not be recorded in {bundle}: {error}")

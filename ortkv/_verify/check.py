@@ -1,67 +1,50 @@
-"""Chooses the trials, and how many of them a model's size allows."""
+"""Chooses the trials, and how many of them a model's size allows. It runs in a child process."""
 
 import itertools
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 
-import onnxruntime
-
+from ortkv._bundle.compared import NEVER_COMPARED
 from ortkv._bundle.folder import BundleFolder
 from ortkv._errors import Error, GuardError, SampleError, is_out_of_memory, listing
+from ortkv._runtime.ort.arrays import digest
 from ortkv._runtime.ort.options import brief
-from ortkv._runtime.ort.providers import Providers
 from ortkv._runtime.parts import by_part
-from ortkv._runtime.session import ExactSession
-from ortkv._verify.inputs import divided_sample
-from ortkv._verify.memory import bounded_memory
-from ortkv._verify.original import Model, Original, RejectedError
+from ortkv._runtime.session import ExactSession, engine_of
+from ortkv._verify.child import checkpoint
+from ortkv._verify.limits import flops_of
+from ortkv._verify.original import NO_KERNEL, Activity, Original, RejectedError, UnloadableError
 from ortkv._verify.report import Report
+from ortkv._verify.request import THE_BUNDLE, Request, Stop
 from ortkv._verify.trial import Trial
-from ortkv_format.pairs import Pair
-from ortkv_format.samples import invent_feeds, mask_columns
+from ortkv_format.pairs import Pair, join_feeds
+from ortkv_format.samples import invent_feeds, mask_columns, shrunk
 from ortkv_format.styles import Style, invented_styles, with_padding
 
 FIRST_SEED = 100  # The compiler probes with 0 to 9.
 _HEAVY_FLOPS = 50e9
 _HEAVY_BYTES = 1e9
 _TOO_MANY_FLOPS = 1e12
-_MOST_ROWS = 4096  # A sample may hold a whole mesh, and some of its queries will do.
 _LONGER = 20
+_MOST_STOPS = 2  # Each costs a process, and perhaps a wait.
+_NO_MEMORY = "that would run this machine out of memory."
+_SAMPLE, _VARIATION = "the sample", "a variation of the sample"
 
 
-def verify(
-    bundle: BundleFolder,
-    model: Model,
-    *,
-    sample: Mapping[str, Any] | None = None,
-    anchors: int | None = None,
-    custom_ops: Sequence[str | os.PathLike[str]] = (),
-    session_options: onnxruntime.SessionOptions | None = None,
-    providers: Providers = "cpu",
-) -> Report:
-    """Compare a bundle, run on `providers`, with the original on the CPU.
-
-    Raises `SampleError` if there is no `sample`, and the original accepts no invented inputs.
-    """
-    report = Report()
+def check(request: Request) -> Report:
+    warnings.filterwarnings("ignore", NEVER_COMPARED)
+    report = Report(provider=request.providers[0][0])
     try:
-        with bounded_memory():
-            original = Original(model, custom_ops, session_options)
-            original.require_names_of(bundle.manifest)
-            session = ExactSession(
-                by_part(bundle), providers, sess_options=session_options, custom_ops=custom_ops
-            )
-            _Check(bundle, session, original, report).run(sample, anchors)
+        _Check(request, report).run()
     except Exception as error:
-        if not is_out_of_memory(error):
+        if is_out_of_memory(error):
+            report.omit(f"{'the rest' if report.checked else 'anything'}, because {_NO_MEMORY}")
+        elif isinstance(error, UnloadableError) and NO_KERNEL in str(error):
+            report.omit(f"anything, because this provider lacks a kernel. {error}")
+        else:
             raise
-        report.note(
-            "The check stopped because it would run this machine out of memory. Check a smaller "
-            "--sample, or use `ortkv verify` on a larger machine."
-        )
-    if random := [output.name for output in bundle.manifest.outputs if output.random]:
-        report.note(f"The values of {listing(random)} are random, so they were not compared.")
     return report
 
 
@@ -70,61 +53,96 @@ def _shapes(pair: Pair) -> list[tuple[int, ...]]:
 
 
 class _Check:
-    def __init__(
-        self, bundle: BundleFolder, session: ExactSession, original: Original, report: Report
-    ):
+    def __init__(self, request: Request, report: Report) -> None:
+        self._request, self._report = request, report
+        bundle = BundleFolder(request.folder, request.manifest)
         self._manifest, self._inputs = bundle.manifest, bundle.manifest.inputs
-        self._session, self._original, self._report = session, original, report
         # By size and not by the clock, so that compiling twice gives the same report.
-        self._flops = (self._manifest.report.get("flops") or {}).get("original") or 0
+        self._flops = flops_of(bundle)
         self._heavy = self._flops > _HEAVY_FLOPS or bundle.nbytes > _HEAVY_BYTES
         self._rejection = self._broken_guard = ""
-
-    def run(self, sample: Mapping[str, Any] | None, anchors: int | None) -> None:
-        if opaque := [e.name for e in self._inputs if not e.dtype and not e.optional]:
-            self._report.note(f"The check feeds tensors only, which {listing(opaque)} is not.")
-            return
-        pair = (
-            None if sample is None else divided_sample(self._manifest, sample, anchors, _MOST_ROWS)
+        self._trial: str | None = None
+        self._run_seconds = request.limits.invented
+        self._stopped: set[str] = set()
+        report.precision = self._manifest.precision
+        options, libraries = request.own_options(), request.custom_ops
+        self._announce("loading the models")
+        self._session = ExactSession(
+            by_part(bundle), request.providers, sess_options=options, custom_ops=libraries
         )
+        self._original = Original(
+            request.model, libraries, options, spare=report.provider, watch=self._watch
+        )
+        self._original.require_names_of(self._manifest)
+
+    def run(self) -> None:
+        pair, report = self._request.sample, self._report
+        opaque = [e.name for e in self._inputs if not e.dtype and not e.optional]
+        if opaque:
+            what = "anything" if pair is None else "other lengths than the sample's"
+            report.omit(f"{what}, because only a sample can give {listing(opaque)} a value.")
+        if (opaque and pair is None) or not self._bundle_loads():
+            return
+        given = {name for feeds in pair or () for name in feeds}
+        optional = (e.name for e in self._inputs if e.optional and e.name in self._original.inputs)
+        if absent := [name for name in optional if name not in given]:
+            report.omit(f"calls that pass {listing(absent)}. A sample can give it a value.")
         is_fixed = all(type(n) is int for entry in self._inputs for n in entry.shape or [None])
-        if pair is None or not is_fixed:
+        if not opaque and (pair is None or not is_fixed):
             self._check_invented(few=self._flops > _TOO_MANY_FLOPS or (self._heavy and is_fixed))
-        if pair is not None and self._flops > _TOO_MANY_FLOPS and self._report.checked:
-            self._report.note("The sample is very large, so smaller inputs were checked instead.")
-        elif pair is not None:
+        if pair is None:
+            self._require_a_verdict()
+        elif self._flops > _TOO_MANY_FLOPS and report.checked and not report.precision:
+            report.omit("the sample, which is very large. Smaller inputs took its place.")
+        else:
             self._check_sample(pair)
-            if is_fixed and not (self._heavy and self._report.checked):
+            if is_fixed and not opaque and not (self._heavy and report.checked):
                 self._check_invented(few=True)
+
+    def _require_a_verdict(self) -> None:
         if self._report.cases or self._report.failures:
             return
         if self._broken_guard:
-            self._report.note(
-                f"Every input tried breaks a guard. {self._broken_guard} "
+            self._report.omit(
+                f"anything, because every input tried breaks a guard. {self._broken_guard} "
                 "Pass --sample INPUTS.npz with inputs that keep it."
             )
-        elif sample is None:
+        elif self._rejection:
             raise SampleError(
                 f"Could not invent valid inputs to check with: {self._rejection}\n"
                 "Pass --sample INPUTS.npz (or sample=) with real values for all of the inputs."
             )
-        else:
-            self._report.note(f"On the sample, {self._rejection}")
+
+    def _bundle_loads(self) -> bool:
+        """A bundle made for a GPU may use kernels that this provider lacks, as in bfloat16."""
+        if self._manifest.target != "cuda" and not self._manifest.precision:
+            return True
+        try:
+            for graph in ("prime", "query"):
+                engine_of(self._session).graph(graph)
+        except Error as error:
+            if NO_KERNEL in str(error):
+                self._report.omit(
+                    f"anything, because {self._report.provider} lacks a kernel that the bundle "
+                    f"needs. {brief(error.__cause__ or error)}"
+                )
+                return False
+        return True
 
     def _check_sample(self, pair: Pair) -> None:
-        varied = invent_feeds(self._inputs, FIRST_SEED, like=pair)
-        used = self._try("a variation of the sample", varied, FIRST_SEED)
-        if used and self._heavy:
+        # A large model gets one of the two: a lossy bundle's error is the sample's own.
+        if not (self._heavy and self._report.precision):
+            varied = invent_feeds(self._inputs, FIRST_SEED, like=pair)
+            if self._try(_VARIATION, varied, FIRST_SEED) and self._heavy:
+                self._report.omit("the sample, as the model is large. A variation took its place.")
+                return
+        self._broken_guard = self._rejection = ""
+        if self._try(_SAMPLE, pair, FIRST_SEED + 2, most_nan=1 - 1e-9):
             return
-        try:
-            trial = Trial(self._original, self._manifest, pair, self._heavy)
-        except RejectedError as error:
-            raise Error(f"The original graph fails on the sample: {error}") from error
-        self._broken_guard = ""
-        if trial.nan_share == 1:
-            self._rejection = "the original gives NaN."
-        elif not self._run(trial, "the sample", FIRST_SEED + 2):
-            self._report.note(f"The sample breaks a guard. {self._broken_guard}")
+        if self._broken_guard:
+            self._report.omit(f"the sample. The sample breaks a guard. {self._broken_guard}")
+        elif self._rejection and self._trial not in self._stopped:
+            self._report.omit(f"the sample, on which {self._rejection}")
 
     def _check_invented(self, few: bool) -> None:
         seed = FIRST_SEED + 10
@@ -161,24 +179,91 @@ class _Check:
 
     def _try(self, label: str, pair: Pair, seed: int, most_nan: float = 0.0) -> bool:
         """Whether these feeds gave a verdict."""
+        request = self._request
+        if label not in (_SAMPLE, _VARIATION) and len(self._stopped) >= _MOST_STOPS:
+            self._report.omit("any further invented inputs.")
+            return False
+        self._trial = key = f"{label == _SAMPLE} {digest(pair[0])} {digest(pair[1])}"
+        self._run_seconds = request.limits.trusted if label == _SAMPLE else request.limits.invented
+        if key not in request.stops:
+            try:
+                return self._judge(label, pair, seed, most_nan)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                request.stops[key] = Stop(_NO_MEMORY)
+        self._stopped.add(key)
+        reason, is_failure = request.stops[key]
+        if is_failure:
+            self._report.failures.append(f"On {label}, {reason}")
+        else:
+            self._report.omit(f"{label}, because {reason}")
+            if reason != _NO_MEMORY:
+                self._rejection = self._rejection or reason
+        return is_failure
+
+    def _judge(self, label: str, pair: Pair, seed: int, most_nan: float) -> bool:
+        """Values that overflow say nothing of the bundle, so smaller ones take their place."""
+        if (outcome := self._compare(label, pair, seed, most_nan)) is None:
+            return False
+        found, trial = outcome
+        differs = found.checked and not found.passed and not found.failures
+        if differs and label != _SAMPLE and trial.overflows(found):
+            smaller = self._compare(f"{label}, scaled down", shrunk(self._inputs, pair), seed, 0.99)
+            if smaller is not None and not smaller[1].overflows(smaller[0]):
+                found = smaller[0]
+                found.note("Invented values overflow in this model, so smaller ones were used.")
+            elif self._request.sample is not None and not self._sample_overflows:
+                self._report.omit(f"{label}, because such values overflow in this model.")
+                return False
+            else:
+                found.note("Invented values overflow in this model. Pass real ones with --sample.")
+        self._report.extend(found, prefer_measured=label == _SAMPLE)
+        return True
+
+    @cached_property
+    def _sample_overflows(self) -> bool:
+        """Then the graph makes infinities on purpose, and they excuse nothing."""
+        assert self._request.sample is not None
+        return self._original.overflows(join_feeds(self._inputs, *self._request.sample))
+
+    def _compare(
+        self, label: str, pair: Pair, seed: int, most_nan: float
+    ) -> tuple[Report, Trial] | None:
+        """What these feeds show, or None if they are of no use."""
         try:
             trial = Trial(self._original, self._manifest, pair, self._heavy)
         except RejectedError as error:
+            if label == _SAMPLE:
+                raise Error(f"The original graph fails on the sample: {error}") from error
             self._rejection = self._rejection or f"the original fails with: {error}"
-            return False
+            return None
         if trial.nan_share > most_nan:
             self._rejection = self._rejection or "the original gives NaN."
-            return False
-        return self._run(trial, label, seed)
-
-    def _run(self, trial: Trial, label: str, seed: int) -> bool:
+            return None
+        found = Report()
         try:
-            trial.run(self._session, self._report, label, seed)
+            trial.run(self._session, found, label, seed)
         except GuardError as error:
             self._broken_guard = brief(error)
-            return False
+            return None
         except (Error, ValueError) as error:
             if is_out_of_memory(error):
                 raise
-            self._report.failures.append(f"On {label}, only the bundle fails: {brief(error)}")
-        return True
+            found.failures.append(f"On {label}, only the bundle fails: {brief(error)}")
+        return found, trial
+
+    @contextmanager
+    def _watch(self, activity: Activity) -> Iterator[None]:
+        if activity == "running":
+            self._announce("the original", self._run_seconds)
+        else:
+            self._announce("loading the original")
+        try:
+            yield
+        finally:
+            self._announce(THE_BUNDLE)
+
+    def _announce(self, subject: str, seconds: float | None = None) -> None:
+        """Tell the parent what comes next, in case it never hears more."""
+        checkpoint((self._trial, subject), seconds or self._request.limits.trusted)

@@ -1,13 +1,16 @@
 """The error of one output: the largest absolute difference over the largest absolute value."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 FLOAT_TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
+GROSS_ERROR = {"float16": 0.1, "bfloat16": 0.3}
+"""What fails a bundle that was converted to that precision."""
+NOT_FINITE = "it is not finite where the original is"
 
 _MASK_SIZES = (9e3, 1e8)
 _CERTAIN_MASK_SIZE = {2: 6e4}
@@ -20,6 +23,8 @@ class Difference:
     tolerance: float
     problem: str = ""
     """What is wrong, where the error is infinite."""
+    l2: float = 0.0
+    """The relative L2 error, which a lossy bundle reports."""
 
     @property
     def passed(self) -> bool:
@@ -37,14 +42,16 @@ def compare(
     *,
     keep: np.ndarray | None = None,
     noisy: list[Any] | None = None,
+    lossy: bool = False,
 ) -> Difference:
     """Compare the entries where `keep` is true.
 
     `noisy` holds the original's results under last-bit noise. Entries that move there are allowed
-    twice the original's own largest change.
+    twice the original's own largest change. If `lossy`, the error of integers is the share of them
+    that differ.
     """
     if not isinstance(expected, np.ndarray):
-        return _compare_containers(actual, expected, tolerance)
+        return _compare_containers(actual, expected, tolerance, lossy)
     if problem := mismatched_type(actual, expected):
         return Difference(math.inf, tolerance, problem)
     noisy = [other for other in noisy or () if other.shape == expected.shape]
@@ -52,11 +59,17 @@ def compare(
         keep = np.broadcast_to(keep, expected.shape)
         actual, expected, noisy = actual[keep], expected[keep], [other[keep] for other in noisy]
     if expected.dtype.kind in "biuOUS":
-        wrong = actual != expected
+        wrong = np.array(actual != expected)
+        share = float(wrong.sum() / max(wrong.size, 1))
         for other in noisy:
             wrong &= other == expected
+        if lossy:
+            return Difference(float(wrong.sum() / max(wrong.size, 1)), tolerance, l2=share)
         problem = f"{wrong.sum()} of {wrong.size} entries differ" if wrong.any() else ""
         return Difference(math.inf if problem else 0.0, 0.0, problem)
+    if lossy:  # 16 bits hide with the most negative value that they have, or with infinity.
+        hidden = (expected < -_CERTAIN_MASK_SIZE[2]) & (actual < -_MASK_SIZES[0])
+        actual = np.where(hidden & _is_special(expected), expected, actual)
     return _compare_floats(actual, expected, tolerance, noisy)
 
 
@@ -70,14 +83,16 @@ def mismatched_type(actual: Any, expected: np.ndarray) -> str:
     return ""
 
 
-def _compare_containers(actual: Any, expected: Any, tolerance: float) -> Difference:
+def _compare_containers(actual: Any, expected: Any, tolerance: float, lossy: bool) -> Difference:
     """Sequences, maps and optional values."""
     if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
         ours, theirs = (np.array([items[key] for key in expected]) for items in (actual, expected))
-        return compare(ours, theirs, tolerance)
+        return compare(ours, theirs, tolerance, lossy=lossy)
     if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
-        each = [compare(a, e, tolerance) for a, e in zip(actual, expected, strict=True)]
-        return max(each, key=lambda d: d.badness, default=Difference(0.0, tolerance))
+        each = [
+            compare(a, e, tolerance, lossy=lossy) for a, e in zip(actual, expected, strict=True)
+        ]
+        return _worst([*each, Difference(0.0, tolerance)])
     if actual is None and expected is None:
         return Difference(0.0, tolerance)
     return Difference(math.inf, tolerance, "it holds other items")
@@ -98,13 +113,19 @@ def _compare_floats(
     scale = float(np.abs(wanted).max()) or 1.0
     errors = np.abs(actual[~special] - wanted) / scale
     if not np.isfinite(errors).all():
-        return Difference(math.inf, tolerance, "it is not finite where the original is")
+        return Difference(math.inf, tolerance, NOT_FINITE)
     own = np.zeros_like(errors)
     for other in noisy:
         own = np.maximum(own, np.nan_to_num(np.abs(other[~special] - wanted) / scale, posinf=0))
     steady = Difference(float(errors[own == 0].max(initial=0)), tolerance)
     moving = Difference(float(errors[own > 0].max(initial=0)), max(tolerance, 2 * float(own.max())))
-    return max(steady, moving, key=lambda difference: difference.badness)
+    l2 = float(np.linalg.norm(errors) / (np.linalg.norm(wanted / scale) or 1.0))
+    return _worst([steady, moving, Difference(0.0, tolerance, l2=l2)])
+
+
+def _worst(differences: list[Difference]) -> Difference:
+    worst = max(differences, key=lambda difference: difference.badness)
+    return replace(worst, l2=max(difference.l2 for difference in differences))
 
 
 def _is_special(expected: np.ndarray) -> np.ndarray:

@@ -22,13 +22,16 @@ def conformed(sample: Mapping[str, Any], inputs: Sequence[Input]) -> Feeds:
                 f"The sample has {name!r}, which is not an input.{suggestion(name, entries)} "
                 f"The inputs are {listing(entries)}."
             )
+        if value is None:  # ONNX Runtime takes that for an input left out.
+            continue
+        if entry.dtype is None:  # A sequence, a map or an optional value.
+            feeds[name] = value
+            continue
         array = add_batch_axis(np.asarray(value), entry, inputs)
         if entry.shape is not None and array.ndim != len(entry.shape):
             raise Error(
                 f"The sample gives {name!r} the shape {list(array.shape)}, not {list(entry.shape)}."
             )
-        if entry.dtype is None:
-            raise Error(f"The input {name!r} is not a tensor, which a sample cannot hold.")
         feeds[name] = convert(name, array, numpy_dtype(entry.dtype))
     if missing := [e.name for e in inputs if e.name not in feeds and not e.optional]:
         raise Error(

@@ -1,37 +1,22 @@
 """Makes an allocation fail before it exhausts the machine, so that the check can say so."""
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _SHARE_OF_FREE_MEMORY = 0.7
-_limit_is_set = threading.Lock()
 
 
-@contextmanager
-def bounded_memory() -> Iterator[None]:
-    """Only Linux needs this: it grants memory that it lacks, and then kills a process."""
-    if sys.platform != "linux" or not _limit_is_set.acquire(blocking=False):
-        yield
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+def spare_bytes() -> int | None:
+    """What a child may take. Only Linux needs a limit: it grants memory that it lacks."""
+    if sys.platform != "linux":
+        return None
     try:
-        with suppress(OSError, ValueError):
-            limit = 1024 * _field("/proc/self/status", "VmData:") + spare_bytes()
-            if soft == resource.RLIM_INFINITY or limit < soft:
-                resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-        _limit_is_set.release()
-
-
-def spare_bytes() -> int:
-    free = 1024 * _field("/proc/meminfo", "MemAvailable:")
+        _field("/proc/self/status", "VmData:")  # Some sandboxes lack what the limit rests on.
+        free = 1024 * _field("/proc/meminfo", "MemAvailable:")
+    except (OSError, ValueError):
+        return None
     for limit, usage, used in (
         ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
         ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "rss"),
@@ -39,6 +24,27 @@ def spare_bytes() -> int:
         with suppress(OSError, ValueError):  # No container, or one with no limit.
             free = min(free, int(Path(limit).read_text()) - _field(usage, used))
     return int(_SHARE_OF_FREE_MEMORY * free)
+
+
+@contextmanager
+def bounded_memory(spare: int | None = None) -> Iterator[None]:
+    """Let the whole process grow by `spare` bytes at most, by default `spare_bytes()`.
+
+    It is for ortkv's own processes: in the user's it would reach every thread and child.
+    """
+    if (spare := spare or spare_bytes()) is None:
+        yield
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = 1024 * _field("/proc/self/status", "VmData:") + spare
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _field(path: str, name: str) -> int:

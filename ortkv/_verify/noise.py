@@ -16,10 +16,16 @@ _ROUNDS_OR_CHOOSES = _QUANTISES | {
 }
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _NOISE: dict[int, float] = {TensorProto.FLOAT: 2.0**-20, TensorProto.FLOAT16: 2.0**-10}
+_NOISE_OF_PRECISION = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
 
 
-def add_noise(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor]) -> int:
-    """Rewrite `model` in place. Returns the number of steps; each run draws new noise."""
+def add_noise(
+    model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor], precision: str | None = None
+) -> int:
+    """Rewrite `model` in place. Returns the number of steps; each run draws new noise.
+
+    With `precision`, the last bits are those of that type.
+    """
     constants = {tensor.name for tensor in model.graph.initializer}
     op, count = Builder("noise."), 0
     for node in list(model.graph.node):
@@ -28,7 +34,8 @@ def add_noise(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor]) -
             element = known.elem_type if known else (node.op_type in _QUANTISES) * TensorProto.FLOAT
             if element in _NOISE:
                 count += 1
-                node.input[0] = _jittered(op, node.input[0], element, seed=count).name
+                size = _NOISE_OF_PRECISION[precision] if precision else _NOISE[element]
+                node.input[0] = _jittered(op, node.input[0], element, size, seed=count).name
         op.add(node)
     model.graph.ClearField("node")
     model.graph.node.extend(op.take())
@@ -41,8 +48,8 @@ def _is_step(node: onnx.NodeProto) -> bool:
     return node.op_type in _ROUNDS_OR_CHOOSES
 
 
-def _jittered(op: Builder, x: str, element: int, seed: int) -> Value:
-    wide, size = op.Cast(x, to=TensorProto.FLOAT), _NOISE[element]
+def _jittered(op: Builder, x: str, element: int, size: float, seed: int) -> Value:
+    wide = op.Cast(x, to=TensorProto.FLOAT)
     factor = op.RandomUniformLike(wide, low=1 - size, high=1 + size, seed=float(seed))
     # A tensor of whole numbers and halves holds lengths or labels, with no rounding error.
     doubled = wide * 2.0

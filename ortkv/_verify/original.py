@@ -3,10 +3,10 @@
 import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -19,13 +19,17 @@ from ortkv._errors import Error, is_out_of_memory, listing
 from ortkv._runtime.ort.arrays import to_numpy, to_ortvalue
 from ortkv._runtime.ort.options import FATAL_ONLY, brief
 from ortkv._verify.noise import add_noise
+from ortkv._verify.overflow import OVERFLOWS, count_overflows
 from ortkv._verify.row_blocks import in_row_blocks
 from ortkv_format.manifest import Manifest
 
 Model = str | os.PathLike[str] | bytes | onnx.ModelProto
 Rewrite = Callable[[onnx.ModelProto, dict[str, onnx.TypeProto.Tensor]], int]
+Activity = Literal["loading", "running"]
 
 LONG_AXIS = 4096
+NO_KERNEL = "NOT_IMPLEMENTED"
+_UNFUSED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 _ONLY_MOVE = ("Cast", "CastLike", "Gather", "Identity", "Reshape", "Transpose")
 _TAKE_ANGLES = ("Sin", "Cos", "RotaryEmbedding")
 _COMPARE = ("Sub", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -37,7 +41,16 @@ class RejectedError(Error):
     """The original graph fails on these inputs."""
 
 
+class UnloadableError(Error):
+    """ONNX Runtime cannot load the original graph."""
+
+
 class Original:
+    """`spare` is the provider for a graph that `providers` cannot load, such as one in bfloat16.
+
+    `watch` gives the context of each load and run.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -45,17 +58,22 @@ class Original:
         options: onnxruntime.SessionOptions | None = None,
         providers: Sequence[str] = ("CPUExecutionProvider",),
         threads: int | None = None,
+        *,
+        spare: str | None = None,
+        watch: Callable[[Activity], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._model = model
         self._path = None if isinstance(model, bytes | onnx.ModelProto) else Path(model)
         self._custom_ops, self._options, self._providers = custom_ops, options, providers
-        self._threads = threads or 0
+        self._threads, self._spare, self._watch = threads or 0, spare, watch
         self._mapped: list[mmap.mmap] = []
         self.ran_in_row_blocks = False
         if self._path is not None and not self._path.is_file():
             raise Error(f"{self._path} is not a file. Name the original model's .onnx file.")
         graph = self._load().graph
-        defaults = {tensor.name for tensor in graph.initializer}
+        defaults = {
+            t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
+        }
         self.inputs = [value.name for value in graph.input if value.name not in defaults]
         self.outputs = [value.name for value in graph.output]
         self.positions = _position_inputs(graph, self.inputs)
@@ -67,8 +85,9 @@ class Original:
         self.computes_in_half = any(kind in _HALF for kind in (*casts, *ends, *weights))
 
     def require_names_of(self, manifest: Manifest) -> None:
+        inputs = [e.name for e in manifest.inputs if not e.optional or e.name in self.inputs]
         for kind, ours, theirs in (
-            ("inputs", [e.name for e in manifest.inputs if not e.optional], self.inputs),
+            ("inputs", inputs, self.inputs),
             ("outputs", [output.name for output in manifest.outputs], self.outputs),
         ):
             if set(ours) != set(theirs):
@@ -80,12 +99,13 @@ class Original:
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
         """The graph as it is."""
-        if self._path is None:
-            return self._open(self._load().SerializeToString())
-        with suppress(Error):
-            return self._open(str(self._path))
-        # ONNX Runtime refuses some symlinked weights that it accepts from memory.
-        return self._open_with_weights(self._load())
+        with self._watch("loading"):
+            if self._path is None:
+                return self._open(self._load().SerializeToString())
+            with suppress(Error):
+                return self._open(str(self._path))
+            # ONNX Runtime refuses some symlinked weights that it accepts from memory.
+            return self._open_with_weights(self._load())
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         blocked = self._in_row_blocks if _is_long(feeds) else None
@@ -95,11 +115,25 @@ class Original:
     def run_as_it_is(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return self._run(self.session, feeds)
 
+    def run_unfused(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any] | None:
+        """Results with ONNX Runtime's optimisations off, some of which are wrong for odd graphs."""
+        session = self._rewritten(lambda *_: 1, *[in_row_blocks] * _is_long(feeds), fused=False)
+        with suppress(RejectedError):
+            return self._run(session, feeds) if session else None
+        return None
+
+    def overflows(self, feeds: Mapping[str, np.ndarray]) -> bool:
+        session = self._rewritten(count_overflows, fused=False)
+        with suppress(RejectedError):
+            return bool(session and self._run(session, feeds, [OVERFLOWS])[OVERFLOWS])
+        return False
+
     def run_with_noise(
-        self, feeds: Mapping[str, np.ndarray], runs: int
+        self, feeds: Mapping[str, np.ndarray], runs: int, precision: str | None = None
     ) -> Iterator[dict[str, Any]]:
         """Results under last-bit noise; none if the graph neither rounds nor chooses."""
-        session = self._rewritten(add_noise, *[in_row_blocks] * _is_long(feeds))
+        noisy = partial(add_noise, precision=precision)
+        session = self._rewritten(noisy, *[in_row_blocks] * _is_long(feeds))
         for _ in range(runs if session else 0):
             with suppress(RejectedError):
                 yield self._run(session, feeds)
@@ -108,16 +142,24 @@ class Original:
     def _in_row_blocks(self) -> onnxruntime.InferenceSession | None:
         return self._rewritten(in_row_blocks)
 
-    def _run(self, session: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def _run(
+        self, session: Any, feeds: Mapping[str, np.ndarray], outputs: list[str] | None = None
+    ) -> dict[str, Any]:
+        with self._watch("running"):
+            return self._run_unwatched(session, feeds, outputs or self.outputs)
+
+    def _run_unwatched(
+        self, session: Any, feeds: Mapping[str, np.ndarray], outputs: list[str]
+    ) -> dict[str, Any]:
         quiet = onnxruntime.RunOptions()
         quiet.log_severity_level = FATAL_ONLY
         try:
             if self._is_beyond_numpy:
                 values = {name: to_ortvalue(np.array(a, order="C")) for name, a in feeds.items()}
-                results = map(to_numpy, session.run_with_ort_values(self.outputs, values, quiet))
+                results = map(to_numpy, session.run_with_ort_values(outputs, values, quiet))
             else:
-                results = session.run(self.outputs, feeds, quiet)
-            return dict(zip(self.outputs, results, strict=True))
+                results = session.run(outputs, feeds, quiet)
+            return dict(zip(outputs, results, strict=True))
         except Exception as error:
             if is_out_of_memory(error):
                 raise MemoryError from error
@@ -136,29 +178,36 @@ class Original:
                 return model
         raise Error(f"{self._path or 'The model'} is not an ONNX model, or is cut short.")
 
-    def _rewritten(self, needed: Rewrite, *more: Rewrite) -> onnxruntime.InferenceSession | None:
-        model = self._load()
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        types = _tensor_types(model)
-        if not needed(model, types):
-            return None
-        for rewrite in more:
-            rewrite(model, types)
-        try:
-            return self._open_with_weights(model)
-        except Error:
-            return None
+    def _rewritten(
+        self, needed: Rewrite, *more: Rewrite, fused: bool = True
+    ) -> onnxruntime.InferenceSession | None:
+        with self._watch("loading"), suppress(UnloadableError):
+            model = self._load()
+            if model.functions:
+                model = onnx.inliner.inline_local_functions(model)
+            types = _tensor_types(model)
+            if needed(model, types):
+                for rewrite in more:
+                    rewrite(model, types)
+                return self._open_with_weights(model, fused)
+        return None
 
-    def _open_with_weights(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    def _open_with_weights(
+        self, model: onnx.ModelProto, fused: bool = True
+    ) -> onnxruntime.InferenceSession:
         entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
         files = sorted({entry.value for entry in entries if entry.key == "location"})
-        return self._open(model.SerializeToString(), files if self._path else [])
+        return self._open(model.SerializeToString(), files if self._path else [], fused)
 
-    def _open(self, model: str | bytes, files: Sequence[str] = ()) -> onnxruntime.InferenceSession:
+    def _open(
+        self, model: str | bytes, files: Sequence[str] = (), fused: bool = True
+    ) -> onnxruntime.InferenceSession:
         # The caller's options cannot be copied, and weights added to them would stay there.
         options = self._options if self._options and not files else self._new_options()
+        level = options.graph_optimization_level
         try:
+            if not fused:
+                options.graph_optimization_level = _UNFUSED
             if files:
                 weights = [self._map(file) for file in files]
                 sizes = [len(buffer) for buffer in weights]
@@ -167,9 +216,14 @@ class Original:
         except Exception as error:
             if is_out_of_memory(error):
                 raise MemoryError from error
-            raise Error(
+            if self._spare and self._spare not in self._providers and NO_KERNEL in str(error):
+                self._providers = [self._spare]
+                return self._open(model, files, fused)
+            raise UnloadableError(
                 f"ONNX Runtime cannot load {self._path or 'the original model'}: {brief(error)}"
             ) from error
+        finally:
+            options.graph_optimization_level = level
 
     def _new_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
@@ -209,7 +263,11 @@ def _position_inputs(graph: onnx.GraphProto, inputs: Sequence[str]) -> set[str]:
 
 
 def _is_long(feeds: Mapping[str, np.ndarray]) -> bool:
-    return any(length >= LONG_AXIS for array in feeds.values() for length in np.shape(array))
+    return any(length >= LONG_AXIS for array in feeds.values() for length in _shape(array))
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else ()
 
 
 def _tensor_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ortkv._bundle.compared import details, device_name
 from ortkv._errors import printable
 from ortkv._verify.compare import Difference
 
@@ -16,6 +17,14 @@ class Report:
     failures: list[str] = field(default_factory=list)
     """Cases where the bundle raised an error and the original did not."""
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """What was left out and why, each reading on from "Not checked: "."""
+    provider: str | None = None
+    """The provider that ran the bundle."""
+    precision: str | None = None
+    """What a lossy bundle was converted to. Only a gross error then fails it."""
+    measured: dict[str, Any] | None = None
+    """For a lossy bundle: the `inputs` in words, and the relative L2 `errors` on them by output."""
 
     @property
     def checked(self) -> bool:
@@ -23,31 +32,48 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Something was compared, and nothing differs. See `unchecked` for the rest."""
         differences = [difference for difference, _ in self.worst.values()]
         return self.checked and not self.failures and all(d.passed for d in differences)
 
     def add(self, case: str, differences: dict[str, Difference]) -> None:
         self.cases.append(case)
         for name, difference in differences.items():
-            if name not in self.worst or difference.badness > self.worst[name][0].badness:
-                self.worst[name] = difference, case
+            self._keep_worst(name, difference, case)
+
+    def measure(self, inputs: str, errors: dict[str, float]) -> None:
+        """Keeps each output's largest error over the ways of calling the bundle."""
+        earlier = self.measured["errors"] if self.measured else {}
+        largest = {name: max(error, earlier.get(name, 0)) for name, error in errors.items()}
+        self.measured = {"inputs": inputs, "errors": earlier | largest}
+
+    def extend(self, other: "Report", prefer_measured: bool = False) -> None:
+        if other.measured and (prefer_measured or not self.measured):
+            self.measured = other.measured
+        self.cases += other.cases
+        self.failures += other.failures
+        for name, (difference, case) in other.worst.items():
+            self._keep_worst(name, difference, case)
+        self.notes = list(dict.fromkeys(self.notes + other.notes))
+        self.unchecked = list(dict.fromkeys(self.unchecked + other.unchecked))
+
+    def omit(self, text: str) -> None:
+        if text not in self.unchecked:
+            self.unchecked.append(text)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
     def summary(self) -> str:
-        if not self.checked:
-            lines = ["Could not be checked against the original."]
-        else:
-            passed = f"Passed: equal to the original in {len(self.cases)} comparisons."
-            lines = [passed if self.passed else "Failed: differs from the original."]
+        lines = [self._verdict()]
         for name, (difference, case) in self.worst.items():
             found = f"error {difference.error:.1e}, tolerance {difference.tolerance:.1e}"
             where = "" if difference.passed else f", on {case}"
-            lines.append(f"  {name!r}: {difference.problem or found}{where}")
+            if not (self.precision and difference.passed):
+                lines.append(f"  {name!r}: {difference.problem or found}{where}")
         lines += [f"  {failure}" for failure in self.failures[:1]]
-        lines += [f"Note: {text}" for text in self.notes]
+        lines += details(self.to_json())
         return "\n".join(map(printable, lines))
 
     def to_json(self) -> dict[str, Any]:
@@ -70,4 +96,24 @@ class Report:
             "cases": self.cases,
             "failures": self.failures,
             "notes": self.notes,
+            "unchecked": self.unchecked,
+            "provider": self.provider if self.checked else None,
+            "precision": self.precision,
+            "measured": self.measured if self.passed else None,
         }
+
+    def _keep_worst(self, name: str, difference: Difference, case: str) -> None:
+        if name not in self.worst or difference.badness > self.worst[name][0].badness:
+            self.worst[name] = difference, case
+
+    def _verdict(self) -> str:
+        where = f"on {device_name(self.provider)}"
+        count = f"{len(self.cases)} comparison{'s' * (len(self.cases) != 1)} {where}"
+        if not self.checked:
+            return "Could not be checked against the original."
+        if not self.passed:
+            return f"Failed: differs from the original {where}."
+        if self.precision:
+            return f"Lossy: near the original in {count}."
+        word = "Partly checked" if self.unchecked else "Passed"
+        return f"{word}: equal to the original in {count}."

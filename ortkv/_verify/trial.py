@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class Trial:
         self._pair, self._heavy = pair, heavy
         self._feeds = join_feeds(self._inputs, *pair)
         self._real = _real_rows(self._inputs, self._feeds)
-        self._noisy: list[Outputs] | None = None
+        self._only_unfused: set[str] = set()
         self.expected = original.run(self._feeds)
 
     @property
@@ -55,23 +55,48 @@ class Trial:
             # A guard may hold in the plainest call, which comes first, and not for a few rows.
             with suppress(GuardError) if index else nullcontext():
                 outputs = call()
-                report.add(f"{label}, {how}", self.differences(outputs))
+                report.add(f"{label}, {how}", differences := self.differences(outputs))
+                if self._manifest.precision:
+                    report.measure(label, {name: d.l2 for name, d in differences.items()})
                 if unjoined := [name for name in self.expected if name not in outputs]:
-                    report.note(
-                        f"The bundle does not state how the steps of {listing(unjoined)} join, so "
-                        "that was compared for a sequence of one step only."
+                    report.omit(
+                        f"how the steps of {listing(unjoined)} join, which the bundle does not "
+                        "state. A sequence of one step was compared."
                     )
         if calls.frees_a_length():
             with suppress(RejectedError, GuardError):
                 self._check_freed_length(calls, report, label, seed)
+        if self._only_unfused:
+            report.note(
+                f"ONNX Runtime's own optimisations change the original's "
+                f"{listing(sorted(self._only_unfused))}. The bundle equals it without them."
+            )
+
+    def overflows(self, found: Report) -> bool:
+        """Whether these feeds overflow in the original, or in the 16 bits of a lossy bundle."""
+        problems = {difference.problem for difference, _ in found.worst.values()}
+        in_16_bits = bool(self._manifest.precision) and compare.NOT_FINITE in problems
+        return in_16_bits or self._original.overflows(self._feeds)
 
     def differences(self, actual: Outputs) -> dict[str, compare.Difference]:
-        found = self._differences(actual, [])
-        if all(difference.passed for difference in found.values()):
-            return found
-        if self._noisy is None:
-            self._noisy = list(self._original.run_with_noise(self._feeds, _NOISY_RUNS[self._heavy]))
-        return self._differences(actual, self._noisy)
+        found = self._differences(actual, self.expected, [])
+        if not all(difference.passed for difference in found.values()):
+            found = self._differences(actual, self.expected, self._noisy)
+        if not all(difference.passed for difference in found.values()) and self._unfused:
+            for name, difference in self._differences(actual, self._unfused, []).items():
+                if difference.passed and not found[name].passed:
+                    found[name] = difference
+                    self._only_unfused.add(name)
+        return found
+
+    @cached_property
+    def _noisy(self) -> list[Outputs]:
+        runs = _NOISY_RUNS[self._heavy]
+        return list(self._original.run_with_noise(self._feeds, runs, self._manifest.precision))
+
+    @cached_property
+    def _unfused(self) -> Outputs | None:
+        return self._original.run_unfused(self._feeds)
 
     def _check_freed_length(self, calls: Calls, report: Report, label: str, seed: int) -> None:
         """The original takes one length only, so it runs on each block of that length."""
@@ -86,17 +111,26 @@ class Trial:
             differences = (self, other)[index].differences(outputs)
             report.add(f"{label}, as block {index + 1} of a longer call", differences)
 
-    def _differences(self, actual: Outputs, noisy: list[Outputs]) -> dict[str, compare.Difference]:
+    def _differences(
+        self, actual: Outputs, wanted: Outputs, noisy: list[Outputs]
+    ) -> dict[str, compare.Difference]:
         half = self._original.computes_in_half
         tolerance = compare.HALF_TOLERANCE if half else compare.FLOAT_TOLERANCE
+        if precision := self._manifest.precision:
+            tolerance = compare.GROSS_ERROR[precision]
         found = {}
         for output in (output for output in self._manifest.outputs if output.name in actual):
-            name, expected = output.name, self.expected[output.name]
+            name, expected = output.name, wanted[output.name]
             if not output.random:
                 others = [outputs[name] for outputs in noisy]
                 keep = self._entries_of_real_rows(output, expected)
                 found[name] = compare.compare(
-                    actual[name], expected, tolerance, keep=keep, noisy=others
+                    actual[name],
+                    expected,
+                    tolerance,
+                    keep=keep,
+                    noisy=others,
+                    lossy=bool(precision),
                 )
             elif isinstance(expected, np.ndarray) and np.ndim(actual[name]) != expected.ndim:
                 problem = compare.mismatched_type(actual[name], expected)

@@ -11,7 +11,6 @@ from killed_commands import killed_at
 
 import ortkv
 import ortkv_passes
-from ortkv._verify.original import Original
 from tools.graphs.build import parse
 
 OPTIMIZE = ("optimize", "model.onnx", "-o", "bundle")
@@ -95,9 +94,10 @@ def test_compiling_twice_gives_the_same_bytes(cli):
 
 
 def test_a_bundle_that_differs_is_not_written(cli, monkeypatch):
+    save_model(JOINED.replace("Softmax", "Sigmoid"))
+    other, compiler = onnx.load("model.onnx"), ortkv_passes.compile_model
+    monkeypatch.setattr(ortkv_passes, "compile_model", lambda _, *a, **k: compiler(other, *a, **k))
     save_model()
-    run = Original.run
-    monkeypatch.setattr(Original, "run", lambda *call: {"y": 1.01 * run(*call)["y"]})
     assert "'y'" in cli(*OPTIMIZE, "--query", "points", status=1).err
     assert [path.name for path in Path().iterdir()] == ["model.onnx"]
     assert "not run" in cli(*OPTIMIZE, "--query", "points", "--no-check").out
