@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from ortkv._errors import Error
+
 CPU_BUILD, GPU_BUILD = "onnxruntime", "onnxruntime-gpu"
 _WINDOWS = sys.platform == "win32"
 # Each file on Linux and on Windows, for a major version of CUDA.
@@ -82,6 +84,20 @@ def load_nvidia_libraries() -> None:
 
     with contextlib.redirect_stdout(io.StringIO()):  # It prints what `nvidia_pieces` reports.
         onnxruntime.preload_dlls()
+
+
+@functools.cache
+def load_webgpu() -> str:
+    """Register the plugin of the extra `webgpu` with ONNX Runtime, and give its provider's name."""
+    import onnxruntime
+
+    try:
+        import onnxruntime_ep_webgpu as plugin
+    except ImportError:
+        raise Error('WebGPU needs a plugin. In a clone, run: pip install ".[webgpu]"') from None
+    if (name := plugin.get_ep_name()) not in onnxruntime.get_available_providers():
+        onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
+    return str(name)
 
 
 def nvidia_pieces() -> dict[str, Piece]:

@@ -3,7 +3,9 @@
 import os
 import platform
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 import click
 
@@ -24,15 +26,56 @@ _EXTRAS = {
 
 
 @click.command("doctor")
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda", "webgpu"]),
+    help="Also test ortkv there: exactness, node placement, TwinKV and speed. It takes a minute.",
+)
 @options.as_json
-def command(as_json: bool) -> None:
+def command(device: str | None, as_json: bool) -> None:
     """Show what is installed, and which devices and kernels work."""
+    facts = _facts()
+    report: dict[str, object] = dict(facts)
+    if not as_json:
+        terminal.say_table(["item", "state"], facts.items())
+    try:
+        if facts["CPU"] != _WORKS:
+            command = _install.reinstall_command()
+            raise ortkv.CheckError(f"ONNX Runtime cannot run on the CPU. Run: {command}")
+        if device:
+            _accept(device, report, terminal.note if as_json else terminal.say)
+    finally:
+        if as_json:
+            terminal.say_json(report)
+
+
+def _accept(name: str, report: dict[str, object], say: Callable[[str], None]) -> None:
+    """Each line is said as its check ends, so that a crash leaves those before it."""
+    from ortkv import _acceptance
+
+    start, device = time.monotonic(), _acceptance.Device.named(name)
+    checks = _acceptance.checks(device)
+    found: list[dict[str, object]] = []
+    suite = {"provider": device.provider, "target": device.target, "passed": False, "checks": found}
+    report["acceptance"] = suite
+    say(f"\nChecks on {device.provider}, with the target {device.target}:")
+    for title, outcome in _acceptance.outcomes(checks):
+        found.append({"name": title, **asdict(outcome)})
+        verdict = "passed" if outcome.passed else "FAILED"
+        say(f"  {verdict}  {title:{max(map(len, checks))}}  {outcome.detail}")
+    if failed := sum(not check["passed"] for check in found):
+        raise ortkv.CheckError(f"{failed} of {len(found)} checks failed on {device.provider}.")
+    suite["passed"] = True
+    say(f"All {len(found)} checks passed, in {time.monotonic() - start:.0f} s.")
+
+
+def _facts() -> dict[str, str]:
     from ortkv import _native
 
     cpu = _try_provider("CPUExecutionProvider")
     nvidia = _install.nvidia_pieces() if cpu == _WORKS and sys.platform != "darwin" else {}
     lacking = [name for name, piece in nvidia.items() if not piece.usable]
-    facts = {
+    return {
         "ortkv": ortkv.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "CPU cores": str(os.cpu_count()),
@@ -45,13 +88,6 @@ def command(as_json: bool) -> None:
         **_native.describe(),
         **{f"extra: {extra}": _describe_extra(extra) for extra in _EXTRAS},
     }
-    if as_json:
-        terminal.say_json(facts)
-    else:
-        terminal.say_table(["item", "state"], facts.items())
-    if cpu != _WORKS:
-        command = _install.reinstall_command()
-        raise ortkv.CheckError(f"ONNX Runtime cannot run on the CPU. Run: {command}")
 
 
 def _version(package: str) -> str | None:

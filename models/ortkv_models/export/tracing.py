@@ -36,7 +36,7 @@ class Tracer:
             for name, tensor in self.flat.example.items()
         )
         # Without this, an axis whose example length is 1 would always be fixed.
-        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with shape_config.patch(backed_size_oblivious=True):
             program = torch.export.export(self.flat, self._examples(), dynamic_shapes=(shapes,))
         lengths = _symbolic_lengths(program, names)
         labels: dict[str, str] = {}
