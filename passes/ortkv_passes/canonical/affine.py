@@ -8,8 +8,10 @@ import numpy as np
 from ..ir import dims, views
 from ..ir.dims import Dim, Shape
 from ..ir.graph import INT64, VIEWS, Tensor
+from ..ir.overflow import fits
 
 _MAX_DEPTH = 12
+_ROWS = dims.of(dims.Atom("any length"))
 
 
 class Affine(NamedTuple):
@@ -96,5 +98,5 @@ def _arithmetic(x: Tensor, forms: list[Affine]) -> Affine | None:
         terms = [a[0] * b[0], *(m * b[0] + n * a[0] for m, n in zip(a[1:], b[1:], strict=True))]
     else:
         terms = [m + n if x.op == "Add" else m - n for m, n in zip(a, b, strict=True)]
-    wraps = any(abs(factor) >= 2**30 for term in terms for _, factor in dims.terms(term))
+    wraps = not all(fits(term * _ROWS, INT64) for term in terms[1:]) or not fits(terms[0], INT64)
     return None if wraps else Affine(terms[0], tuple(terms[1:]))

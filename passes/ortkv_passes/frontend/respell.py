@@ -12,8 +12,8 @@ from onnx import TensorProto, numpy_helper
 
 from ..ir import dims, views
 from ..ir.attributes import Note, to_protos
-from ..ir.build import build, cast, op
-from ..ir.constants import as_list, as_static, integers, iota, scalar
+from ..ir.build import build, cast, op, remake
+from ..ir.constants import as_integers, as_list, as_static, integers, iota, scalar
 from ..ir.dims import Dim
 from ..ir.graph import BOOL, FLOAT, FLOATS, INT32, INT64, Node, Tensor
 from ..ir.marks import window, with_length
@@ -25,6 +25,7 @@ _SPELLINGS = Registry[Result]()
 spelling = _SPELLINGS.add
 _LITERALS = {"value_int": "i8", "value_ints": "i8", "value_float": "f4", "value_floats": "f4"}
 _PLAIN = {BOOL, INT32, INT64, *FLOATS, TensorProto.INT8, TensorProto.UINT8}
+_SHAPE_ARITHMETIC = ("Cast", "Add", "Sub", "Mul", "Div", "ReduceProd", "reshape", "concat", "slice")
 
 
 def respell(node: Node) -> Sequence[Tensor] | None:
@@ -81,7 +82,7 @@ def size(node: Node) -> Result:
 
 @spelling("Reshape")
 def reshape(node: Node) -> Result:
-    x, target = node.operand(0), as_list(node.operand(1))
+    x, target = node.operand(0), as_list(_in_int64(node.operand(1)))
     copies = not node.attrs.get("allowzero")
     if target is None or (x.known_shape is None and (-1 in target or 0 in target)):
         return None
@@ -95,6 +96,17 @@ def reshape(node: Node) -> Result:
     elif x.known_shape is not None:
         node.graph.lengths.equate(dims.product(x.shape), dims.product(target))
     return None if len(repr(target)) > 4 * MAX_LENGTH_TEXT else views.reshape(x, target)
+
+
+def _in_int64(x: Tensor, depth: int = 0) -> Tensor:
+    """A shape as if int32 never wrapped. Where it does, the original's Reshape fails."""
+    if (entries := as_integers(x)) is not None:
+        return integers(x.graph, entries)
+    is_integer = all(t.dtype in (INT32, INT64) for t in x.node.operands)
+    if x.op not in _SHAPE_ARITHMETIC or not is_integer or depth == 6:
+        return cast(x, INT64)
+    wide = [t and _in_int64(t, depth + 1) for t in x.node.inputs]
+    return wide[0] or x if x.op == "Cast" else remake(x.node, wide)[0]
 
 
 @spelling("Flatten")

@@ -6,6 +6,7 @@ It assumes nothing about lengths, so what it proves also holds for a step with n
 from . import dims, views
 from .dims import Dim, Shape
 from .graph import BOOL, INT32, INT64, Node, Tensor
+from .overflow import fits
 
 Bounds = tuple[Dim, Dim]
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -15,8 +16,11 @@ def integer_bounds(node: Node) -> Bounds | None:
     known = [tensor.bounds for tensor in node.operands if tensor.bounds is not None]
     if node.outputs[0].dtype not in (INT32, INT64) or len(known) < len(node.operands):
         return None
-    if any(isinstance(end, int) and abs(end) >= 2**30 for pair in known for end in pair):
-        return None  # arithmetic could wrap around
+    found = _interval(node, known)
+    return found if found and all(fits(end, node.outputs[0].dtype) for end in found) else None
+
+
+def _interval(node: Node, known: list[Bounds]) -> Bounds | None:
     match node.op, known:
         case "Cast", [same]:
             return same

@@ -17,6 +17,7 @@ from .constants import as_integers, integers
 from .dims import Dim
 from .graph import BOOL, INT32, INT64, Node, Tensor, Type
 from .lengths import Lengths
+from .overflow import fits
 
 # A folded DequantizeLinear would take a weight out of its QDQ group.
 _KEPT = {"DequantizeLinear", "Loop", "Scan", "If"}
@@ -112,8 +113,7 @@ def fold_integers(node: Node, kind: Type) -> Tensor | None:
     result = result.reshape(shape)
     if kind.dtype == BOOL:
         return views.constant(node.graph, result.astype(bool))
-    limit = 2**31 if kind.dtype == INT32 else 2**63
-    if any(isinstance(entry, int) and not -limit <= entry < limit for entry in result.flat):
+    if not all(fits(entry, kind.dtype) for entry in result.flat):
         return None
     return integers(node.graph, result, kind.dtype)
 
@@ -131,6 +131,7 @@ def _evaluate(node: Node, arrays: list[np.ndarray], dtype: int) -> np.ndarray | 
         return np.moveaxis(result, -1, node.attrs.get("axis", -1))
     if node.op == "Slice" and len(arrays) == 5 and dims.static(np.concatenate(arrays[1:])):
         for start, stop, axis, step in zip(*arrays[1:], strict=True):
+            start = max(start, -first.shape[axis])  # backwards, Python would then take nothing
             first = first[(slice(None),) * (axis % first.ndim) + (slice(start, stop, step),)]
         return first
     if node.op in ("ReduceProd", "ReduceSum") and first.ndim == 1 and node.axes:

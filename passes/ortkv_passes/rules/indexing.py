@@ -3,9 +3,10 @@
 from collections.abc import Hashable
 
 from ..ir.axes import Axes
-from ..ir.constants import as_list, as_static
-from ..ir.graph import Node
-from ..ir.registry import rule
+from ..ir.build import op
+from ..ir.constants import as_list, as_static, integers
+from ..ir.graph import Node, Tensor
+from ..ir.registry import SIMPLIFIERS, rule
 from .labels import all_but, mixing
 
 
@@ -95,6 +96,23 @@ def strided_slice(node: Node) -> Axes | None:
     count = node.operand(1).shape[0]
     default = range(count) if isinstance(count, int) else None
     return mixing(node, as_static(node.optional(3)) if node.optional(3) else default)
+
+
+@SIMPLIFIERS.add("Slice")
+def _with_plain_ends(node: Node) -> Tensor | None:
+    """To ONNX Runtime the largest end means "to the end" backwards too. To ONNX it does not."""
+    starts, stops, axes, steps = (as_list(node.optional(index)) for index in range(1, 5))
+    axes = axes if node.optional(3) else [*range(len(starts or ()))]
+    if not (starts and stops and axes and steps) or len(stops) != len(steps):
+        return None
+    plain = [
+        -(2**63) if stop in (2**31 - 1, 2**63 - 1) and isinstance(step, int) and step < 0 else stop
+        for stop, step in zip(stops, steps, strict=True)
+    ]
+    if plain == stops:
+        return None
+    bounds = starts, plain, axes, steps
+    return op("Slice", node.operand(0), *(integers(node.graph, values) for values in bounds))
 
 
 @rule("Split")
