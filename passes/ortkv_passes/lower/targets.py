@@ -7,7 +7,7 @@ from ..ops.attention.bodies import flash_body
 from ..ops.attention.cached import CACHED_ATTENTION
 from ..ops.functions import inlined, with_overloads
 from ..ops.linear import fuse_linear
-from ..ops.norm import expose_norms
+from ..ops.norm import expose_norms, hide_false_norms
 from ..ops.rotary import fuse_rotary
 from ..program import Target
 from .empty import pad_empty_convolutions, pad_empty_tiles
@@ -18,7 +18,12 @@ from .workarounds import keep_quantizers_apart, widen_float16_views
 LOWEST_OPSET = 14
 # The CPU provider keeps 16-bit intermediates in float32, where they may be larger.
 _AS_THE_CPU_HOLDS_THEM: dict[int, int] = dict.fromkeys(HALVES, FLOAT)
-_FOR_ANY_PROVIDER = (keep_quantizers_apart, pad_empty_convolutions, pad_empty_tiles)
+_FOR_ANY_PROVIDER = (
+    keep_quantizers_apart,
+    pad_empty_convolutions,
+    pad_empty_tiles,
+    hide_false_norms,
+)
 
 _CPU = Target(
     name="onnxruntime",
