@@ -1,13 +1,17 @@
-"""Refuses to grow a cache whose earlier rows would change."""
+"""Refuses to grow a cache whose earlier rows would change, or that no rule can carry."""
+
+from collections.abc import Iterator
 
 from ..errors import CompileError, SampleNeeded
 from ..ir import dims
 from ..ir.dims import Dim
 from ..ir.graph import Tensor
+from ..ir.stage import Stage
 from ..ir.topology import Topology
 from ..ops.attention.neutral import ATTENTION
-from ..program import Program
+from ..program import Program, Stop
 from ..rules.cost import is_product
+from .probe import seems_causal
 
 
 def require_causal(program: Program, live: Topology) -> None:
@@ -21,6 +25,7 @@ def require_causal(program: Program, live: Topology) -> None:
         and part.tensor.on_queries
         and not counts(part.tensor, new)  # an attention map has columns for them in any case
     ]
+    in_outputs = list(offenders)
     for node in live.nodes:
         second = node.optional(1)  # a packed attention has none
         if is_product(node) and (node.op == ATTENTION or not second or second.is_constant):
@@ -29,10 +34,15 @@ def require_causal(program: Program, live: Topology) -> None:
                 offenders.append(result)
     if not offenders:
         return
-    origins = {node.origin for node in Topology(offenders).nodes}
-    stops = [stop for stop in program.stops if stop.origin in origins]
-    where = f"{stops[0].origin}: {stops[0].reason}" if stops else f"{offenders[0].node.origin}"
     growing = ", ".join(repr(spec.name) for spec in program.inputs if spec.role == "grow")
+    stop = _first_stop(program, offenders)
+    origin = stop.origin if stop else offenders[0].node.origin
+    if seems_causal(program, in_outputs or offenders, only_old_rows=bool(in_outputs)):
+        raise CompileError(
+            f"The model seems causal along {growing}, but {origin} is not supported in a growing "
+            "cache: ortkv has no rule that carries it from one step to the next."
+        )
+    where = f"{origin}: {stop.reason}" if stop else origin
     real = " If its mask is causal only for real inputs, pass some with --sample."
     raise (SampleNeeded if program.sample is None else CompileError)(
         f"The model is not causal along {growing}, so its cache cannot grow: earlier rows depend "
@@ -40,6 +50,28 @@ def require_causal(program: Program, live: Topology) -> None:
         f"name it with --grow too.{real * (program.sample is None)} "
         "Otherwise try --split or --query."
     )
+
+
+def outputs_returned_whole(program: Program) -> Iterator[str]:
+    """A note for each output that grows with the rows so far, and has no rows of a step's own.
+
+    Raises where an operator changed the rate of rows, since a step would then repeat old ones.
+    """
+    for output in program.outputs:
+        stages = map(program.graph.lengths.causes, output.named.known_shape or ())
+        if output.step_rows or Stage.OLD_ROWS not in {c.stage for causes in stages for c in causes}:
+            continue
+        if stop := _first_stop(program, [output.named]):
+            raise CompileError(
+                f"{stop.origin} is not supported in a growing cache: ortkv cannot tell which rows "
+                f"of {output.name!r} are a step's own, so each step would return all of them."
+            )
+        yield f"Each step returns all of {output.name!r}, for every row so far."
+
+
+def _first_stop(program: Program, tensors: list[Tensor]) -> Stop | None:
+    origins = {node.origin for node in Topology(tensors).nodes}
+    return next((stop for stop in program.stops if stop.origin in origins), None)
 
 
 def counts(x: Tensor, rows: Dim) -> bool:

@@ -1,10 +1,12 @@
 """Tries the guesses on a few inputs. A probe can refute a guess, but never proves one."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ortkv_format.samples import divide_sample, invent_feeds
 
@@ -42,8 +44,52 @@ def probe(
     return [g for g in guards if g.holds in false], [g for g in guards if g.certain in false]
 
 
+def seems_causal(program: Program, tensors: list[Tensor], *, only_old_rows: bool) -> bool:
+    """Whether, on some inputs, later rows only add to these tensors and change no entry.
+
+    Tensors with only old rows must also stay as they are when the next row is another.
+    """
+
+    def pairs() -> Iterator[tuple[Feeds, Feeds]]:
+        for anchors, queries in _trials(program):
+            for row, factor in [(0, 1), *[(-1, 1), (0, 0)] * only_old_rows]:
+                yield anchors, queries
+                yield anchors, _one_new_row(program, queries, row, factor)
+
+    results = _run(program, tensors, pairs())[0]
+    ran = [pair for pair in zip(results[::2], results[1::2], strict=True) if all(pair)]
+    return bool(ran) and all(all(map(_extends, *pair)) for pair in ran)
+
+
+def _one_new_row(program: Program, queries: Feeds, row: int, factor: int) -> Feeds:
+    fewer = dict(queries)
+    for spec in (spec for spec in program.inputs if spec.role == "grow"):
+        rows, axis = queries[spec.name], spec.axis or 0
+        if spec.columns is None:
+            fewer[spec.name] = (rows.take([row], axis) * factor).astype(rows.dtype)
+        else:
+            seen = range(rows.shape[spec.columns] - rows.shape[axis] + 1)
+            fewer[spec.name] = rows.take([0], axis).take(seen, spec.columns)
+    return fewer
+
+
+def _extends(longer: np.ndarray, shorter: np.ndarray) -> bool:
+    start = longer[tuple(map(slice, shorter.shape))]
+    if start.shape != shorter.shape or shorter.dtype.kind != "f":
+        return np.array_equal(start, shorter)
+    return np.allclose(start, shorter, rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
 def _answers(program: Program, tensors: list[Tensor]) -> tuple[list[Sequence[Any]], str]:
     """For each trial that ran, whether each tensor was all true; and why some trial did not run."""
+    results, problem = _run(program, [*map(all_true, tensors)], _trials(program))
+    return [*filter(None, results)], problem
+
+
+def _run(
+    program: Program, tensors: list[Tensor], pairs: Iterable[tuple[Feeds, Feeds]]
+) -> tuple[list[Any], str]:
+    """The tensors' values for each pair of feeds, or None where it did not run; and why not."""
     sides = {
         f"input_{index}_{side}": (x, side, spec.name)
         for index, spec in enumerate(program.inputs)
@@ -51,7 +97,7 @@ def _answers(program: Program, tensors: list[Tensor]) -> tuple[list[Sequence[Any
         if x
     }
     # Inputs that break a tie between lengths are not the model's, and refute nothing.
-    checks = [all_true(x) for x in (*tensors, *(g.holds for g in program.guards))]
+    checks = [*tensors, *(all_true(guard.holds) for guard in program.guards)]
     weights = program.source.weights
     entry = EntryPoint(
         {key: x for key, (x, _, _) in sides.items()},
@@ -63,14 +109,15 @@ def _answers(program: Program, tensors: list[Tensor]) -> tuple[list[Sequence[Any
     entry, read = trial.graphs["probe"], OnnxNodes(trial, trial.graphs["probe"]).read
     inputs = {key: x for key, x in entry.inputs.items() if x in read}
     defaults = {key: weights[sides[key][2]] for key in inputs if sides[key][2] in weights}
-    answers, problem = [], "they break a tie between lengths"
+    answers: list[Any] = []
+    problem = "they break a tie between lengths"
     with tempfile.TemporaryDirectory(prefix="ortkv-probe-") as folder:
         path = Path(folder) / "probe.onnx"
         write_graph(
             path, trial, replace(entry, inputs=inputs, defaults=defaults), WeightsFile(Path(folder))
         )
         try:
-            session, pairs = program.source.open(str(path)), list(_trials(program))
+            session, pairs = program.source.open(str(path)), list(pairs)
         except Exception as error:  # ONNX Runtime's errors share no base class
             return [], str(error)
         for pair in pairs:
@@ -78,9 +125,9 @@ def _answers(program: Program, tensors: list[Tensor]) -> tuple[list[Sequence[Any
             try:
                 results = session.run(None, {key: v for key, v in feeds.items() if v is not None})
             except Exception as error:
-                problem = str(error)
-                continue
-            answers += [results] * all(results[len(tensors) :])
+                problem, results = str(error), None
+            valid = results is not None and all(results[len(tensors) :])
+            answers.append(results[: len(tensors)] if valid else None)
     return answers, problem
 
 

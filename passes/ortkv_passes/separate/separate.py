@@ -13,7 +13,7 @@ from ..ir.topology import Topology
 from ..limits import MAX_ROUNDS
 from ..program import Guard, Output, Part, Program
 from . import lookups, one_way, recurrence, sums  # noqa: F401  (they register rules)
-from .causal import counts, require_causal
+from .causal import counts, outputs_returned_whole, require_causal
 from .probe import probe
 from .sink import Sinker
 from .tiles import seams
@@ -71,7 +71,8 @@ def _new_rows_only(program: Program, live: Topology) -> Program:
         replace(o, parts=[p for p in o.parts if not (p.anchor_rows and counts(p.tensor, old))])
         for o in program.outputs
     ]
-    return replace(program, outputs=outputs, stops=())
+    notes = [*program.notes, *outputs_returned_whole(program)]
+    return replace(program, outputs=outputs, stops=(), notes=notes)
 
 
 def _distinct(guards: list[Guard]) -> list[Guard]:
