@@ -8,6 +8,7 @@ FORMAT = 2
 Length = int | str | tuple[int | str, ...] | None
 Shape = tuple[Length, ...]
 Role = Literal["anchor", "query", "split", "grow"]
+Precision = Literal["float16", "bfloat16"]
 ANY_RANK: Shape = ("...",)
 
 
@@ -179,7 +180,7 @@ class Manifest:
     """Controls that are given as the first length of an empty float32 tensor, `[value, 0]`."""
     replayable: bool = False
     """The shapes in `query` do not depend on the rows so far, so a CUDA graph can replay it."""
-    precision: Literal["float16", "bfloat16"] | None = None
+    precision: Precision | None = None
     """What the model's float32 arithmetic was converted to. Results are then not exact."""
 
     def __post_init__(self) -> None:

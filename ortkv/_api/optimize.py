@@ -18,12 +18,13 @@ from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_fo
 from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.feeds import contents
 from ortkv._runtime.ort.options import library_paths
-from ortkv._runtime.ort.providers import Providers
+from ortkv._runtime.ort.providers import CUDA, Providers, normalise
 
 if TYPE_CHECKING:
     import onnx
     import onnxruntime
 
+    from ortkv_format.manifest import Precision
     from ortkv_models import Exported
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
@@ -45,7 +46,8 @@ def optimize(
     grow: Names = None,
     sample: Mapping[str, Any] | None = None,
     anchors: int | None = None,
-    target: str = "onnxruntime",
+    target: str | None = None,
+    precision: Precision | None = None,
     check: bool = True,
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     trust_remote_code: bool = False,
@@ -58,13 +60,16 @@ def optimize(
     `model` is an ONNX file, its bytes or proto, or a SOURCE to export first. Each role takes
     names, `"NAME:AXIS"` strings or a mapping from name to axis. The bundle lives in a temporary
     folder until `Bundle.save`. Raises `CheckError` if it differs from the original.
+    `target` is "onnxruntime", "cuda" or "portable": by default "cuda" with that provider or with a
+    `precision`, and else the first. `precision` converts a float32 model to "float16" or
+    "bfloat16", which is lossy: the report has the measured error.
     `dump` names a folder that gets each stage of the compiler, as text and as ONNX.
     `providers` run the bundle in the check, by default on the CPU.
     """
     from ortkv import _verify
     from ortkv_models import is_source
 
-    check_target(target)
+    target = choose_target(target, precision, providers)
     if not isinstance(model, str | os.PathLike | bytes) and not hasattr(model, "graph"):
         raise Error(
             f"Cannot compile a {type(model).__name__}. Expected an ONNX file's path, its bytes, "
@@ -91,7 +96,7 @@ def optimize(
         roles = parse_roles(graph, query, split, grow)
         if check:
             _verify.prepare(session_options)
-        bundle = _compile(graph, target=target, **roles, **shared, **dumping)
+        bundle = _compile(graph, target=target, precision=precision, **roles, **shared, **dumping)
         report = _check(bundle, graph, providers=providers, **shared) if check else None
     add_to_report(
         bundle, checked=bool(report and report["checked"]), check=report, export_notes=notes
@@ -109,12 +114,17 @@ def export(source: str, path: Path, **options: Any) -> Exported:
         raise (CheckError if isinstance(error, MismatchError) else Error)(str(error)) from error
 
 
-def check_target(target: str) -> None:
-    """Raises as the compiler would, but before an export that can take minutes."""
-    from ortkv_passes import TARGETS
+def choose_target(target: str | None, precision: str | None, providers: Providers) -> str:
+    """The target to compile for. Raises as the compiler would, but before a long export."""
+    from ortkv_passes import CompileError, find_target
 
-    if target not in TARGETS:
-        raise Error(f"Unknown target {target!r}. Expected {' or '.join(map(repr, TARGETS))}.")
+    if target is None:
+        on_cuda = any(name == CUDA for name, _ in normalise(providers, None)[:1])
+        target = "cuda" if on_cuda or precision else "onnxruntime"
+    try:
+        return find_target(target, precision).name
+    except CompileError as error:
+        raise Error(str(error)) from error
 
 
 def check_dump(folder: Path, bundle: str | None = None) -> list[Path]:

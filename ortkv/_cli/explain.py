@@ -117,6 +117,6 @@ def _cache_row(tensor: "CacheTensor", manifest: "Manifest") -> list[str | None]:
     kinds = [
         kind for kind in ("keys", "values") if any(getattr(a, kind) == name for a in attention)
     ]
-    kinds += ["grows"] * (tensor.update == "append")
+    kinds += ["grows"] * (tensor.grows is not None)
     known = "?" if count is None else size(count)
     return [name, tensor.dtype, shape(tensor.shape), known, ", ".join(kinds)]

@@ -1,12 +1,13 @@
 """`ortkv optimize`"""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import ortkv
 from ortkv._cli import explain, options, terminal
+from ortkv_format.manifest import Precision
 
 
 @click.command("optimize")
@@ -31,10 +32,15 @@ from ortkv._cli import explain, options, terminal
 @click.option(
     "--target",
     metavar="NAME",
-    default="onnxruntime",
-    show_default=True,
-    help="portable keeps to standard operators, for other runtimes.",
+    help="onnxruntime, for its CPU provider; cuda; or portable, which keeps to standard operators "
+    "for other runtimes. Default: cuda with --device cuda or --precision, and else the first.",
 )
+@click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    help="Convert a float32 model for the target cuda. Lossy: the check measures the error.",
+)
+@options.device
 @click.option("--no-check", is_flag=True, help="Do not compare the bundle with the original.")
 @click.option("--dump", metavar="DIR", help="Write each stage of the compiler there.")
 @options.custom_ops
@@ -44,7 +50,7 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     MODEL is an ONNX file, or a SOURCE as for `ortkv export`. Nothing is written if the bundle
     differs from the original. With no --query, --split or --grow, lists what each would save.
     """
-    from ortkv._api.optimize import check_dump, check_target
+    from ortkv._api.optimize import check_dump, choose_target
     from ortkv._bundle.folder import add_to_report, check_destination
     from ortkv._cli import models
     from ortkv._jobs.files.ranges import measure_ranges
@@ -54,7 +60,7 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
         check_destination(output, model if model.is_file() else None)
     elif any(roles.values()):
         raise click.UsageError("Name the bundle's folder with -o BUNDLE.")
-    check_target(settings["target"])
+    choose_target(settings["target"], settings["precision"], settings["providers"])
     if settings["dump"] is not None:
         check_dump(Path(settings["dump"]), output)
     with models.opened(None, **source) as (path, feeds, exported):

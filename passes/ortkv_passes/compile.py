@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto
 
-from ortkv_format.manifest import Manifest
+from ortkv_format.manifest import Manifest, Precision
 
 from .emit.dump import write_steps
 from .emit.files import write_graphs
@@ -16,7 +16,7 @@ from .emit.manifest import describe
 from .errors import CompileError
 from .frontend.load import load
 from .frontend.roles import assign_roles, checked_sample
-from .lower.targets import TARGETS
+from .lower.targets import find_target
 from .pipeline import Step, passes, run
 from .program import Program
 
@@ -33,6 +33,7 @@ def compile_model(
     sample: Mapping[str, np.ndarray] | None = None,
     anchors: int | None = None,
     target: str = "onnxruntime",
+    precision: Precision | None = None,
     custom_ops: Sequence[str] = (),
     session_options: onnxruntime.SessionOptions | None = None,
     dump: Path | None = None,
@@ -41,10 +42,7 @@ def compile_model(
 
     `dump` is a folder for the program after each pass, up to any that fails.
     """
-    if target not in TARGETS:
-        raise CompileError(
-            f"Unknown target {target!r}. Expected {' or '.join(map(repr, TARGETS))}."
-        )
+    chosen = find_target(target, precision)
     source = load(model, custom_ops, session_options)
     inputs = assign_roles(
         source, {"query": query or {}, "split": split or {}, "grow": grow or {}}, sample
@@ -55,9 +53,8 @@ def compile_model(
             f"Say which inputs change between calls: query, split or grow. The inputs are {names}."
         )
     feeds = None if sample is None else checked_sample(source, inputs, sample)
-    program = Program(
-        source, TARGETS[target], inputs, feeds, None if anchors is None else int(anchors)
-    )
+    rows = None if anchors is None else int(anchors)
+    program = Program(source, chosen, inputs, feeds, rows, precision)
     history: list[Step] = []
     try:
         program = run(program, passes(program.target), history)

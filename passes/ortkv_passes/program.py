@@ -131,6 +131,7 @@ class Slot:
     axis: int = 0
     name: str = ""
     rows_name: str = ""
+    in_place: bool = False  # the output `rows_name` is the whole tensor, with the rows written
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,9 @@ class EntryPoint:
     defaults: Mapping[str, Weight] = field(default_factory=dict)  # of optional inputs
     measures: Mapping[Atom, Measure] = field(default_factory=dict)  # see `Graph.measuring`
     order: Sequence[Node] | None = None  # set by `schedule`
+
+    def with_outputs(self, tensors: Sequence[Tensor]) -> EntryPoint:
+        return replace(self, outputs=dict(zip(self.outputs, tensors, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,7 @@ class Target:
     workarounds: Sequence[Pass]
     bodies: Mapping[str, Callable[[Node], FunctionProto]]  # in place of the standard `BODIES`
     package: Callable[[ModelProto], ModelProto]  # keeps or inlines those functions
+    precisions: Sequence[str] = ()  # that its lowerings can convert a float32 model to
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,7 @@ class Program:
     inputs: Sequence[Input]
     sample: Feeds | None = None
     anchors: int | None = None
+    precision: schema.Precision | None = None
     reading: Reading = field(default_factory=Reading)
     # From `read` on.
     graph: Graph = field(default_factory=lambda: Graph({}))
@@ -187,6 +193,8 @@ class Program:
     attention: Sequence[schema.Attention] = ()
     flops: Mapping[str, int] = field(default_factory=dict)
     bytes_per_row: int = 0
+    shape_controls: Mapping[str, Tensor] = field(default_factory=dict)
+    replayable: bool = False
 
     @property
     def roots(self) -> list[Tensor]:
@@ -195,15 +203,18 @@ class Program:
         tensors += [guard.holds for guard in self.guards]
         return tensors + [slot.rows for slot in self.cache.values() if slot.rows]
 
-    def rewritten(self, change: Callable[[list[Tensor]], Sequence[Tensor]]) -> Program:
-        """With `change` applied to the roots, or after the cut to each graph's outputs."""
+    def each_graph(self, change: Callable[[str, EntryPoint], EntryPoint]) -> Program:
+        """After the cut: with `change` applied to each graph and its name."""
         graphs = {}
         for name, entry in self.graphs.items():
             with self.graph.measuring(entry.measures):
-                outputs = zip(entry.outputs, change([*entry.outputs.values()]), strict=True)
-            graphs[name] = replace(entry, outputs=dict(outputs))
-        if graphs:
-            return replace(self, graphs=graphs)
+                graphs[name] = change(name, entry)
+        return replace(self, graphs=graphs)
+
+    def rewritten(self, change: Callable[[list[Tensor]], Sequence[Tensor]]) -> Program:
+        """With `change` applied to the roots, or after the cut to each graph's outputs."""
+        if self.graphs:
+            return self.each_graph(lambda _, e: e.with_outputs(change([*e.outputs.values()])))
         with self.graph.measuring(self.measures):
             new = dict(zip(self.roots, change(self.roots), strict=True))
         return replace(

@@ -10,12 +10,14 @@ from ortkv_passes import TARGETS
 from ortkv_passes.emit.dump import graphs_of, write_steps
 from ortkv_passes.frontend.load import load
 from ortkv_passes.frontend.roles import assign_roles
+from ortkv_passes.ir.marks import with_length
 from ortkv_passes.ir.topology import Topology
 from ortkv_passes.pipeline import passes, run
 from ortkv_passes.program import Program
 from tools.graphs.oracle import answers, assert_close, original, random_feeds
 
-OLD_ROWS = 5
+OLD_ROWS, CAPACITY = 5, 12
+CUDA = TARGETS["cuda"]
 # Causal attention over a sequence `x`.
 DECODER = """
     q = MatMul(x, w0)  k = MatMul(x, w1)  v = MatMul(x, w2)
@@ -27,10 +29,11 @@ DECODER = """
 SEQUENCE = "float[1,T,8] x"
 
 
-def around(step, model, target=TARGETS["onnxruntime"], **roles):
+def around(step, model, target=TARGETS["onnxruntime"], precision=None, tolerance=None, **roles):
     """The programs before and after the first run of `step`. Both give the original's results."""
     source, history = load(model), []
-    start = Program(source, target, assign_roles(source, roles or {"query": {"q": None}}))
+    inputs = assign_roles(source, roles or {"query": {"q": None}})
+    start = Program(source, target, inputs, precision=precision)
     run(start, passes(target), history)
     index = [name for name, _ in history].index(step.__name__)
     pair = [start, *(program for _, program in history)][index : index + 2]
@@ -39,7 +42,7 @@ def around(step, model, target=TARGETS["onnxruntime"], **roles):
     for program in pair:
         for found, wanted in zip(results(program, feeds), expected, strict=True):
             only_new = any(output.step_rows for output in program.outputs)
-            assert_close(found, wanted[:, OLD_ROWS:] if only_new else wanted)
+            assert_close(found, wanted[:, OLD_ROWS:] if only_new else wanted, tolerance)
     return pair
 
 
@@ -55,6 +58,16 @@ def ops(program, graph=""):
     return Counter(node.op for node in nodes(program, graph))
 
 
+def controls(program, length):
+    """The controls of a step that follows `length` rows and wants all its outputs."""
+    names = {x: name for name, x in program.graphs["query"].inputs.items()}
+    given = {"length": length, "tail": CAPACITY}
+    values = {x: np.array(given[key]) for key, x in program.controls.items() if x in names}
+    for key, x in program.shape_controls.items():
+        values[x] = np.zeros((given.get(key, 0), 0), "f4")
+    return {names[x]: value for x, value in values.items() if x in names}
+
+
 def results(program, feeds):
     """The outputs, from the files of the dump. A growing cache takes two steps."""
     with tempfile.TemporaryDirectory() as folder:
@@ -64,6 +77,8 @@ def results(program, feeds):
 
     def call(graph, values):
         wanted = [value.name for value in sessions[graph].get_inputs()]
+        optional = sessions[graph].get_overridable_initializers()
+        wanted += [value.name for value in optional if value.name in values]
         return answers(sessions[graph], {name: values[name] for name in wanted})
 
     joined = [spec.name for spec in program.inputs if spec.is_joined and program.outputs]
@@ -72,8 +87,12 @@ def results(program, feeds):
     if program.graphs:
         values = call("prime", feeds | old)
         if growing := [slot for slot in program.cache.values() if slot.rows]:
-            first = call("query", values | feeds | old)
+            for slot in (slot for slot in growing if slot.in_place):
+                shape = with_length(values[slot.name].shape, slot.axis, CAPACITY)
+                values[slot.name] = np.ones(shape, values[slot.name].dtype)
+            first = call("query", values | feeds | old | controls(program, 0))
             values |= {slot.name: first[slot.rows_name] for slot in growing}
+            values |= controls(program, OLD_ROWS)
         values |= call("query", values | new)
         assert all(values[guard.name] for guard in program.guards)
         parts = [([values[part.name] for part in o.parts], o.axis or 0) for o in program.outputs]

@@ -103,3 +103,20 @@ class Compiled:
             step = self.session.step(cache, {name: x[:, rows] for name, x in feeds.items()})
             assert_close(step["y"], expected[:, rows])
         return self
+
+
+def in_float16(model):
+    """The same graph with float16 wherever it had float32."""
+    graph, (wide, half) = model.graph, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == wide:
+            value = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
+    for attribute in attributes:
+        if (attribute.name, attribute.i) == ("to", wide):
+            attribute.i = half
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type == wide:
+            value.type.tensor_type.elem_type = half
+    return model

@@ -45,6 +45,9 @@ def describe(program: Program) -> Manifest:
         anchors=program.anchors if splits else None,
         guards=tuple(schema.Guard(g.name, g.origin.name, g.assumes) for g in program.guards),
         controls={key: names[x] for key, x in program.controls.items()},
+        shape_controls={key: names[x] for key, x in program.shape_controls.items()},
+        replayable=program.replayable,
+        precision=program.precision,
         attention=tuple(program.attention),
         report=_report(program),
     )
@@ -112,7 +115,7 @@ def _cache_tensor(program: Program, x: Tensor, slot: Slot) -> schema.CacheTensor
     return schema.CacheTensor(
         slot.name,
         None if x.known_shape is None else _shape(x, lengths),
-        "append" if slot.rows else "fixed",
+        "write" if slot.in_place else "append" if slot.rows else "fixed",
         schema.Encoding(dtype_name(x.dtype)),
         schema.Growth(slot.axis, slot.rows_name) if slot.rows else None,
     )

@@ -15,11 +15,13 @@ from ..ir.rewrite import Rewrite
 from ..ir.stage import Stage, known_at
 from ..ir.topology import Topology
 from ..ops.attention.cached import CACHED_ATTENTION, CachedOperands
+from ..ops.attention.columns import mask_columns
 from ..partition.cut import UNSET
 from ..partition.grow import control
 from ..program import EntryPoint, Program, Slot
 
 TOKEN_AXIS = 2
+HELD = Atom("the held rows")  # of a growing cache, after evictions
 
 
 @dataclass
@@ -54,8 +56,7 @@ def add_compressed_graph(program: Program) -> Program:
         controls, held = {}, dims.total([])
         if growing := [pair.keys for pair in pairs if pair.growing]:
             controls["held"], count = control(program.graph, "held", growing[0].shape[TOKEN_AXIS])
-            atom, causes = Atom("the held rows"), known_at(Stage.OLD_ROWS)
-            held = program.graph.declare(atom, Measure(count, None), causes)
+            held = program.graph.declare(HELD, Measure(count, None), known_at(Stage.OLD_ROWS))
         roots = _compressed([*query.outputs.values()], pairs, program.cache, held)
     added = {
         x: names.numbered(x.node.attrs["name"])
@@ -179,8 +180,8 @@ def _of_kept_keys(mask: Tensor, pair: _Pair, given: CachedOperands, held: Dim) -
     mask = views.broadcast(mask, (*front, total))
     positions = _per_query_head(pair.positions, pair, given, held)
     positions = views.broadcast(positions, (*front, positions.shape[3]))
-    kept = op("GatherElements", views.slice_(mask, window(3, 0, original)), positions, axis=3)
-    return views.concat([kept, views.slice_(mask, window(3, original, total))], 3)
+    kept = op("GatherElements", mask_columns(mask, 0, original), positions, axis=3)
+    return views.concat([kept, mask_columns(mask, original, total)], 3)
 
 
 def _per_query_head(x: Tensor, pair: _Pair, given: CachedOperands, held: Dim) -> Tensor:

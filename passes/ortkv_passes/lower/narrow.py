@@ -27,7 +27,7 @@ from ..program import Program
 FEWEST_BYTES = 1 << 18
 
 
-class _Narrow(Weight):
+class NarrowWeight(Weight):
     """Its `data` is still float32, and is converted as it is copied."""
 
     @property
@@ -80,7 +80,7 @@ def _widen_lookup(node: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
 def _narrowed(weight: Weight, dtypes: Sequence[int]) -> Weight | None:
     for dtype in dtypes:
         if all(_converted(b, dtype).astype(np.float32).tobytes() == b for b in weight.blocks()):
-            return _Narrow(dtype, weight.shape, weight.data, weight.path, weight.offset)
+            return NarrowWeight(dtype, weight.shape, weight.data, weight.path, weight.offset)
     return None
 
 

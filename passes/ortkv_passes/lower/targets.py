@@ -2,6 +2,7 @@
 
 from onnx import TensorProto
 
+from ..errors import CompileError
 from ..ir.graph import FLOAT, HALVES
 from ..ops.attention.bodies import flash_body
 from ..ops.attention.cached import CACHED_ATTENTION
@@ -10,8 +11,17 @@ from ..ops.linear import fuse_linear
 from ..ops.norm import expose_norms, hide_false_norms
 from ..ops.rotary import fuse_rotary
 from ..program import Target
+from .cuda.attention import fuse_attention
+from .cuda.heads import pad_heads
+from .cuda.kernels import KERNEL_OPSET
+from .cuda.lengths import count_on_device, lengths_as_shapes
+from .cuda.replay import free_of_length
+from .cuda.rotary import use_rotary_embedding
+from .cuda.write import write_in_place
 from .empty import pad_empty_convolutions, pad_empty_tiles
+from .halves import drop_round_trips, narrow_cache
 from .narrow import narrow_weights
+from .precision import PRECISIONS, convert_precision
 from .workarounds import keep_quantizers_apart, widen_float16_views
 
 # From here on Reshape can make an empty tensor, and Softmax has its present meaning.
@@ -46,4 +56,42 @@ _PORTABLE = Target(
     bodies={},
     package=inlined,
 )
-TARGETS = {target.name: target for target in (_CPU, _PORTABLE)}
+# Standard and contributed operators that ONNX Runtime's CUDA provider fuses. They run on a CPU too.
+_CUDA = Target(
+    name="cuda",
+    opset=KERNEL_OPSET,
+    cache_types={},
+    weight_types=(),
+    lowerings=(
+        use_rotary_embedding,
+        expose_norms,
+        pad_heads,
+        convert_precision,
+        narrow_cache,
+        drop_round_trips,
+        write_in_place,
+        fuse_attention,
+        drop_round_trips,
+        lengths_as_shapes,
+        free_of_length,
+    ),
+    workarounds=(*_FOR_ANY_PROVIDER, count_on_device),
+    precisions=tuple(PRECISIONS),
+    bodies={},
+    package=inlined,
+)
+TARGETS = {target.name: target for target in (_CPU, _CUDA, _PORTABLE)}
+
+
+def find_target(name: str, precision: str | None = None) -> Target:
+    """Raises if there is no such target, or it has no such precision."""
+    if name not in TARGETS:
+        raise CompileError(f"Unknown target {name!r}. Expected {' or '.join(map(repr, TARGETS))}.")
+    if precision is not None and precision not in TARGETS[name].precisions:
+        if precision in _CUDA.precisions:
+            raise CompileError(
+                f"The precision {precision!r} needs the target 'cuda', not {name!r}."
+            )
+        expected = " or ".join(map(repr, PRECISIONS))
+        raise CompileError(f"Unknown precision {precision!r}. Expected {expected}.")
+    return TARGETS[name]

@@ -4,7 +4,7 @@ from onnx import FunctionProto
 
 from ..ir import views
 from ..ir.build import op
-from ..ir.graph import FLOAT, Node, Tensor, Type, commuted
+from ..ir.graph import FLOAT, FLOATS, Node, Tensor, Type, commuted
 from ..ir.marks import window
 from ..ir.registry import BODIES, RESULTS
 from ..program import Program
@@ -15,11 +15,14 @@ ROTARY = "ortkv::Rotary"
 
 def fuse_rotary(program: Program) -> Program:
     """x * cos + concat(-x2, x1) * sin  ->  Rotary(x, cos, sin)"""
-    return program.replacing(_fused)
+    return program.replacing(lambda x: as_rotary(x) if x.dtype == FLOAT else None)
 
 
-def _fused(x: Tensor) -> Tensor | None:
-    if x.dtype != FLOAT or x.is_constant or not x.known_shape or not isinstance(x.shape[-1], int):
+def as_rotary(x: Tensor) -> Tensor | None:
+    """x as the result of a Rotary, in any floating type. The native kernel takes float32 only."""
+    if x.dtype not in FLOATS or x.is_constant or not x.known_shape:
+        return None
+    if not isinstance(x.shape[-1], int):
         return None
     return _rotated_half(x) or _complex_product(x)
 
@@ -117,7 +120,7 @@ def _rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | 
 
 @RESULTS.add(ROTARY)
 def _result(node: Node) -> Type:
-    return Type(FLOAT, node.operand(0).shape)
+    return Type(node.operand(0).dtype, node.operand(0).shape)
 
 
 @BODIES.add(ROTARY)

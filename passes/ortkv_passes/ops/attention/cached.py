@@ -30,6 +30,12 @@ class CachedOperands(NamedTuple):
     length: Tensor | None = None  # the rows in use, if `keys` has spare ones
     shown: Tensor | None = None
 
+    @property
+    def by_width(self) -> dict[str, Tensor]:
+        """The queries, keys and values, whose last axis is a head's width."""
+        names = "queries", "keys", "values", "new_keys", "new_values"
+        return {name: x for name in names if (x := getattr(self, name))}
+
     @classmethod
     def of(cls, node: Node) -> "CachedOperands":
         return cls(node.operand(0), node.operand(1), node.operand(2), *node.inputs[3:])

@@ -1,0 +1,119 @@
+"""Lowers attention to ONNX Runtime's fused kernels."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...ir import dims, views
+from ...ir.build import all_true, cast, op
+from ...ir.constants import as_list, scalar
+from ...ir.graph import BOOL, FLOAT, Node, Tensor, Type
+from ...ir.marks import window
+from ...ir.rewrite import Rewrite
+from ...ir.stage import Stage, known_at
+from ...ir.topology import Topology
+from ...ops.attention.cached import CACHED_ATTENTION, CachedOperands
+from ...ops.attention.neutral import blind_rows
+from ...program import EntryPoint, Guard, Program, Slot
+from ..halves import narrowed, read_as
+from .call import Call
+from .fixed import attend_to_all
+from .growing import attend_to_written
+from .kernels import KERNEL_OPSET
+from .mask_values import MaskValues
+from .write import WRITE
+
+_SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
+_ASSUMES = "no score is NaN or infinite, and a row that is shown a key sees one"
+
+
+def fuse_attention(program: Program) -> Program:
+    """CachedAttention(q, K, V, mask, k, v, n)  ->  Attention(q, K', V', n + rows, is_causal=1)
+
+    `K'` is the buffer after the step's write. Where a kernel may differ from the original for
+    some values, the graphs gain a guard.
+    """
+    if program.graph.opset > KERNEL_OPSET:
+        note = (
+            f"Attention is not fused: CUDA has kernels for opset {KERNEL_OPSET}. Export with that."
+        )
+        return replace(program, notes=[*program.notes, note])
+    values, conditions = MaskValues(program), dict[str, list[Tensor]]()
+
+    def change(name: str, entry: EntryPoint) -> EntryPoint:
+        roots, rewrite = [*entry.outputs.values()], Rewrite()
+        topology, conditions[name] = Topology(roots), []
+        writes = {x.source: x for x in roots if x.op == WRITE}
+        in_step = name != "prime" and any(slot.rows for slot in program.cache.values())
+
+        def visit(node: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
+            if node.op != CACHED_ATTENTION or remade[0].op != CACHED_ATTENTION:
+                return remade
+            given = _in_model_precision(remade[0].node, read_as(node.outputs[0], topology))
+            q = views.transpose(given.queries, _SWAP_HEADS_AND_ROWS)
+            attrs = node.attrs["scale"], blind_rows(remade[0].node), values, conditions[name]
+            call = Call(q, given.keys, given.values, given.bias, given.shown, *attrs)
+            written = [rewrite.run([writes[x]])[0] for x in given[1:3] if x in writes]
+            result = _fused(call, given, written, in_step)
+            return [cast(views.transpose(result, _SWAP_HEADS_AND_ROWS), FLOAT)]
+
+        return entry.with_outputs(rewrite.run(roots, visit))
+
+    return _guarded(program.each_graph(change), conditions)
+
+
+def _fused(call: Call, given: CachedOperands, written: list[Tensor], in_step: bool) -> Tensor:
+    new = given.new_keys, given.new_values
+    (old,) = as_list(given.length) or [given.keys.shape[2]]
+    if tuple(x.node.operand(1) for x in written) == new and call.q.shape[0] == call.k.shape[0]:
+        total = old + written[0].node.operand(1).shape[2]
+        return attend_to_written(replace(call, k=written[0], v=written[1]), old, total)
+    k, v = (_joined(x, old, rows) for x, rows in zip((call.k, call.v), new, strict=True))
+    return attend_to_all(replace(call, k=k, v=v), in_step)
+
+
+def _joined(held: Tensor, used: dims.Dim, new: Tensor | None) -> Tensor:
+    """The kernels read one run of keys, so a second costs a copy."""
+    held = views.slice_(held, window(2, 0, used))
+    if new is None:
+        return held
+    front = tuple(map(dims.broadcast, held.shape[:2], new.shape[:2]))
+    return views.concat([views.broadcast(x, front + x.shape[2:]) for x in (held, new)], 2)
+
+
+def _in_model_precision(node: Node, dtype: int) -> CachedOperands:
+    """The operands in the 16 bits that the result is rounded to, if they all came from those."""
+    given = CachedOperands.of(node)
+    found: dict[str, Any] = {name: narrowed(x, dtype) for name, x in given.by_width.items()}
+    return given._replace(**found) if all(found.values()) else given
+
+
+def _guarded(program: Program, conditions: dict[str, list[Tensor]]) -> Program:
+    """One guard for all the conditions. Prime has no guards, so it caches its answer."""
+    if not any(conditions.values()):
+        return program
+    graph, names = program.graph, program.unused_names()
+    cache, inputs, name = dict(program.cache), dict[str, Tensor](), names.numbered("guard")
+
+    def together(parts: Sequence[Tensor]) -> Tensor:
+        scalars = [x if x.shape == () else all_true(x) for x in dict.fromkeys(parts)]
+        return functools.reduce(lambda a, b: op("And", a, b), scalars, scalar(graph, True, BOOL))
+
+    prime = program.graphs["prime"]
+    if conditions["prime"]:
+        slot = Slot(together(conditions["prime"]), name=names.numbered("cache"))
+        inputs[slot.name] = graph.input("cache", Type(BOOL, ()), known_at(Stage.ANCHORS))
+        cache[inputs[slot.name]] = slot
+        prime = replace(prime, outputs={**prime.outputs, slot.name: slot.made})
+
+    def change(key: str, entry: EntryPoint) -> EntryPoint:
+        if key == "prime":
+            return prime
+        outputs = {**entry.outputs, name: together([*conditions[key], *inputs.values()])}
+        return replace(entry, inputs={**entry.inputs, **inputs}, outputs=outputs)
+
+    program = program.each_graph(change)
+    first = next(x for parts in conditions.values() for x in parts)
+    guard = Guard(program.graphs["query"].outputs[name], first.node.origin, _ASSUMES, name=name)
+    return replace(program, cache=cache, guards=[*program.guards, guard])
