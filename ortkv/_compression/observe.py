@@ -30,7 +30,7 @@ def observe(
     plan: Plan, state: State, pairs: list[Attention], sample: Feeds | None
 ) -> dict[str, Any]:
     """Nothing joins the cache. With no sample, one invented row shows the masks."""
-    inputs, known = plan.inputs, plan.known_symbols(state)
+    inputs, known = plan.inputs, plan.calls.known_symbols(state)
     if sample is None:
         entries = [entry for entry in inputs.entries.values() if not entry.optional]
         arrays = {entry.name: _invented(entry, known, state.counts.length) for entry in entries}
@@ -40,7 +40,7 @@ def observe(
         if state.store.manifest.chunking.exact:
             arrays = _thinned(inputs, arrays)
     try:
-        return plan.peek(state, arrays, observed_outputs(pairs), guarded=sample is not None)
+        return plan.steps.peek(state, arrays, observed_outputs(pairs), guarded=sample is not None)
     except RunError as error:
         if sample is not None:
             raise

@@ -13,7 +13,8 @@ from ortkv._compression.settings import Compression
 from ortkv._errors import Error
 from ortkv._runtime.ort.arrays import shape_of
 from ortkv._runtime.ort.binding import Binding
-from ortkv._runtime.ort.engine import Engine, LoadedGraph
+from ortkv._runtime.ort.engine import Engine
+from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._twinkv import raise_for_status
 from ortkv_format.locks import Lock
 from ortkv_format.manifest import Attention

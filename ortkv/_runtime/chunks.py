@@ -15,7 +15,8 @@ from ortkv_format.pairs import group_rows, is_sequence
 from ortkv_format.samples import placeholder
 
 _MIB = 1 << 20
-_ACCELERATOR_BYTES = 1024 * _MIB
+# Two chunks are under way, an arena may be half empty, and the cache and weights need room too.
+_CHUNKS_IN_A_DEVICE = 16
 _MEMORY_BOUND = 256 * _MIB
 # Every chunk reads all the weights and the whole cache, which fewer rows would not repay.
 _AMORTISING_ROWS = 1024
@@ -23,13 +24,13 @@ _MOST_ROWS = 1 << 18
 _GUESSED_BYTES_PER_ROW = 16 << 10
 
 
-def default_rows(manifest: Manifest, *, accelerated: bool) -> int | None:
-    """Rows whose working memory fits the processor's cache, if that leaves enough of them."""
+def default_rows(manifest: Manifest, device_memory: int | None) -> int | None:
+    """Rows that fit a share of the device's memory, or the processor's cache if enough do."""
     if not manifest.chunking.exact or is_sequence(manifest.inputs):
         return None
     per_row = manifest.chunking.bytes_per_row or _GUESSED_BYTES_PER_ROW
-    if accelerated:
-        rows = _ACCELERATOR_BYTES // per_row
+    if device_memory:
+        rows = device_memory // _CHUNKS_IN_A_DEVICE // per_row
     else:
         rows = max(_processor_cache() // per_row, min(_AMORTISING_ROWS, _MEMORY_BOUND // per_row))
     return 1 << (min(max(rows, 1), _MOST_ROWS).bit_length() - 1)

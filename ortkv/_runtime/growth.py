@@ -6,6 +6,7 @@ import numpy as np
 
 from ortkv._errors import ShapeError
 from ortkv._runtime.feeds import Symbols
+from ortkv._runtime.ort.arrays import dtype_of, shape_of
 from ortkv._runtime.state.store import State, build_state
 from ortkv_format.encodings import stored_tensors
 from ortkv_format.manifest import Manifest
@@ -34,15 +35,15 @@ class Growth:
                     f"have {total} columns: one for each row so far and each new row."
                 )
 
-    def first_state(self, empty: State, symbols: Symbols) -> State:
+    def first_state(self, empty: State, symbols: Symbols, rows: int) -> State:
         """An empty cache reshaped for its first step, which settles the batch size."""
         store, tensors = empty.store, empty.tensors()
         for entry in stored_tensors(store.manifest, store.encodings):
             if entry.grows and entry.shape is not None:
                 guess = tensors[entry.name]
-                lengths = zip(entry.shape, guess.shape, strict=True)
+                lengths = zip(entry.shape, shape_of(guess), strict=True)
                 shape = [evaluate(length, symbols) or default for length, default in lengths]
                 shape[entry.grows.axis] = 0
-                tensors[entry.name] = np.zeros(shape, guess.dtype)
+                tensors[entry.name] = np.zeros(shape, dtype_of(guess))
         kept = store.symbols | {s: symbols[s] for s in self._persistent if s in symbols}
-        return build_state(store.manifest, store.encodings, store.device, tensors, kept)
+        return build_state(store.manifest, store.encodings, store.device, tensors, kept, room=rows)

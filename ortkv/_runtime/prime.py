@@ -1,5 +1,6 @@
 """Turns anchors into a cache."""
 
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ortkv_format.encodings import exact_encodings
 
 # An output pins the region of the arena that it lies in. Copying a large cache out would cost more.
 _COPY_OUT_BELOW = 128 << 20
+_BRIEF_SECONDS = 0.05  # A shorter run has not filled an arena.
 
 
 class Anchors(NamedTuple):
@@ -65,6 +67,7 @@ class Primer:
             return {}
         placed = self._fixed.keys() - self._parts
         binding = Binding(engine.graph("prime"), fetch, engine.device, placed)
+        start = time.monotonic()
         try:
             values = binding.run(anchors.arrays, options)
         except RunError as error:
@@ -72,5 +75,6 @@ class Primer:
             raise RunError(f"{error} {hint}") from error
         if sum(map(nbytes_of, values.values())) < _COPY_OUT_BELOW:
             values = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
-        binding.release_working_memory(anchors.arrays)
+        if time.monotonic() - start > _BRIEF_SECONDS:
+            binding.release_working_memory(anchors.arrays)
         return values

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ortkv._errors import GuardError, printable
+from ortkv._runtime.guards import Guards
 from ortkv._runtime.ort.binding import Binding
-from ortkv._runtime.ort.engine import LoadedGraph
+from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._runtime.state.holder import Counts
 from ortkv._runtime.state.store import Store
-from ortkv_format.manifest import Guard
 
 _CONTROLS = ("length", "held", "tail")
 
@@ -29,7 +28,6 @@ class Worker:
         self.key, graph, manifest = key, key.graph, store.manifest
         self.staged: list[Any] = []
         """For each holder, what the last step computed for it."""
-        self._guards = manifest.guards
         self._device, self._holders, self._rows = store.device, store.holders, 0
         guards = list(dict.fromkeys(guard.name for guard in manifest.guards))
         sources = [source for holder in store.holders for source in holder.sources if source]
@@ -47,11 +45,14 @@ class Worker:
         for slot, control in enumerate(_CONTROLS):
             if given := manifest.controls.get(control):
                 self._binding.hold(given, self._controls[slot, ...], changes=True)
-        self._slots = {name: slot for slot, name in enumerate(guards)}
-        self._flags = np.zeros(len(guards), bool)
-        self._fetched_guards = [name for name in guards if name not in self._direct]
-        for name in self._direct.intersection(guards):
-            self._binding.sink(name, self._flags[self._slots[name], ...])
+        self._shape_controls = [
+            (slot, name)
+            for slot, control in enumerate(_CONTROLS)
+            if (name := manifest.shape_controls.get(control, "")) in graph.inputs
+        ]
+        self._guards = None
+        if guards:
+            self._guards = Guards(manifest.guards, self._direct, self._binding, store.device)
         self._copied: list[tuple[str | None, Any]] = []
 
     def run(
@@ -59,10 +60,7 @@ class Worker:
     ) -> dict[str, Any]:
         values = self._binding.run(arrays, options)
         if self._guards and guarded:
-            for name in self._fetched_guards:
-                self._flags[self._slots[name]] = np.all(values[name])
-            if 0 in self._flags.tobytes():
-                raise _broken([g for g in self._guards if not self._flags[self._slots[g.name]]])
+            self._guards.check(values)
         return values
 
     def step(
@@ -74,15 +72,26 @@ class Worker:
         options: ort.RunOptions | None,
         guarded: bool = True,
     ) -> dict[str, Any]:
-        """Run on `rows` new rows, which end up in `staged`. The store is not touched."""
+        """Run on `rows` new rows, which end up in `staged`. Only spare rows may be written."""
         if rows != self._rows:
             self._stage(rows)
         self._controls[:] = counts.length, counts.held, tail
-        values = self.run(arrays, options, guarded)
+        values = self.run(
+            self._shaped(arrays) if self._shape_controls else arrays, options, guarded
+        )
         for source, window in self._copied:
             new = values[source] if source else np.arange(counts.length, counts.length + rows)
             self._device.write(window, new)
         return values
+
+    def release_working_memory(self, arrays: dict[str, Any]) -> None:
+        """`arrays` are any valid inputs."""
+        self._binding.release_working_memory(self._shaped(arrays))
+
+    def _shaped(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """`arrays` with the controls that go as shapes."""
+        controls = self._controls
+        return arrays | {n: np.empty((controls[i], 0), np.float32) for i, n in self._shape_controls}
 
     def _stage(self, rows: int) -> None:
         self.staged, self._copied, self._rows = [], [], rows
@@ -96,10 +105,10 @@ class Worker:
                     self._copied.append((source, window))
 
 
-def _broken(guards: list[Guard]) -> GuardError:
-    assumes = printable(guards[0].assumes)
-    others = f" ({len(guards) - 1} more failed too)" if len(guards) > 1 else ""
-    return GuardError(
-        f"These inputs break a guard at node {guards[0].node!r}{others}. The cache assumes: "
-        f"{assumes.rstrip('.')}. The cache is unchanged. Session.run would answer uncached."
-    )
+def borrow(store: Store, key: Key) -> Worker:
+    """A worker that no other thread has. One whose call raises is never given back to `idle`."""
+    try:
+        worker: Worker = store.idle.pop()
+    except IndexError:
+        return Worker(key, store)
+    return worker if worker.key == key else Worker(key, store)

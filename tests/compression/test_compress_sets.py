@@ -12,7 +12,7 @@ import ortkv
 from ortkv import Compression, TwinKV
 from ortkv._apps.demo import flow
 from ortkv._runtime.ort import engine
-from ortkv._runtime.ort.device import Accelerator
+from ortkv._runtime.ort.accelerator import Accelerator
 from ortkv.policies import Policy
 from tools.graphs.build import parse
 
@@ -211,7 +211,7 @@ def test_the_cache_stays_in_device_memory(session, monkeypatch):
     monkeypatch.setattr(
         engine.Engine,
         "_choose_device",
-        lambda self: Accelerator("cpu", 0, self.opener.open_scratch()),
+        lambda self: Accelerator(self.opener, "cpu", 0),
     )
     placed = ortkv.Session(bundle("field"), threads=1)
     monkeypatch.setattr(ort.OrtValue, "numpy", lambda _: pytest.fail("copied to the host"))

@@ -1,7 +1,7 @@
 import pytest
 
 from ortkv._runtime.ort import dlpack, engine
-from ortkv._runtime.ort.device import Accelerator
+from ortkv._runtime.ort.accelerator import Accelerator
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def placement(request, monkeypatch):
         monkeypatch.setattr(
             engine.Engine,
             "_choose_device",
-            lambda self: Accelerator("cpu", 0, self.opener.open_scratch()),
+            lambda self: Accelerator(self.opener, "cpu", 0),
         )
         monkeypatch.setattr(dlpack, "_HOST_MEMORY", set())
         opened = engine.Engine._open

@@ -166,3 +166,58 @@ def two_groups(folder):
             output("largest", "prime"),
         ],
     )
+
+
+_WRITTEN_SUM = """g (float[B, 1, C, 2] keys, float[B, 1, N, 2] x, int64 length, float[L, 0] tail)
+    => (float[B, 1, L, 2] y, float[B, 1, C, 2] written, bool small, bool large, bool flat)
+    <int64[1] two = {2}, int64 zero = {0}, int64 one = {1}, int64 rows = {2}, float limit = {100},
+     float floor = {-100}> {
+    batch = Shape<end=1>(x)
+    starts = Expand(length, batch)
+    written = TensorScatter<axis=2>(keys, x, starts)
+    capacity = Shape<start=2, end=3>(keys)
+    end = Squeeze(capacity)
+    places = Range(zero, end, one)
+    old = Less(places, length)
+    weights = Cast<to=1>(old)
+    total = MatMul(weights, written)
+    before = Unsqueeze(total, two)
+    running = CumSum(x, rows)
+    every = Add(before, running)
+    new = Shape<start=2, end=3>(x)
+    last = Shape<end=1>(tail)
+    first = Sub(new, last)
+    y = Slice(every, first, new, two)
+    largest = ReduceMax<keepdims=0>(x)
+    smallest = ReduceMin<keepdims=0>(x)
+    spread = Sub(largest, smallest)
+    small = Less(largest, limit)
+    large = Greater(smallest, floor)
+    flat = Less(spread, limit)
+}"""
+
+
+def written_sum(folder):
+    """`running_sum` with its keys written in place. A spare row that is not finite spoils it."""
+    grows = {"role": "grow", "prime_shape": ["B", 1, "T", 2]}
+    stored = {"encoding": {"dtype": "float32"}, "grows": {"axis": 2, "rows": "written"}}
+    return write_bundle(
+        folder,
+        {
+            "prime": """g () => (float[1, 1, 0, 2] keys) <int64[4] shape = {1, 1, 0, 2}> {
+                keys = ConstantOfShape(shape)
+            }""",
+            "query": _WRITTEN_SUM,
+        },
+        opset=24,
+        format=2,
+        mode="grow",
+        chunking={"exact": False, "reason": "rows are summed"},
+        inputs=[query("x", ["B", 1, "N", 2], axis=2) | grows],
+        cache=[tensor("keys", ["B", 1, "T", 2], update="write", **stored)],
+        outputs=[output("y", group=0, axis=2) | {"layout": {"axis": 2, "periods": 1}}],
+        guards=[{"name": n, "node": n, "assumes": "x is tame"} for n in ("small", "large", "flat")],
+        controls={"length": "length"},
+        shape_controls={"tail": "tail"},
+        replayable=True,
+    )

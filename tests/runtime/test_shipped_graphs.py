@@ -3,9 +3,9 @@
 import onnx
 import pytest
 
-from ortkv._runtime.ort.device import SCATTER
+from ortkv._runtime.ort.providers import PROBE
 from ortkv._twinkv.node import MODEL_PATH
-from tools.generate.graphs import scatter_model
+from tools.generate.graphs import probe_model
 
 
 def wiring(function):
@@ -52,8 +52,8 @@ def results(node, known):
     return [label(described, slot) for slot in range(len(node.output))]
 
 
-def test_the_scatter_graph_is_current():
-    assert onnx.load(SCATTER) == scatter_model(), "run python -m tools.generate.graphs"
+def test_the_probe_graph_is_current():
+    assert onnx.load(PROBE) == probe_model(), "run python -m tools.generate.graphs"
 
 
 def test_the_twinkv_function_is_current():

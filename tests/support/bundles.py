@@ -8,12 +8,12 @@ from ortkv_format.codec import parse_manifest
 from tools.graphs.build import parse
 
 
-def write_bundle(folder, graphs, **manifest):
+def write_bundle(folder, graphs, opset=21, **manifest):
     """`graphs` has the texts of prime, query and perhaps whole. `manifest` overrides defaults."""
     folder.mkdir(parents=True, exist_ok=True)
     graphs = {"whole": graphs["query"], **graphs}
     for name, text in graphs.items():
-        onnx.save(parse(text, opset=21), folder / f"{name}.onnx")
+        onnx.save(parse(text, opset=opset), folder / f"{name}.onnx")
     defaults = {
         "format": 1,
         "fingerprint": "",

@@ -1,6 +1,5 @@
 """One graph with its cache bound. A binding serves one call at a time."""
 
-import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,12 +8,11 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkv._errors import RunError
-from ortkv._runtime.ort.arrays import duplicate, to_numpy, to_ortvalue
+from ortkv._runtime.ort.arrays import duplicate, shape_of, to_numpy, to_ortvalue
 from ortkv._runtime.ort.device import HOST, Host, Window
-from ortkv._runtime.ort.engine import LoadedGraph
+from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._runtime.ort.options import FATAL_ONLY, brief
-
-_BRIEF_SECONDS = 0.05
+from ortkv._runtime.ort.replay import Replay, can_replay, uncaptured
 
 
 class Binding:
@@ -30,7 +28,7 @@ class Binding:
         device: Host = HOST,
         placed: Collection[str] = (),
     ) -> None:
-        self.graph, self._device, self._created = graph, device, time.monotonic()
+        self.graph, self._device = graph, device
         self._held: dict[str, Any] = {}
         self._stale: dict[str, Any] = {}
         self._sinks: dict[str, Any] = {}
@@ -38,6 +36,8 @@ class Binding:
         self._placed = set() if device is HOST else set(placed)
         # An output that is also an input comes back in the input's own memory.
         self._aliased = [name for name in self._fetch if name in graph.inputs]
+        self._shapes: object = None
+        self._replay: Replay | None = None
         if graph.bindable:
             self._io = graph.session.io_binding()._iobinding
             self._run = graph.session._sess.run_with_iobinding
@@ -50,18 +50,25 @@ class Binding:
 
     def hold(self, name: str, value: Any, *, changes: bool = False) -> None:
         """Bind an input for all later runs. `changes` says that it will be written in place."""
-        if name in self.graph.inputs:
-            self._held[name] = value
-            if self.graph.bindable:
-                self._bind(name, value)
-            # Binding copies a value that its reader needs on another device.
-            if changes and not self.graph.on_host:
+        graph = self.graph
+        if name not in graph.inputs:
+            return
+        if not graph.on_host and _is_on_device(value) != (name in graph.read_on_device):
+            if changes:  # Binding may copy a value that its reader needs elsewhere.
                 self._stale[name] = value
+            elif _is_on_device(value):
+                value = to_numpy(value)
+        self._held[name] = value
+        if graph.bindable:
+            self._bind(name, value)
 
-    def sink(self, name: str, window: np.ndarray | Window) -> None:
+    def sink(self, name: str, window: np.ndarray | ort.OrtValue | Window) -> None:
         """Have later runs write an output into `window`. See `LoadedGraph.can_sink`."""
-        self._sinks[name] = window
-        self._io.bind_output(name, *_arguments(window))
+        self._sinks[name], self._shapes, self._replay = window, None, None
+        if isinstance(window, ort.OrtValue):
+            self._io.bind_ortvalue_output(name, window._get_c_value())
+        else:
+            self._io.bind_output(name, *_arguments(window))
 
     def run(self, arrays: dict[str, Any], options: ort.RunOptions | None = None) -> dict[str, Any]:
         if not self._fetch and not self._sinks:
@@ -69,39 +76,66 @@ class Binding:
         try:
             if not self.graph.bindable:
                 return self._run_unbound(arrays, options)
-            io, inputs = self._io, self.graph.inputs
-            for name, value in arrays.items():
-                if name in inputs:
-                    self._bind(name, value)
-            if not self.graph.on_host:
-                for name, value in self._stale.items():
-                    self._bind(name, value)
-                io.synchronize_inputs()
-            self._run(io, options)
+            if self.graph.on_host:
+                return self._run_bound(arrays, options)
+            with self.graph.turn:
+                if self.graph.replays:
+                    return self._run_or_replay(arrays, options)
+                return self._run_bound(self._stale | arrays, options)
         except Exception as error:  # ONNX Runtime's exceptions share no other base.
             raise RunError(f"The {self.graph.name} graph failed: {brief(error)}") from error
+
+    def release_working_memory(self, arrays: dict[str, Any]) -> None:
+        """Give back the arenas' free regions, unless a captured graph works in them.
+
+        They shrink only as a run ends, so this starts one on `arrays` that is told to stop.
+        """
+        if self.graph.replays:
+            return
+        options = ort.RunOptions()
+        options.terminate, options.log_severity_level = True, FATAL_ONLY
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._device.arenas)
+        with suppress(RunError):
+            self.run(arrays, options)
+
+    def _run_bound(self, arrays: dict[str, Any], options: Any) -> dict[str, Any]:
+        io, inputs = self._io, self.graph.inputs
+        for name, value in arrays.items():
+            if name in inputs:
+                self._bind(name, value)
+        self._run(io, options)
         values, results = io.get_outputs(), {}
         for slot, (name, handle, stays) in enumerate(self._fresh):
-            results[name] = ort.OrtValue(values[slot]) if stays else to_numpy(values[slot])
+            results[name] = self._kept(values[slot]) if stays else to_numpy(values[slot])
             io.bind_output(name, handle)  # Or the next run would overwrite this result.
         for name in self._aliased:
             copy = results[name].copy()
             results[name] = self._device.place(copy) if name in self._placed else copy
         return results
 
-    def release_working_memory(self, arrays: dict[str, Any]) -> None:
-        """Give back the arenas' free regions, if the last run was long enough to have filled any.
+    def _kept(self, value: Any) -> ort.OrtValue:
+        """A replay overwrites the part of the arena that was free when it was captured."""
+        if self._device.addressable and not self.graph.replays:
+            return ort.OrtValue(value)
+        return self._device.place(ort.OrtValue(value))
 
-        They shrink only as a run ends, so this starts one on `arrays` that is told to stop.
-        """
-        if time.monotonic() - self._created < _BRIEF_SECONDS:
-            return
-        options = ort.RunOptions()
-        options.terminate, options.log_severity_level = True, FATAL_ONLY
-        arenas = "cpu:0" + (f";gpu:{self._device.index}" if self._device.kind == "cuda" else "")
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
-        with suppress(RunError):
-            self.run(arrays, options)
+    def _run_or_replay(self, arrays: dict[str, Any], options: Any) -> dict[str, Any]:
+        """Two runs in a row with the same shapes are captured for those that follow."""
+        graph, device = self.graph, self._device
+        arrays = {name: value for name, value in arrays.items() if name in graph.inputs}
+        shapes = {name: shape_of(value) for name, value in arrays.items()}
+        repeated, self._shapes = shapes == self._shapes and options is None, shapes
+        if repeated and self._replay:
+            values = self._replay.run(arrays)
+            return {
+                n: device.place(values[n]) if n in self._placed else _downloaded(values[n])
+                for n in self._fetch
+            }
+        self._replay = None
+        results = self._run_bound(self._stale | arrays, uncaptured(options))
+        if repeated and not self._aliased and can_replay(graph, self._held | arrays):
+            self._replay = Replay(graph, device, self._held, arrays, self._sinks, results)
+        return results
 
     def _bind(self, name: str, value: Any) -> None:
         # The quick way knows neither inputs that have defaults nor types that NumPy lacks.
@@ -130,3 +164,12 @@ class Binding:
 
 def _arguments(value: np.ndarray | Window) -> tuple[Any, ...]:
     return (value if isinstance(value, Window) else Window.of(value)).arguments()
+
+
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, ort.OrtValue) and value.device_name() != "cpu"
+
+
+def _downloaded(value: ort.OrtValue) -> np.ndarray:
+    """In fresh memory."""
+    return to_numpy(value) if _is_on_device(value) else to_numpy(value).copy()

@@ -1,112 +1,79 @@
-"""Where a cache lives: in NumPy arrays on the host, or in OrtValues on an accelerator."""
+"""Where a cache lives. This is the host, and accelerator.py does the same on a device."""
 
-from __future__ import annotations
-
-import math
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
-from ortkv._runtime.ort.arrays import ELEMENT_TYPES, copy_to_ortvalue, dtype_of, shape_of
-
-SCATTER = Path(__file__).with_name("scatter.onnx")
-"""ScatterND over rows of bytes. tools/generate/graphs.py writes it."""
+from ortkv._runtime.ort.arrays import ELEMENT_TYPES, to_host
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """A contiguous tensor inside memory that `owner` keeps alive."""
 
-    device: Host
+    handle: Any
     dtype: np.dtype
     shape: tuple[int, ...]
     address: int
     owner: Any
 
     @classmethod
-    def of(cls, array: np.ndarray) -> Window:
-        return cls(HOST, array.dtype, array.shape, array.ctypes.data, array)
+    def of(cls, array: np.ndarray) -> "Window":
+        return cls(HOST.handle, array.dtype, array.shape, array.ctypes.data, array)
 
     def arguments(self) -> tuple[Any, int, tuple[int, ...], int]:
         """What an IOBinding takes after the name."""
-        return self.device.handle, ELEMENT_TYPES[self.dtype.name], self.shape, self.address
+        return self.handle, ELEMENT_TYPES[self.dtype.name], self.shape, self.address
 
 
 class Host:
-    """A block is the tensors of one shape, stacked on a leading axis in one allocation."""
+    """A block is a sequence of tensors of one shape and type, whose rows lie along `axis`.
+
+    Here it is one array with a leading axis, so that a step appends to all of them in one copy.
+    """
 
     kind, index = "cpu", 0
+    handle = ort.OrtDevice.make("cpu", 0)._get_c_device()
+    memory: int | None = None
+    """The bytes that an accelerator has for ortkv."""
+    lanes = 1
+    """How many chunks are under way at a time."""
+    addressable = True
+    """Its tensors have addresses, and outlive the session that computed them."""
+    arenas = "cpu:0"
 
-    def __init__(self) -> None:
-        self.handle = ort.OrtDevice.make(self.kind, self.index)._get_c_device()
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> Any:
+        return np.empty(shape, dtype)
 
     def place(self, array: Any) -> Any:
         """Take over a contiguous host array."""
         return array
 
-    def windows(self, block: Any) -> list[Any]:
-        """Each tensor of a block, over the same memory."""
-        return list(block)
+    def write(self, tensor: Any, source: Any) -> None:
+        """Fill `tensor` from another, or from an array that broadcasts to it."""
+        tensor[...] = source
 
-    def write(self, window: Any, array: np.ndarray) -> None:
-        window[...] = array
+    def block(self, count: int, shape: Sequence[int], dtype: np.dtype) -> Any:
+        """Uninitialised."""
+        return np.empty((count, *shape), dtype)
 
-    def write_rows(self, block: Any, axis: int, start: int, source: Any, rows: int) -> None:
-        """Copy at least the first `rows` of the block `source` into `block`, from row `start`."""
-        before = (slice(None),) * axis
-        block[(*before, slice(start, start + rows))] = source[(*before, slice(rows))]
+    def resized(self, tensors: Sequence[Any], axis: int, rows: int, capacity: int) -> Any:
+        """A new block of `capacity` rows: the first `rows` of each tensor, and then zeros."""
+        used = self.first_rows([to_host(tensor) for tensor in tensors], axis, rows)
+        shape = used[0].shape
+        block = np.zeros((len(used), *shape[:axis], capacity, *shape[axis + 1 :]), used[0].dtype)
+        for window, tensor in zip(self.first_rows(block, axis, rows), used, strict=True):
+            window[...] = tensor
+        return block
 
+    def first_rows(self, block: Any, axis: int, rows: int) -> list[Any]:
+        """Those of each tensor. Here they are views."""
+        return [tensor[(*[slice(None)] * axis, slice(rows))] for tensor in block]
 
-class Accelerator(Host):
-    """ONNX Runtime has no strided copy, so rows are written by a ScatterND that runs in place."""
-
-    def __init__(self, kind: str, index: int, scatter: ort.InferenceSession) -> None:
-        self.kind, self.index, self._scatter = kind, index, scatter
-        super().__init__()
-
-    def place(self, array: Any) -> Any:
-        return copy_to_ortvalue(array, self.kind, self.index)
-
-    def windows(self, block: Any) -> list[Any]:
-        dtype, (count, *shape) = dtype_of(block), shape_of(block)
-        step, start = math.prod(shape) * dtype.itemsize, block.data_ptr()
-        return [Window(self, dtype, tuple(shape), start + i * step, block) for i in range(count)]
-
-    def write(self, window: Any, array: np.ndarray) -> None:
-        source = Window.of(np.ascontiguousarray(np.broadcast_to(array, window.shape), window.dtype))
-        width = math.prod(window.shape) * window.dtype.itemsize
-        self._copy(window, 1, np.zeros(1, np.int64), source, width)
-
-    def write_rows(self, block: Any, axis: int, start: int, source: Any, rows: int) -> None:
-        dtype, shape, given = dtype_of(block), shape_of(block), shape_of(source)
-        outer, width = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * dtype.itemsize
-        lines = np.arange(outer)[:, None] * shape[axis] + start + np.arange(given[axis])
-        self._copy(
-            Window(self, dtype, shape, block.data_ptr(), block),
-            outer * shape[axis],
-            lines.astype(np.int64),
-            Window(self, dtype, given, source.data_ptr(), source),
-            width,
-        )
-
-    def _copy(
-        self, target: Window, height: int, lines: np.ndarray, source: Window, width: int
-    ) -> None:
-        """See both as matrices of bytes, and set `target[lines] = source`."""
-        if not lines.size or not width:
-            return
-        io, indices = self._scatter.io_binding(), lines.reshape(-1, 1)
-        data = (self.kind, self.index, np.uint8, (height, width), target.address)
-        where = (source.device.kind, source.device.index)
-        io.bind_input("data", *data)
-        io.bind_cpu_input("lines", indices)
-        io.bind_input("updates", *where, np.uint8, (lines.size, width), source.address)
-        io.bind_output("updated", *data)
-        io.synchronize_inputs()
-        self._scatter.run_with_iobinding(io)
+    def write_rows(self, block: Any, axis: int, start: int, source: Any) -> None:
+        """Copy the block `source` into `block`, from row `start`."""
+        block[(*[slice(None)] * (axis + 1), slice(start, start + source.shape[axis + 1]))] = source
 
 
 HOST = Host()

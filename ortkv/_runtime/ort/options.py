@@ -11,8 +11,7 @@ import onnxruntime as ort
 
 from ortkv import _install, _native
 from ortkv._errors import Error, listing, printable
-from ortkv._runtime.ort.device import SCATTER
-from ortkv._runtime.ort.providers import CPU, ON_CUDA, Provider, Providers, normalise
+from ortkv._runtime.ort.providers import CPU, ON_CUDA, PROBE, Provider, Providers, normalise
 from ortkv_format.borrow import borrowed
 
 _ATTRIBUTES = (
@@ -44,7 +43,7 @@ class Opener:
             raise Error(f"`threads` must be a whole number, or None for all cores: {threads!r}.")
         if sess_options is not None and not isinstance(sess_options, ort.SessionOptions):
             raise Error("`sess_options` must be an onnxruntime.SessionOptions.")
-        self.providers = normalise(providers, provider_options)
+        self.providers, self.replays = normalise(providers, provider_options)
         if not self.providers and not (sess_options and sess_options.has_providers()):
             self.providers = [(CPU, {})]
         self.cuda = bool(self.providers) and self.providers[0][0] in ON_CUDA
@@ -96,9 +95,7 @@ class Opener:
         require_started(session, names)
         return session
 
-    def open_scratch(
-        self, model: Path | bytes = SCATTER, **attributes: Any
-    ) -> ort.InferenceSession:
+    def open_scratch(self, model: Path | bytes = PROBE, **attributes: Any) -> ort.InferenceSession:
         """A session that writes no file. With the default tiny graph, it tests the providers."""
         return self.open(model, enable_profiling=False, optimized_model_filepath="", **attributes)
 

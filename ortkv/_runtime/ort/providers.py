@@ -1,6 +1,7 @@
 """The execution providers that a caller asks for, checked and given their options."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -9,30 +10,49 @@ from ortkv._errors import Error, listing, suggestion
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+PROBE = Path(__file__).with_name("probe.onnx")
+"""One node, to start the providers on. tools/generate/graphs.py writes it."""
+_REPLAY = "enable_cuda_graph"
 
 Providers = str | Sequence[Any] | None
 Provider = tuple[str, dict[str, Any]]
 
 
-def normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None) -> list[Provider]:
+def normalise(
+    providers: Providers, options: Sequence[Mapping[str, Any]] | None
+) -> tuple[list[Provider], bool]:
+    """Each provider with its options for every graph, and whether steps are to be replayed."""
     entries = [providers] if isinstance(providers, str) else list(providers or ())
     if options is not None and entries and len(options) != len(entries):
         raise Error(f"`provider_options` needs one mapping for each of {len(entries)} providers.")
-    result = []
+    result, replays = [], False
     for index, entry in enumerate(entries):
         if isinstance(entry, str):
             entry = (entry, options[index] if options else {})
         if not isinstance(entry, tuple | list) or len(entry) != 2 or not hasattr(entry[1], "keys"):
             raise Error(f"A provider is a name or a (name, options) pair, not {entry!r}.")
         name, settings = {"cpu": CPU, "cuda": CUDA}.get(entry[0], str(entry[0])), dict(entry[1])
+        if name == CUDA:
+            settings.setdefault("use_tf32", "0")  # It would round float32 products to 10 bits.
+            replays = _is_on(settings.pop(_REPLAY, False))
         _check_provider(name, settings)
         result.append((name, settings))
-    return result
+    return result, replays
+
+
+def stepping(providers: list[Provider], *, replays: bool = False) -> list[Provider]:
+    """The providers for a graph that runs briefly and often. With one stream, it waits once."""
+    more = {"use_ep_level_unified_stream": "1"} | ({_REPLAY: "1"} if replays else {})
+    return [(name, more | given if name == CUDA else given) for name, given in providers]
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() in ("1", "true")
 
 
 def _check_provider(name: str, settings: dict[str, Any]) -> None:
     for key, value in settings.items():
-        if "cuda_graph" in key and str(value).lower() in ("1", "true"):
+        if "cuda_graph" in key and _is_on(value):
             raise Error(
                 f"The provider option {key!r} replays fixed addresses, and would return stale "
                 "results when the cache or the queries change. Turn it off."

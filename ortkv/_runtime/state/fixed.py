@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -17,9 +17,12 @@ from ortkv_format.manifest import CacheTensor
 class Fixed:
     values: dict[str, Any]
     sources = ()
+    in_place: ClassVar[bool] = False
 
     @classmethod
-    def hold(cls, tensors: Mapping[CacheTensor, Any], device: Host, counts: Counts) -> list[Self]:
+    def hold(
+        cls, tensors: Mapping[CacheTensor, Any], device: Host, counts: Counts, room: int
+    ) -> list[Self]:
         values = {entry.name: value for entry, value in tensors.items()}
         for name, value in values.items():
             if isinstance(value, np.ndarray):
@@ -30,16 +33,19 @@ class Fixed:
         for name, value in self.values.items():
             binding.hold(name, value)
 
+    def with_room(self, counts: Counts, rows: int) -> Self:
+        return self
+
     def stage(self, rows: int) -> tuple[None, tuple[()]]:
         return None, ()
 
     def commit(self, counts: Counts, staged: None, rows: int) -> Self:
         return self
 
-    def roll_back(self, counts: Counts) -> None:
+    def clear(self, counts: Counts, spared: int) -> None:
         """A step writes nothing here."""
 
-    def fork(self, counts: Counts) -> Self:
+    def fork(self, counts: Counts, room: int) -> Self:
         return self
 
     def tensors(self, counts: Counts) -> dict[str, Any]:

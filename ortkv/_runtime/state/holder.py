@@ -1,7 +1,7 @@
 """What the runtime asks of every kind of state."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.device import Host
@@ -22,18 +22,27 @@ class Holder(Protocol):
     holder and counts. A method returns the same holder for as long as its bindings stay valid.
     """
 
+    in_place: ClassVar[bool]
+    """Every run writes into its spare memory, so runs must take turns."""
+
     @property
     def sources(self) -> Sequence[str | None]:
         """The outputs that a step must compute for it. None stands for the new rows' positions."""
 
     @classmethod
     def hold(
-        cls, tensors: Mapping[CacheTensor, Any], device: Host, counts: Counts
+        cls, tensors: Mapping[CacheTensor, Any], device: Host, counts: Counts, room: int
     ) -> Sequence[Self]:
-        """Put these tensors on `device`, in as many holders as it takes. They may be taken over."""
+        """Put these tensors on `device`, in as many holders as it takes. They may be taken over.
+
+        `room` is the number of rows that are about to be added.
+        """
 
     def bind(self, binding: Binding) -> None:
         """Make the tensors inputs of all the binding's runs."""
+
+    def with_room(self, counts: Counts, rows: int) -> Self:
+        """The same contents, in memory that `rows` more will fit."""
 
     def stage(self, rows: int) -> tuple[Any, Sequence[Any]]:
         """Memory for the results of a step of `rows` rows, and each source's window in it."""
@@ -41,10 +50,10 @@ class Holder(Protocol):
     def commit(self, counts: Counts, staged: Any, rows: int) -> Self:
         """The holder after a step that filled the memory from `stage`."""
 
-    def roll_back(self, counts: Counts) -> None:
-        """Erase what a step that did not finish may have left."""
+    def clear(self, counts: Counts, spared: int) -> None:
+        """Erase what other runs left in spare rows, but for the `spared` that the next writes."""
 
-    def fork(self, counts: Counts) -> Self:
+    def fork(self, counts: Counts, room: int) -> Self:
         """A holder that no step on this one affects."""
 
     def tensors(self, counts: Counts) -> dict[str, Any]:

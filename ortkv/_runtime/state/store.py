@@ -13,10 +13,11 @@ from ortkv._runtime.ort.device import Host
 from ortkv._runtime.state.append import Append
 from ortkv._runtime.state.fixed import Fixed
 from ortkv._runtime.state.holder import Counts, Holder
+from ortkv._runtime.state.write import Write
 from ortkv_format.encodings import Encodings, graph_for, stored_tensors
 from ortkv_format.manifest import Manifest
 
-HOLDERS: dict[str, type[Holder]] = {"fixed": Fixed, "append": Append}
+HOLDERS: dict[str, type[Holder]] = {"fixed": Fixed, "append": Append, "write": Write}
 """By `CacheTensor.update`."""
 
 
@@ -57,12 +58,23 @@ class State(NamedTuple):
         holders = [h.commit(counts, x, rows) for h, x in zip(store.holders, staged, strict=True)]
         return self._with(holders, Counts(counts.length + rows, counts.held + rows))
 
+    def with_room(self, rows: int) -> State:
+        """The same contents, in memory that `rows` more will fit."""
+        return self._with([h.with_room(self.counts, rows) for h in self.store.holders], self.counts)
+
+    def writable(self, rows: int) -> State:
+        """The same contents, ready for a run that writes `rows` rows in place."""
+        state = self.with_room(rows)
+        for holder in state.store.holders:
+            holder.clear(self.counts, rows)
+        return state
+
     def roll_back(self) -> None:
         for holder in self.store.holders:
-            holder.roll_back(self.counts)
+            holder.clear(self.counts, 0)
 
-    def forked(self) -> State:
-        return self._with([holder.fork(self.counts) for holder in self.store.holders], self.counts)
+    def forked(self, room: int = 0) -> State:
+        return self._with([h.fork(self.counts, room) for h in self.store.holders], self.counts)
 
     def recoded(self, encodings: Encodings, tensors: Mapping[str, Any]) -> State:
         """An independent state with other encodings, which takes `tensors` over in place of its
@@ -84,8 +96,9 @@ def build_state(
     tensors: Mapping[str, Any],
     symbols: Symbols,
     length: int = 0,
+    room: int = 0,
 ) -> State:
-    """The state that holds `tensors`, after steps that added `length` rows."""
+    """The state that holds `tensors`, after steps of `length` rows. `room` more will fit."""
     entries = stored_tensors(manifest, encodings)
     if wrong := sorted({entry.name for entry in entries} ^ tensors.keys()):
         raise Error(f"This cache lacks, or cannot hold, {listing(wrong)}.")
@@ -96,6 +109,8 @@ def build_state(
         if entry.grows and entry.encoding.tokens == "chosen":
             held = shape_of(tensors[entry.name])[entry.grows.axis]
     counts = Counts(length, held)
-    holders = [h for k, given in by_update.items() for h in HOLDERS[k].hold(given, device, counts)]
+    holders = [
+        h for k, given in by_update.items() for h in HOLDERS[k].hold(given, device, counts, room)
+    ]
     graph = graph_for(manifest, encodings)
     return State(Store(manifest, encodings, graph, device, holders, symbols), counts)
