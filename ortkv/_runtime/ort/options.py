@@ -11,7 +11,15 @@ import onnxruntime as ort
 
 from ortkv import _install, _native
 from ortkv._errors import Error, listing, printable
-from ortkv._runtime.ort.providers import CPU, ON_CUDA, PROBE, Provider, Providers, normalise
+from ortkv._runtime.ort.providers import (
+    CPU,
+    ON_CUDA,
+    PROBE,
+    Provider,
+    Providers,
+    normalise,
+    without_replay,
+)
 from ortkv_format.borrow import borrowed
 
 _ATTRIBUTES = (
@@ -43,7 +51,7 @@ class Opener:
             raise Error(f"`threads` must be a whole number, or None for all cores: {threads!r}.")
         if sess_options is not None and not isinstance(sess_options, ort.SessionOptions):
             raise Error("`sess_options` must be an onnxruntime.SessionOptions.")
-        self.providers, self.replays = normalise(providers, provider_options)
+        self.providers, self.replays = without_replay(normalise(providers, provider_options))
         if not self.providers and not (sess_options and sess_options.has_providers()):
             self.providers = [(CPU, {})]
         self.cuda = bool(self.providers) and self.providers[0][0] in ON_CUDA

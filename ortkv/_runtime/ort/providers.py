@@ -6,6 +6,7 @@ from typing import Any
 
 import onnxruntime as ort
 
+from ortkv import _install
 from ortkv._errors import Error, listing, suggestion
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -18,14 +19,11 @@ Providers = str | Sequence[Any] | None
 Provider = tuple[str, dict[str, Any]]
 
 
-def normalise(
-    providers: Providers, options: Sequence[Mapping[str, Any]] | None
-) -> tuple[list[Provider], bool]:
-    """Each provider with its options for every graph, and whether steps are to be replayed."""
+def normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None) -> list[Provider]:
     entries = [providers] if isinstance(providers, str) else list(providers or ())
     if options is not None and entries and len(options) != len(entries):
         raise Error(f"`provider_options` needs one mapping for each of {len(entries)} providers.")
-    result, replays = [], False
+    result = []
     for index, entry in enumerate(entries):
         if isinstance(entry, str):
             entry = (entry, options[index] if options else {})
@@ -34,10 +32,15 @@ def normalise(
         name, settings = {"cpu": CPU, "cuda": CUDA}.get(entry[0], str(entry[0])), dict(entry[1])
         if name == CUDA:
             settings.setdefault("use_tf32", "0")  # It would round float32 products to 10 bits.
-            replays = _is_on(settings.pop(_REPLAY, False))
         _check_provider(name, settings)
         result.append((name, settings))
-    return result, replays
+    return result
+
+
+def without_replay(providers: list[Provider]) -> tuple[list[Provider], bool]:
+    """The providers for every graph, and whether steps are to replay as a CUDA graph."""
+    kept = [(name, {k: v for k, v in given.items() if k != _REPLAY}) for name, given in providers]
+    return kept, any(_is_on(given.get(_REPLAY)) for _, given in providers)
 
 
 def stepping(providers: list[Provider], *, replays: bool = False) -> list[Provider]:
@@ -52,7 +55,7 @@ def _is_on(value: object) -> bool:
 
 def _check_provider(name: str, settings: dict[str, Any]) -> None:
     for key, value in settings.items():
-        if "cuda_graph" in key and _is_on(value):
+        if "cuda_graph" in key and _is_on(value) and (name, key) != (CUDA, _REPLAY):
             raise Error(
                 f"The provider option {key!r} replays fixed addresses, and would return stale "
                 "results when the cache or the queries change. Turn it off."
@@ -61,7 +64,7 @@ def _check_provider(name: str, settings: dict[str, Any]) -> None:
     if name in available:
         return
     if name in ON_CUDA:
-        advice = "Replace the package onnxruntime by onnxruntime-gpu, or use the CPU."
+        advice = _install.why_no_cuda() or "Install a build that has it, or use 'cuda'."
     else:
         advice = f"Available: {listing(available)}.{suggestion(name, available)}"
     raise Error(f"The provider {name!r} is not in this build of ONNX Runtime. {advice}")
