@@ -8,7 +8,7 @@ from ortkv._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ortkv._api.bundle import Bundle
-    from ortkv._api.dropin import InferenceSession
+    from ortkv._api.dropin.session import InferenceSession
     from ortkv._api.optimize import optimize
     from ortkv._api.session import Session
     from ortkv._compression.repair import twinkv_repair
@@ -34,7 +34,7 @@ _HOMES = {
     "Bundle": "_api.bundle",
     "Cache": "_runtime.cache",
     "Compression": "_compression.settings",
-    "InferenceSession": "_api.dropin",
+    "InferenceSession": "_api.dropin.session",
     "Session": "_api.session",
     "TwinKV": "_compression.settings",
     "optimize": "_api.optimize",

@@ -27,8 +27,27 @@ class SampleError(Error):
     """Valid inputs for the model could not be invented."""
 
 
+class BadSampleError(Error):
+    """The original graph fails on the sample that was given."""
+
+
 class RunError(Error):
     """ONNX Runtime failed part-way through a graph."""
+
+
+def of_both_kinds(ours: type[Error], theirs: type[Exception], message: str) -> Error:
+    """An error that `except ortkv.Error` catches, and so does code written for ONNX Runtime."""
+    plain = theirs in (ValueError, TypeError, RuntimeError, AttributeError)
+    if plain or theirs.__module__.startswith("onnxruntime"):
+        return _both(ours, theirs)(message)
+    return (theirs if issubclass(theirs, Error) else ours)(message)
+
+
+def _both(ours: type[Error], theirs: type[Exception]) -> type[Error]:
+    def reduce(error: Error) -> tuple[object, ...]:
+        return of_both_kinds, (ours, theirs, str(error))
+
+    return type(ours.__name__, (ours, theirs), {"__reduce__": reduce, "__module__": __name__})
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

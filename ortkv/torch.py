@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ortkv._api.bundle import Bundle
-from ortkv._api.dropin import InferenceSession
+from ortkv._api.dropin.session import InferenceSession
 from ortkv._api.session import Session
 from ortkv._errors import Error, listing
 

@@ -20,6 +20,7 @@ from ortkv._cli import (
     optimize,
     run,
     serve,
+    store,
     terminal,
     tune,
     verify,
@@ -37,7 +38,7 @@ def commands() -> None:
     """
 
 
-for module in (demo, export, optimize, explain, verify, run, tune, bench, serve, doctor):
+for module in (demo, export, optimize, explain, verify, run, tune, bench, serve, store, doctor):
     commands.add_command(module.command)
 
 

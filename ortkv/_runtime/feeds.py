@@ -1,13 +1,14 @@
 """Checks a call's feeds against the manifest: names, then shapes, then element types."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 import onnxruntime as ort
 
 from ortkv._errors import Error, ShapeError, listing, printable, suggestion
-from ortkv._runtime.ort.arrays import convert, numpy_dtype
+from ortkv._runtime.ort.arrays import convert, duplicate, numpy_dtype
 from ortkv._runtime.ort.dlpack import Library, Resident, adopt, on_host
 from ortkv_format.manifest import ANY_RANK, Input, Manifest, Shape
 from ortkv_format.shapes import evaluate, factors
@@ -151,6 +152,18 @@ def contents(name: str, value: Any) -> Any:
             "Pass an array, a list of arrays or a dict."
         )
     return on_host(adopt(name, value)[0])
+
+
+def snapshot(feeds: Feeds) -> dict[str, Any]:
+    """Copies, which the caller's later writes do not reach. Tensors stay in their library."""
+    if not isinstance(feeds, Mapping):
+        raise Error(f"Feeds must map input names to arrays, not be a {type(feeds).__name__}.")
+    copies = dict(feeds)
+    for name, value in copies.items():
+        with suppress(Error):  # What cannot be read here cannot be written either.
+            in_library = type(value).__module__.startswith(("torch", "cupy"))
+            copies[name] = duplicate(value if in_library else contents(name, value))
+    return copies
 
 
 _SHAPE_KEY = {"prime": "prime_shape", "query": "query_shape", "run": "shape"}

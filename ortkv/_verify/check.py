@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ortkv._bundle.compared import NEVER_COMPARED
 from ortkv._bundle.folder import BundleFolder
-from ortkv._errors import Error, GuardError, SampleError, is_out_of_memory, listing
+from ortkv._errors import BadSampleError, Error, GuardError, SampleError, is_out_of_memory, listing
 from ortkv._runtime.ort.arrays import digest
 from ortkv._runtime.ort.options import brief
 from ortkv._runtime.parts import by_part
@@ -68,7 +68,10 @@ class _Check:
         options, libraries = request.own_options(), request.custom_ops
         self._announce("loading the models")
         self._session = ExactSession(
-            by_part(bundle), request.providers, sess_options=options, custom_ops=libraries
+            by_part(bundle),
+            request.providers,
+            sess_options=request.options_for_bundle(),
+            custom_ops=libraries,
         )
         self._original = Original(
             request.model, libraries, options, spare=report.provider, watch=self._watch
@@ -235,7 +238,7 @@ class _Check:
             trial = Trial(self._original, self._manifest, pair, self._heavy)
         except RejectedError as error:
             if label == _SAMPLE:
-                raise Error(f"The original graph fails on the sample: {error}") from error
+                raise BadSampleError(f"The original graph fails on the sample: {error}") from error
             self._rejection = self._rejection or f"the original fails with: {error}"
             return None
         if trial.nan_share > most_nan:

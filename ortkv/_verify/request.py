@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import onnxruntime as ort
 
+from ortkv._runtime.ort.option_copies import plain_copy
 from ortkv._runtime.ort.providers import Provider
 from ortkv._verify.limits import TimeLimits
 from ortkv._verify.original import Model
@@ -61,3 +62,12 @@ class Request:
         if (options := self.options) is not None:
             options.optimized_model_filepath, options.enable_profiling = "", False
         return options
+
+    def options_for_bundle(self) -> ort.SessionOptions | None:
+        """The bundle already holds the weights and lengths that they supply."""
+        options = self.own_options()
+        if not isinstance(self.options, ort.SessionOptions):
+            return options
+        from ortkv_passes import options_effect
+
+        return plain_copy(options) if options_effect(self.model, options).changes_model else options

@@ -14,12 +14,14 @@ RELEASED = (FIXTURES / "released_api.txt").read_text().splitlines()
 
 
 def signature_within(function, released):
-    """The signature without annotations, and without later parameters that no caller notices."""
+    """The signature without annotations, and without new parameters that no caller notices."""
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     words = released.replace("=", " ").replace(",", " ").replace("*", " ").strip("()").split()
-    while parameters and parameters[-1].name not in words:
-        assert parameters.pop().default is not inspect.Parameter.empty
+    for added in [p for p in reversed(parameters) if p.name not in words]:
+        assert added.default is not added.empty
+        assert added.kind is added.KEYWORD_ONLY or added is parameters[-1]
+        parameters.remove(added)
     return str(inspect.Signature(parameters))
 
 

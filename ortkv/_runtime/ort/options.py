@@ -46,6 +46,7 @@ class Opener:
         sess_options: ort.SessionOptions | None = None,
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         arguments: Mapping[str, Any] | None = None,
+        saves_model: bool = True,
     ) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 0):
             raise Error(f"`threads` must be a whole number, or None for all cores: {threads!r}.")
@@ -64,6 +65,8 @@ class Opener:
         with borrowed(self.options, {}):
             self._chosen = {name: getattr(self.options, name) for name in _ATTRIBUTES}
             self._register(self.options)
+        if not saves_model:
+            self._chosen["optimized_model_filepath"] = ""
         if threads is not None:
             self._chosen["intra_op_num_threads"] = threads
         if self._chosen["log_severity_level"] < 0:

@@ -34,7 +34,7 @@ def load(
     _complete_imports(proto)
     reader = WeightReader(path)
     if options is not None:
-        reader, general = apply_options(proto, path, options)
+        reader, general, _ = apply_options(proto, path, options)
         options = options if general else None
     densify(proto, reader)
     weights = _take_weights(proto, reader)

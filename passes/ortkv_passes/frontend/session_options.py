@@ -28,8 +28,8 @@ Tensors = Mapping[str, TensorProto]
 
 def apply_options(
     model: ModelProto, path: Path | None, options: onnxruntime.SessionOptions
-) -> tuple[WeightReader, bool]:
-    """Returns the reader of the weights, and whether the options can load other graphs too."""
+) -> tuple[WeightReader, bool, dict[str, Weight]]:
+    """Returns the weights' reader, whether the options can load other graphs, and their weights."""
     tensors = list(_constants(model))
     external = {name: t for name, t in tensors if t.data_location == TensorProto.EXTERNAL}
     folder = _folder(options)
@@ -55,7 +55,7 @@ def apply_options(
         if name not in asked and options.graph_optimization_level != _UNOPTIMISED:
             _require_equal(name, reader.read(tensor), values[name])
         tensor.CopyFrom(values[name].inline(tensor.name))
-    return reader, general and not folder
+    return reader, general and not folder, values
 
 
 def _constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:

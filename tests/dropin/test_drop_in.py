@@ -10,23 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import ortkv
-import ortkv_passes
 from tools.graphs.build import parse
 from tools.graphs.examples import ROLES, assert_same, expected, field, field_feeds, lookup
 
 FEEDS = {name: array for side in field_feeds() for name, array in side.items()}
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    calls, real = [], ortkv_passes.compile_model
-
-    def counted(*args, **kwargs):
-        calls.append(args)
-        return real(*args, **kwargs)
-
-    monkeypatch.setattr(ortkv_passes, "compile_model", counted)
-    return calls
 
 
 @pytest.fixture
@@ -150,5 +137,5 @@ def test_the_first_call_is_the_sample_where_none_can_be_invented(compilations):
 def test_errors(path):
     with pytest.raises(ortkv.Error, match=r"nothing\.onnx"):
         ortkv.InferenceSession(path.with_name("nothing.onnx"), query=["x"])
-    with pytest.raises(ortkv.Error, match="Unknown argument 'queries'"):
-        ortkv.InferenceSession(path, queries=["points"])
+    with pytest.raises(TypeError, match="not a ModelProto"):
+        ortkv.InferenceSession(field(), query=["points"])

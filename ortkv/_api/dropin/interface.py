@@ -5,6 +5,9 @@ from typing import Any
 
 import onnxruntime as ort
 
+Interface = dict[str, Any]
+"""JSON values, from which the records below are made."""
+
 
 @dataclass
 class NodeArg:
@@ -28,9 +31,7 @@ class ModelMetadata:
     version: int
 
 
-def describe(session: ort.InferenceSession) -> dict[str, Any]:
-    """JSON values, from which the records above are made."""
-
+def describe(session: ort.InferenceSession) -> Interface:
     def copied(kind: type, value: object) -> dict[str, Any]:
         return {field.name: getattr(value, field.name) for field in fields(kind)}
 

@@ -1,0 +1,1 @@
+"""`ortkv.InferenceSession`, which answers as `onnxruntime.InferenceSession` does."""
