@@ -20,6 +20,7 @@ from ortkv_format.locks import Lock
 from ortkv_format.manifest import FORMAT, Manifest
 
 MANIFEST = "manifest.json"
+EMULATED = "emulated "  # before a graph's name: its 16-bit arithmetic, for the CPU provider
 _USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "weights.bin"}
 _USUAL_FILES |= {"compress.onnx", "compressed.onnx", "float16.onnx"}
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -81,7 +82,14 @@ class BundleFolder:
         return self._copies[graph].graph_path(graph)
 
     def derived_graph(self, graph: str) -> bytes:
-        """A variant of `compressed` such as `float16`. Its weights are those in `folder`."""
+        """A variant of `compressed` such as `float16`, or any graph's `EMULATED` form.
+
+        Its weights are those in `folder`.
+        """
+        if graph.startswith(EMULATED):
+            from ortkv._bundle.emulate import emulated_file
+
+            return emulated_file(self.graph_path(graph.removeprefix(EMULATED)))
         encodings = encodings_read_by(self.manifest, graph)
         if encodings is None or self.manifest.graphs.get("compressed") not in self.manifest.files:
             raise Error(f"The bundle has no {graph!r} graph.")

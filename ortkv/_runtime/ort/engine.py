@@ -4,7 +4,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ortkv._bundle.folder import BundleFolder
+from ortkv._bundle.folder import EMULATED, BundleFolder
 from ortkv._errors import Error
 from ortkv._runtime.ort.accelerator import device_for
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES
@@ -57,18 +57,28 @@ class Engine:
         if steps:
             attributes["providers"] = stepping(opener.providers, replays=replays)
         bundle.secure_files()
-        if name in bundle.manifest.graphs or opener.borrows:
-            session = opener.open(bundle.graph_path(name), **attributes)
+        source = EMULATED + name if self._emulates() else name
+        if source in bundle.manifest.graphs or opener.borrows:
+            session = opener.open(bundle.graph_path(source), **attributes)
         else:  # From memory, since a file would need a copy of the weights beside it.
-            session = opener.open(bundle.derived_graph(name), bundle.folder, **attributes)
+            session = opener.open(bundle.derived_graph(source), bundle.folder, **attributes)
         bundle.check_files()  # Another bundle may have been swapped in meanwhile.
         return LoadedGraph(name, session, one_stream=steps, replays=replays)
+
+    def _emulates(self) -> bool:
+        """Whether this is the CPU, and the graphs compute in 16 bits that it lacks or ignores."""
+        manifest = self.bundle.manifest
+        lacks = manifest.target == "cuda" and "bfloat16" in self._dtypes()
+        on_cpu = all(name == CPU for name, _ in self.opener.providers)
+        return on_cpu and (lacks or manifest.precision is not None)
+
+    def _dtypes(self) -> set[str | None]:
+        manifest = self.bundle.manifest
+        return {e.dtype for es in (manifest.inputs, manifest.cache, manifest.outputs) for e in es}
 
     def _choose_device(self) -> Host:
         if {name for name, _ in self.opener.providers} == {CPU}:
             return HOST
         # Opening a graph now makes an unusable provider fail here, and not at the first call.
         probe = LoadedGraph("probe", self.opener.open_scratch())
-        manifest = self.bundle.manifest
-        dtypes = {e.dtype for es in (manifest.inputs, manifest.cache, manifest.outputs) for e in es}
-        return device_for(self.opener, probe) if dtypes <= ELEMENT_TYPES.keys() else HOST
+        return device_for(self.opener, probe) if self._dtypes() <= ELEMENT_TYPES.keys() else HOST

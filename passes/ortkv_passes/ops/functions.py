@@ -33,7 +33,7 @@ def function(
     needed, nodes = {"Y"}, []
     for node in reversed(parsed.node):  # ONNX Runtime warns of every unused constant
         if needed.intersection(node.output):
-            needed.update(node.input)
+            needed.update(name for inner in all_nodes([node]) for name in inner.input)
             nodes.append(node)
     del parsed.node[:]
     parsed.node.extend(reversed(nodes))

@@ -9,7 +9,7 @@ from ...ir import dims, views
 from ...ir.build import all_true, cast, op
 from ...ir.constants import as_list, scalar
 from ...ir.graph import BOOL, FLOAT, Node, Tensor, Type
-from ...ir.marks import window
+from ...ir.marks import window, with_length
 from ...ir.rewrite import Rewrite
 from ...ir.stage import Stage, known_at
 from ...ir.topology import Topology
@@ -41,6 +41,9 @@ def fuse_attention(program: Program) -> Program:
         return replace(program, notes=[*program.notes, note])
     values, conditions = MaskValues(program), dict[str, list[Tensor]]()
 
+    key_names = {pair.keys for pair in program.attention}
+    evictable = {x for x, slot in program.cache.items() if slot.name in key_names}
+
     def change(name: str, entry: EntryPoint) -> EntryPoint:
         roots, rewrite = [*entry.outputs.values()], Rewrite()
         topology, conditions[name] = Topology(roots), []
@@ -51,11 +54,19 @@ def fuse_attention(program: Program) -> Program:
             if node.op != CACHED_ATTENTION or remade[0].op != CACHED_ATTENTION:
                 return remade
             given = _in_model_precision(remade[0].node, read_as(node.outputs[0], topology))
+            if name == "compressed" and _cache_input(given.keys) in evictable and not given.length:
+                given = _as_compressed(given)
             q = views.transpose(given.queries, _SWAP_HEADS_AND_ROWS)
-            attrs = node.attrs["scale"], blind_rows(remade[0].node), values, conditions[name]
+            attrs = (
+                node.attrs["scale"],
+                blind_rows(remade[0].node),
+                in_step,
+                values,
+                conditions[name],
+            )
             call = Call(q, given.keys, given.values, given.bias, given.shown, *attrs)
             written = [rewrite.run([writes[x]])[0] for x in given[1:3] if x in writes]
-            result = _fused(call, given, written, in_step)
+            result = _fused(call, given, written)
             return [cast(views.transpose(result, _SWAP_HEADS_AND_ROWS), FLOAT)]
 
         return entry.with_outputs(rewrite.run(roots, visit))
@@ -63,14 +74,26 @@ def fuse_attention(program: Program) -> Program:
     return _guarded(program.each_graph(change), conditions)
 
 
-def _fused(call: Call, given: CachedOperands, written: list[Tensor], in_step: bool) -> Tensor:
+def _fused(call: Call, given: CachedOperands, written: list[Tensor]) -> Tensor:
     new = given.new_keys, given.new_values
     (old,) = as_list(given.length) or [given.keys.shape[2]]
     if tuple(x.node.operand(1) for x in written) == new and call.q.shape[0] == call.k.shape[0]:
         total = old + written[0].node.operand(1).shape[2]
         return attend_to_written(replace(call, k=written[0], v=written[1]), old, total)
     k, v = (_joined(x, old, rows) for x, rows in zip((call.k, call.v), new, strict=True))
-    return attend_to_all(replace(call, k=k, v=v), in_step)
+    return attend_to_all(replace(call, k=k, v=v))
+
+
+def _cache_input(x: Tensor) -> Tensor:
+    return x.source if x.op == "Cast" else x
+
+
+def _as_compressed(given: CachedOperands) -> CachedOperands:
+    """Such keys are declared with the anchors' length. Their bias has the true one."""
+    assert given.bias is not None
+    kept = given.bias.shape[3] - (given.new_keys.shape[2] if given.new_keys else 0)
+    keys, values = (views.reshape(x, with_length(x.shape, 2, kept)) for x in given[1:3])
+    return given._replace(keys=keys, values=values)
 
 
 def _joined(held: Tensor, used: dims.Dim, new: Tensor | None) -> Tensor:

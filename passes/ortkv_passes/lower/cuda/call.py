@@ -20,6 +20,7 @@ class Call:
     shown: Tensor | None
     scale: float
     blind: Blind
+    in_step: bool
     values: MaskValues
     conditions: list[Tensor]  # gains what must be all true for the kernels to be exact
 

@@ -23,11 +23,11 @@ _LOWEST = -1e30  # the kernels scale their scores, and must not overflow
 _KEY_MULTIPLE = 4  # of a mask's columns, or ONNX Runtime builds the score matrix
 
 
-def attend_to_all(call: Call, in_step: bool) -> Tensor:
-    """`in_step` says that there are few rows, so that a bias for each costs less than a copy."""
+def attend_to_all(call: Call) -> Tensor:
+    """A step has few rows, so there a bias for each of them costs less than a copy of the keys."""
     q, k, v, bias, values = call.q, call.k, call.v, call.bias, call.values
     if bias is None:
-        return call.checked(kernels.unmasked(q, k, v, call.scale))
+        return call.checked(kernels.unmasked(q, k, v, call.scale, call.in_step))
     rows, keys = q.shape[2], k.shape[2]
     if call.takes_causal_flag and values.is_causal(bias, rows, keys):
         used = None if rows == keys else for_each_in_batch(q, keys)
@@ -40,7 +40,7 @@ def attend_to_all(call: Call, in_step: bool) -> Tensor:
     peak = row_maximum(bias)
     q, relative = _relative(call, bias, peak, replaces=bool(call.shown) and not by_key)
     call = replace(call, q=q)
-    result = (_in_columns if by_key and not in_step else _in_full)(call, relative)
+    result = (_in_columns if by_key and not call.in_step else _in_full)(call, relative)
     result = call.checked(result, hidden_scores=bool(call.shown) and not by_key)
     if not values.may_reach(bias, -math.inf, -math.inf):
         return result
@@ -72,7 +72,7 @@ def _in_full(call: Call, bias: Tensor) -> Tensor:
     """The bias has an entry for each row and key. Keys that are a copy anyway are made to fit."""
     k, v, keys = call.k, call.v, call.k.shape[2]
     bias = views.broadcast(bias, with_length(bias.shape, 3, keys))
-    if k.op != "input":
+    if (k.source if k.op == "reshape" else k).op != "input":
         extra = dims.floor_divide(keys + _KEY_MULTIPLE - 1, _KEY_MULTIPLE) * _KEY_MULTIPLE - keys
         k, v, bias = (
             _extended(k, 2, extra, 0),
@@ -96,7 +96,7 @@ def _in_columns(call: Call, bias: Tensor) -> Tensor:
     column = cast(op("Max", column, scalar(graph, lowest, FLOAT)), dtype)
     k = views.concat([k, views.broadcast(column, with_length(k.shape, 3, WIDTH_MULTIPLE))], 3)
     q, v = _extended(call.q, 3, WIDTH_MULTIPLE, 1), _extended(v, 3, WIDTH_MULTIPLE, 0)
-    return views.slice_(kernels.unmasked(q, k, v, call.scale), window(3, 0, width))
+    return views.slice_(kernels.unmasked(q, k, v, call.scale, call.in_step), window(3, 0, width))
 
 
 def _spread(x: Tensor, mask: Tensor) -> Tensor:

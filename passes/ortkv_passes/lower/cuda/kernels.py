@@ -4,15 +4,19 @@ The kernels want one batch for queries and keys, and only flash attention reads 
 place. So the queries that share some keys become further rows of one head.
 """
 
+from typing import Any
+
 from onnx import TensorProto
 
 from ...ir import dims, views
 from ...ir.attributes import Note
-from ...ir.build import build, op
+from ...ir.build import op
 from ...ir.dims import Dim, Shape
 from ...ir.graph import Tensor, Type
+from ...ops.attention.any_batch import ANY_BATCH, fits_a_grid
 
 KERNEL_OPSET = 24  # the CUDA provider has no kernel for later versions of Attention
+_MULTI_HEAD = "com.microsoft::MultiHeadAttention"
 _SWAP = (0, 2, 1, 3)
 _HEADS_FIRST = (0, 2, 1, 3, 4, 5)
 
@@ -39,18 +43,21 @@ def masked(
     return _unfolded(result, q.shape, k.shape)
 
 
-def unmasked(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """MultiHeadAttention needs no transposes, but it has no flash kernel for bfloat16."""
-    heads = k.shape[1]
+def unmasked(q: Tensor, k: Tensor, v: Tensor, scale: float, in_step: bool) -> Tensor:
+    """MultiHeadAttention needs no transposes, but it has no flash kernel for bfloat16.
+
+    A batch of unknown size gets an If, but not in a step, which could then not be replayed.
+    """
+    batch, heads = k.shape[:2]
     if not isinstance(heads, int) or q.dtype == TensorProto.BFLOAT16:
         return masked(q, k, v, scale, None)
     folded = _folded(q, k.shape)
     stored = [*map(_by_rows, (k, v))] if k.op == v.op == "transpose" else [k, v]
-    attrs = {"num_heads": heads, "scale": scale, Note.TYPES: (Type(q.dtype, (None,) * 3),)}
-    (result,) = build(
-        q.graph, "com.microsoft::MultiHeadAttention", [_by_rows(folded), *stored], attrs
-    )
-    result = views.reshape(result, (k.shape[0], folded.shape[2], heads, v.shape[3]))
+    name, attrs = ANY_BATCH, dict[str, Any](num_heads=heads, scale=scale)
+    if in_step or fits_a_grid(batch):
+        name, attrs[Note.TYPES] = _MULTI_HEAD, (Type(q.dtype, (None,) * 3),)
+    result = op(name, _by_rows(folded), *stored, **attrs)
+    result = views.reshape(result, (batch, folded.shape[2], heads, v.shape[3]))
     return _unfolded(views.transpose(result, _SWAP), q.shape, k.shape)
 
 

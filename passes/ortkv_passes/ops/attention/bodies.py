@@ -3,9 +3,10 @@
 from onnx import FunctionProto
 
 from ...ir.dims import Dim
-from ...ir.graph import Node
+from ...ir.graph import FLOAT, Node
 from ...ir.registry import BODIES
 from ..functions import function
+from .any_batch import fits_a_grid, fused_or_plain, plain_attention
 from .cached import CACHED_ATTENTION, CachedOperands
 from .neutral import ATTENTION, Blind, blind_rows
 
@@ -51,6 +52,10 @@ def flash_body(node: Node) -> FunctionProto:
     needs_bias = "bias" not in case and ("cleared" in case or "shown" in case)
     if not by_key or needs_bias or "new" in case or "spare" in case:
         return _standard_body(node)
+    batch, heads = given.keys.shape[:2]
+    if any(mask.shape[0] not in (1, batch) for mask in masks):
+        case, batch = (*case, "spread"), q.shape[0]
+    case += ("shared",) * (batch != q.shape[0]) + ("unbounded",) * (not fits_a_grid(batch * heads))
     text = _BY_ROWS.format(_LENGTHS + _flash(case))
     return function(_CACHED, text, ("flash", *case), node.graph.opset, "com.microsoft")
 
@@ -125,28 +130,31 @@ def _flash(case: tuple[str, ...]) -> str:
     A bias for each key rides in extra columns of K, against ones in Q. There are eight, because
     the CUDA kernels want a width that is a multiple of eight. Those of V mark the keys that are
     not at -inf, so that the result shows which rows saw none.
+
+    A batch that shares its keys becomes rows, unless its masks differ and the keys must be spread.
     """
-    text = """
+    q, k, v = ("q", "k_batch", "v_batch") if "spread" in case else ("q", "K", "V")
+    text = f"""
         spread = Concat <axis = 0> (batch, one, one, one)
         k_batch = Expand (K, spread)
         v_batch = Expand (V, spread)
-        v_shape = Shape (V)
+        v_shape = Shape ({v})
+        key_batch = Gather (v_shape, zero)
         v_width = Gather (v_shape, three)
     """
-    q, k, v = "q", "k_batch", "v_batch"
     if "shown" in case:
-        q, k = "q_shown", "k_shown"
-        text += """
+        text += f"""
             shown_keys = Transpose <perm = [0, 1, 3, 2]> (shown)
-            k_shown = Where (shown_keys, k_batch, nothing)
+            k_shown = Where (shown_keys, {k}, nothing)
             in_row = Cast <to = 1> (shown)
             in_column = Cast <to = 1> (shown_keys)
             shown_count = MatMul (in_row, in_column)
             any_shown = Greater (shown_count, nothing)
             q_shown = Where (any_shown, q, nothing)
         """
+        q, k = "q_shown", "k_shown"
     if "bias" in case:
-        text += f"q_narrow = Identity ({q}) k_narrow = Identity ({k})"
+        text += f"q_narrow = Identity ({q}) k_narrow = Identity ({k}) v_narrow = Identity ({v})"
         q, k, v = "q_wide", "k_wide", "v_wide"
         text += """
             factor = Constant <value_float: float = @scale> ()
@@ -160,35 +168,56 @@ def _flash(case: tuple[str, ...]) -> str:
             limited = Max (column, lowest)
             finite = Where (possible, limited, lower)
             unscaled = Div (finite, factor)
-            columns_shape = Concat <axis = 0> (batch, key_heads, capacity, eight)
+            columns_shape = Concat <axis = 0> (key_batch, key_heads, capacity, eight)
             columns = Expand (unscaled, columns_shape)
             k_wide = Concat <axis = 3> (k_narrow, columns)
             q_wide = Pad (q_narrow, pads, eighth)
             mark = Cast <to = 1> (possible)
             marks = Expand (mark, columns_shape)
-            v_wide = Concat <axis = 3> (v_batch, marks)
+            v_wide = Concat <axis = 3> (v_narrow, marks)
         """
-    text += "folded = Mul (batch, key_heads)\n"
-    for name, source in zip("qkv", (q, k, v), strict=True):
-        text += f"""
-            {name}_full = Shape ({source})
-            {name}_last = Gather ({name}_full, three)
-            {name}_folded = Concat <axis = 0> (folded, rest, {name}_last)
-            {name}3 = Reshape ({source}, {name}_folded)
-        """
-    text += """
-        y3 = com.microsoft.MultiHeadAttention <num_heads = 1, scale: float = @scale> (q3, k3, v3)
-    """
+    text += _with_heads_as_batch(case, q, k, v)
     if "bias" not in case:
-        return text + "y = Reshape (y3, by_query_head)\n"
+        return text + "y = Identity (y_wide)\n"
     # `share` is 0 for a row that sees no key, and NaN for one with NaN scores.
     blind = "nothing" if "cleared" in case else "share" if "zeros" in case else "undefined"
     return f"""{text}
-        y_wide = Reshape (y3, by_query_head)
         y_any = Slice (y_wide, zero, v_width, three)
         last = Constant <value = int64[1] {{-2}}> ()
         share = Slice (y_wide, last, rest, three)
         seeing = Greater (share, nothing)
         undefined = Div (share, share)
         y = Where (seeing, y_any, {blind})
+    """
+
+
+def _with_heads_as_batch(case: tuple[str, ...], q: str, k: str, v: str) -> str:
+    """Text that gives `y_wide`, the unmasked attention of those three."""
+    text = """
+        folded = Mul (key_batch, key_heads)
+        sharing = Div (batch, key_batch)
+        by_sharer = Concat <axis = 0> (key_batch, sharing, key_heads, rest)
+        by_shared = Concat <axis = 0> (key_batch, key_heads, sharing, rest)
+    """
+    if "shared" in case:
+        text += f"q_sharers = Reshape ({q}, by_sharer)\n"
+        text += "q_shared = Transpose <perm = [0, 2, 1, 3]> (q_sharers)\n"
+    for name, source in zip("qkv", (q, k, v), strict=True):
+        arranged = "q_shared" if name == "q" and "shared" in case else source
+        text += f"""
+            {name}_full = Shape ({source})
+            {name}_last = Gather ({name}_full, three)
+            {name}_folded = Concat <axis = 0> (folded, rest, {name}_last)
+            {name}3 = Reshape ({arranged}, {name}_folded)
+        """
+    call = "com.microsoft.MultiHeadAttention <num_heads = 1, scale: float = @scale> (q3, k3, v3)\n"
+    plain = plain_attention("plain", "q3", "k3", "v3", rank=3, dtype=FLOAT)
+    unbounded = fused_or_plain("y3", "folded", f"fused = {call}", plain)
+    text += unbounded if "unbounded" in case else f"y3 = {call}"
+    if "shared" not in case:
+        return text + "y_wide = Reshape (y3, by_query_head)\n"
+    return f"""{text}
+        y_shared = Reshape (y3, by_shared)
+        y_sharers = Transpose <perm = [0, 2, 1, 3]> (y_shared)
+        y_wide = Reshape (y_sharers, by_query_head)
     """
