@@ -48,7 +48,7 @@ def schemas():
 
 def examples(op, most=None):
     """With `most`, only that many of ONNX's cases, evenly spread."""
-    listed = [_made(op, *entry) for entry in LISTED[op]]
+    listed = [made(op, *entry) for entry in LISTED[op]]
     borrowed = [] if most and op in SLOW_CASES else _from_onnx(op)
     borrowed = borrowed[:: -(-len(borrowed) // most) or 1] if most else borrowed
     return [*listed, *borrowed, *([] if listed else _from_schema(op))]
@@ -67,12 +67,12 @@ def at_version(example, version):
                 value = values if many else values[0]
                 attributes.append(helper.make_attribute(formal.name.lower(), value))
             inputs[index] = None
-    while inputs[-1] is None:
+    while inputs and inputs[-1] is None:
         inputs.pop()
     return replace(example, inputs=tuple(inputs), attributes=tuple(attributes), version=version)
 
 
-def _made(op, inputs, attributes):
+def made(op, inputs, attributes):
     attributes = dict(attributes)
     outputs = tuple(f"y{index}" for index in range(attributes.pop("outputs", 1)))
     protos = tuple(helper.make_attribute(*pair) for pair in attributes.items())
@@ -85,7 +85,7 @@ def _from_schema(op):
         return
     schema, rng = [*schemas()[op].values()][-1], np.random.default_rng(0)
     required = [formal for formal in schema.inputs if "Optional" not in str(formal.option)]
-    required *= 2 if "Variadic" in str(required[0].option) else 1
+    required *= 2 if required and "Variadic" in str(required[0].option) else 1
     inputs = []
     for formal in required:
         dtype = next((d for name, d in _DTYPES.items() if f"tensor({name})" in formal.types), None)
@@ -93,12 +93,12 @@ def _from_schema(op):
             return
         draws = rng.uniform(-1.5, 1.5, (2, 3, 4, 5))
         inputs.append(draws > 0 if dtype == "?" else (draws + 3 * (dtype != "f4")).astype(dtype))
-    yield _made(op, inputs, {})
+    yield made(op, inputs, {})
     for axis in (0, 1, -2):
         if "axis" in schema.attributes:
-            yield _made(op, inputs, {"axis": axis})
+            yield made(op, inputs, {"axis": axis})
         elif [formal.name for formal in schema.inputs] == ["data", "axes"]:
-            yield _made(op, [inputs[0], np.array([axis])], {"keepdims": axis % 2})
+            yield made(op, [inputs[0], np.array([axis])], {"keepdims": axis % 2})
 
 
 def _from_onnx(op):
