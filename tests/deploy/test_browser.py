@@ -237,6 +237,64 @@ def test_the_runner_refuses_an_unknown_update(evaluate):
     assert "does not know the update 'window'" in evaluate(case("causal"), script)
 
 
+@pytest.fixture
+def phone(browser):
+    """A touch screen and the page's address. The worker cannot start: it has no ONNX Runtime."""
+    screen = {"viewport": {"width": 320, "height": 568}, "has_touch": True, "is_mobile": True}
+    with Server(0, {}) as server, browser.new_context(**screen) as context:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield context.new_page(), server.url
+        finally:
+            server.shutdown()
+
+
+def is_in_view(locator):
+    return locator.evaluate("""(element) => {
+        const { top, bottom, left, right } = element.getBoundingClientRect();
+        return top >= 0 && bottom <= innerHeight && left >= 0 && right <= 320 && bottom > top;
+    }""")
+
+
+def test_a_failure_stays_in_view_and_the_legend_holds_on_a_phone(phone):
+    page, url = phone
+    page.context.route("**/field.js", lambda route: route.abort(), times=1)
+    page.goto(url)
+    page.get_by_text("Part of this page could not be downloaded").wait_for()
+    page.get_by_role("button", name="Try again").click()
+    failure = page.get_by_text("worker could not start")
+    failure.wait_for()
+    assert is_in_view(failure) and is_in_view(page.locator("#retry"))
+    page.get_by_role("button", name="Dive").click()
+    failure.wait_for()
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    assert is_in_view(failure)
+    legend = page.locator(".legend span").all()
+    assert all(map(is_in_view, legend))
+    assert np.ptp([(box := s.bounding_box())["y"] + box["height"] / 2 for s in legend]) < 1
+
+
+def test_a_swipe_over_a_slider_scrolls_and_a_drag_moves_it(phone):
+    page, url = phone
+    page.goto(url)
+    page.wait_for_selector("[data-state=failed]")
+    slider, screen = page.get_by_label("Pitch"), page.context.new_cdp_session(page)
+
+    def swipe(right, down):
+        slider.evaluate("slider => slider.scrollIntoView({ block: 'center' })")
+        box, before = slider.bounding_box(), page.evaluate("scrollY")
+        for step, kind in enumerate(["touchStart", *8 * ["touchMove"], "touchEnd"]):
+            point = {"x": box["x"] + 20 + step * right, "y": box["y"] + 8 + step * down}
+            points = [point] * (kind != "touchEnd")
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        return slider.input_value() != "20", page.evaluate("scrollY") - before > 30
+
+    assert swipe(5, 0) == (True, False)
+    slider.fill("20")
+    page.wait_for_selector("[data-state=failed]")
+    assert swipe(1, -15) == (False, True)
+
+
 def test_the_page_fills_both_fields_with_the_originals_numbers(page, tmp_path):
     """Set ORTKV_SCREENSHOT to keep the picture."""
     problems = []
@@ -245,7 +303,13 @@ def test_the_page_fills_both_fields_with_the_originals_numbers(page, tmp_path):
     command = [sys.executable, "-m", "ortkv", "serve", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
+            page.context.route("**/weights.bin", lambda route: route.abort(), times=1)
             page.goto(server.stdout.readline().split()[1])
+            page.wait_for_selector("[data-state=failed]")
+            assert page.locator("#status").inner_text().startswith("The model could not be loaded")
+            assert "weights.bin: the connection failed" in page.locator("#detail").text_content()
+            problems.clear()
+            page.get_by_role("button", name="Try again").click()
             page.get_by_role("button", name="Dive").click()
             page.get_by_label("Pitch").fill("-18")
             page.get_by_label("Anchors").fill("256")

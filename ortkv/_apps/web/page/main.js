@@ -2,6 +2,7 @@
 
 import { Body } from "./body.js";
 import { Field, GRADIENT } from "./field.js";
+import { Model } from "./model.js";
 
 const PRESETS = {
   Wing: { length: 0.95, height: 0.4, width: 0.55, pitch: 20 },
@@ -10,8 +11,9 @@ const PRESETS = {
   Dive: { length: 1.1, height: 0.3, width: 0.7, pitch: -30 },
 };
 
+const DRAG_PIXELS = 10;
+
 const form = document.querySelector("form");
-const worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
 const show = (id, text) => (document.getElementById(id).textContent = text);
 const duration = (ms) => (ms < 1000 ? `${ms.toFixed(0)} ms` : `${(ms / 1000).toFixed(2)} s`);
 
@@ -55,9 +57,11 @@ class Lane {
 /** The race on show: its inputs and its lanes. */
 export let race = { id: 0 };
 
+const readSettings = () => Object.fromEntries([...new FormData(form)].map(([name, v]) => [name, +v]));
+
 /** Draw the body that the controls describe, and start a race on it unless it is being dragged. */
 function update(start) {
-  const settings = Object.fromEntries([...new FormData(form)].map(([name, v]) => [name, +v]));
+  const settings = readSettings();
   for (const slider of form.querySelectorAll("input")) {
     slider.labels[0].querySelector("span").textContent = slider.value + (slider.dataset.unit ?? "");
   }
@@ -69,14 +73,26 @@ function update(start) {
   const { cells, points } = body.grid();
   const job = start ? { anchors: body.anchors(settings.anchors), nose: body.nose, points } : {};
   job.id = race.id + 1;
-  worker.postMessage(job);
-  race = { ...job, cached: new Lane("cached", body, cells), uncached: new Lane("uncached", body, cells) };
+  const [cached, uncached] = ["cached", "uncached"].map((name) => new Lane(name, body, cells));
+  race = { ...job, settings, cached, uncached };
   show("speedup", "–");
   show("difference", "–");
-  setState("running", start ? "Priming…" : "Let go to run.");
+  showStart();
+  model.post(job);
 }
 
-function setState(state, text) {
+function showStart() {
+  if (!race.points) setState("running", "Let go to run.");
+  else setState("running", model.loaded ? "Priming…" : "Downloading the model…");
+}
+
+/** Start a race, unless the one on show already has the controls' values. */
+function settle() {
+  if (!race.points || JSON.stringify(readSettings()) !== JSON.stringify(race.settings)) update(true);
+}
+
+function setState(state, text, detail = "") {
+  show("detail", detail);
   document.body.dataset.state = state;
   show("status", text);
 }
@@ -91,17 +107,24 @@ function compare({ cached, uncached }) {
   const done = cached.share === 1 && uncached.share === 1;
   show("speedup", `${done ? "" : "≈ "}${(uncached.total / cached.total).toFixed(1)}×`);
   show("difference", largest ? largest.toExponential(1) : String(largest));
-  if (done) setState("done", "Done. Pick or reshape a body to run again.");
+  if (done) setState("done", "Done. Change the body to rerun.");
   else setState("running", cached.share === 1 ? "Waiting for the uncached graph…" : "Querying…");
 }
 
-worker.onmessage = ({ data }) => {
-  if (data.id !== race.id) return;
-  if (data.error) return setState("failed", data.error);
-  race[data.lane].record(data);
-  if (race.cached.chunks && race.uncached.chunks) compare(race);
+const model = new Model({
+  onloaded: showStart,
+  onslow: () => setState("slow", "The model is taking long to download."),
+  onfailure: (text, detail) => setState("failed", text, detail),
+  onresult(data) {
+    if (data.id !== race.id) return;
+    race[data.lane].record(data);
+    if (race.cached.chunks && race.uncached.chunks) compare(race);
+  },
+});
+document.getElementById("retry").onclick = () => {
+  model.stop();
+  update(true);
 };
-worker.onerror = (event) => setState("failed", event.message ?? "The worker could not start.");
 
 for (const [name, preset] of Object.entries(PRESETS)) {
   const button = Object.assign(document.createElement("button"), { type: "button", textContent: name });
@@ -112,8 +135,23 @@ for (const [name, preset] of Object.entries(PRESETS)) {
   document.getElementById("presets").append(button);
 }
 document.getElementById("scale").style.background = GRADIENT;
-form.oninput = () => update(false);
-form.onchange = () => update(true);
+
+// A touch moves a slider at once, though it may turn out to be a scroll. The browser then cancels
+// the pointer, and the slider goes back. Until the finger moves sideways, the race goes on.
+let touch;
+form.onpointerdown = ({ pointerType, target, clientX }) => {
+  const onSlider = pointerType === "touch" && target.type === "range";
+  touch = onSlider ? { target, value: target.value, clientX, drags: false } : undefined;
+};
+form.onpointermove = ({ clientX }) => {
+  if (touch && Math.abs(clientX - touch.clientX) > DRAG_PIXELS) touch.drags = true;
+};
 // A slider that is dragged back to where it began reports no change.
-form.onpointerup = () => setTimeout(() => race.points || update(true));
+form.onpointerup = form.onpointercancel = ({ type }) => {
+  if (touch && type === "pointercancel") touch.target.value = touch.value;
+  touch = undefined;
+  setTimeout(settle);
+};
+form.oninput = () => (!touch || touch.drags) && update(false);
+form.onchange = settle;
 update(true);

@@ -11,6 +11,10 @@ const loading = Session.load(ort, "../bundle").then(async (session) => {
   for (const graph of ["prime", "query", "whole"]) await session.open(graph);
   return session;
 });
+loading.then(
+  () => postMessage({ loaded: true }),
+  (error) => postMessage({ loaded: false, error: String(error) }),
+);
 let latest;
 
 async function* cached(session, anchors, nose, points) {
@@ -32,7 +36,8 @@ async function* uncached(session, anchors, nose, points) {
 
 /** The lanes take turns, the one with less time on its clock first, so neither slows the other. */
 async function race({ id, anchors, nose, points }) {
-  const session = await loading;
+  const session = await loading.catch(() => {}); // The page has been told why.
+  if (!session) return;
   const feeds = Object.fromEntries(Object.entries(anchors).map(([name, p]) => [name, tensor(p)]));
   const lanes = Object.entries({ cached, uncached }).map(([name, run]) => ({
     name,

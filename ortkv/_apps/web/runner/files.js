@@ -9,9 +9,13 @@ const text = new TextDecoder();
 
 /** A function from a file's name to its bytes, for the bundle at this URL. */
 export const fetchFrom = (folder) => async (name) => {
-  const response = await fetch(`${String(folder).replace(/\/$/, "")}/${encodeURIComponent(name)}`);
+  const url = `${String(folder).replace(/\/$/, "")}/${encodeURIComponent(name)}`;
+  const lost = (cause) => {
+    throw new BundleError(`Cannot fetch ${url}: the connection failed.`, { cause });
+  };
+  const response = await fetch(url).catch(lost);
   if (!response.ok) throw new BundleError(`Cannot fetch ${response.url}: ${response.status}.`);
-  return new Uint8Array(await response.arrayBuffer());
+  return new Uint8Array(await response.arrayBuffer().catch(lost));
 };
 
 export async function readManifest(read) {
