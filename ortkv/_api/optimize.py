@@ -18,7 +18,7 @@ from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_fo
 from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.feeds import contents
 from ortkv._runtime.ort.options import library_paths
-from ortkv._runtime.ort.providers import CUDA, Providers, normalise
+from ortkv._runtime.ort.providers import CUDA, WEBGPU, Providers, normalise
 
 if TYPE_CHECKING:
     import onnx
@@ -119,8 +119,9 @@ def choose_target(target: str | None, precision: str | None, providers: Provider
     from ortkv_passes import CompileError, find_target
 
     if target is None:
-        on_cuda = any(name == CUDA for name, _ in normalise(providers, None)[:1])
-        target = "cuda" if on_cuda or precision else "onnxruntime"
+        first = next((name for name, _ in normalise(providers, None)), "")
+        usual = {CUDA: "cuda", WEBGPU: "portable"}.get(first, "onnxruntime")
+        target = "cuda" if precision else usual
     try:
         return find_target(target, precision).name
     except CompileError as error:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class Session(ExactSession):
     """Runs a bundle, or the folder of one. Any number of threads and caches may share it.
 
-    `providers`, `provider_options` and `sess_options` are as in ONNX Runtime, and "cpu" and
-    "cuda" are short for their providers. `recent_bytes` bounds the caches that `run` keeps.
+    `providers`, `provider_options` and `sess_options` are as in ONNX Runtime, and "cpu", "cuda"
+    and "webgpu" are short for their providers. `recent_bytes` bounds the caches of `run`.
     """
 
     bundle: Bundle

@@ -22,8 +22,10 @@ from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import Chunked, check_chunk
 from ortkv._runtime.feeds import Inputs
+from ortkv._runtime.overlap import overlapped
 from ortkv._runtime.parts import by_part
 from ortkv._runtime.results import along
+from ortkv._runtime.session import engine_of
 from ortkv_format.manifest import Part
 from ortkv_format.pairs import group_rows, is_sequence
 
@@ -155,7 +157,11 @@ class Job:
         if self._cluster:
             answers = self._cluster.answers(session, cache, chunked, self._options)
         else:
-            answers = (session.query(cache, chunked.feeds(row), size) for row in chunked.starts)
+            answers = overlapped(
+                lambda row: session.query(cache, chunked.feeds(row), size),
+                chunked.starts,
+                engine_of(session).device.lanes,
+            )
         with closing(answers), terminal.progress(longest, first) as show:
             for start, values in zip(chunked.starts, answers, strict=True):
                 real = chunked.real(start)

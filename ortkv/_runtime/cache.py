@@ -34,7 +34,7 @@ class Cache:
         self.compression = compression
         """How it was compressed, as JSON values; None for an exact cache."""
         self.state, self.primed = state, primed
-        self.lock = Lock()
+        self.lock = state.store.device.turn or Lock()
         """Held through a step, and by whoever needs `state` and `compression` to agree."""
 
     @property
@@ -63,7 +63,7 @@ class Cache:
 
     def tensors(self) -> dict[str, Any]:
         """The cache tensors by name, on the host and read-only, without spare capacity."""
-        return each(_read_only, each(to_host, self.state.tensors()))
+        return each(_read_only, self._on_host(self.state))
 
     def fork(self) -> Cache:
         """An independent cache with the same contents. Only growing tensors are copied."""
@@ -82,7 +82,7 @@ class Cache:
             symbols=state.store.symbols,
             compression=compression,
         )
-        cache_file.save(path, header, each(to_host, state.tensors()), self.primed)
+        cache_file.save(path, header, self._on_host(state), self.primed)
 
     __copy__ = fork
 
@@ -97,6 +97,9 @@ class Cache:
         rows = f", {self.length} rows" if any(e.role == "grow" for e in inputs) else ""
         lossy = ", lossy" if self.compression else ""
         return f"<ortkv.Cache of {self.nbytes} bytes{rows}{lossy}, for {self.fingerprint[:12]}>"
+
+    def _on_host(self, state: State) -> dict[str, Any]:
+        return state.store.device.in_turn(lambda: each(to_host, state.tensors()))()
 
     def holding(self, state: State, compression: dict[str, Any] | None) -> Cache:
         """Another cache of the same anchors."""

@@ -61,6 +61,8 @@ class ExactSession:
         """Calls of `run` that the uncached graph answered."""
         self._engine = Engine(self.bundle, opener)
         self._primer, self._plan = Primer(self._engine), Plan(self._engine)
+        self._in_turn = in_turn = self._engine.device.in_turn
+        self._prime, self._query = in_turn(self._primer.prime), in_turn(self._plan.query)
         self._inputs = Inputs(self.manifest, "run")
         self._outputs = [output.name for output in self.manifest.outputs]
         self._recent = RecentCaches(recent_bytes)
@@ -85,7 +87,7 @@ class ExactSession:
 
     def prime(self, feeds: Feeds | None = None) -> Cache:
         """Compute the cache of these anchors. It keeps no reference to their arrays."""
-        return self._primer.prime(self._primer.read({} if feeds is None else feeds))
+        return self._prime(self._primer.read({} if feeds is None else feeds))
 
     def query(
         self,
@@ -101,7 +103,7 @@ class ExactSession:
         """
         self._check_cache(cache)
         check_chunk(self.manifest, chunk)
-        return self._plan.query(cache, feeds, "query", chunk, None, progress)
+        return self._query(cache, feeds, "query", chunk, None, progress)
 
     def stream(
         self, cache: Cache, items: Iterable[Feeds], chunk: int | None = None
@@ -111,7 +113,7 @@ class ExactSession:
         check_chunk(self.manifest, 1 if chunk is None else chunk)
         if isinstance(items, Mapping) or not isinstance(items, Iterable):
             raise Error("stream() takes an iterable of feeds. For a single one, use query().")
-        return (self._plan.query(cache, item, "stream", chunk) for item in items)
+        return (self._query(cache, item, "stream", chunk) for item in items)
 
     def step(self, cache: Cache, feeds: Feeds, *, last: bool = False) -> dict[str, Any]:
         """Outputs for these new rows, or for the `last` of them, which then join the cache."""
@@ -145,10 +147,10 @@ class ExactSession:
             if not self.manifest.chunking.exact and _any_empty(queried):
                 raise ShapeError("There are no queries, which the original graph does not accept.")
             read = self._primer.read(primed)
-            cache = self._recent.get(read.digest, lambda: self._primer.prime(read, run_options))
-            outputs = self._plan.query(cache, queried, "run", chunk, run_options)
+            cache = self._recent.get(read.digest, lambda: self._prime(read, run_options))
+            outputs = self._query(cache, queried, "run", chunk, run_options)
         except (GuardError, ShapeError, RunError) as error:
-            outputs = self._run_whole(arrays, library, run_options, error)
+            outputs = self._in_turn(self._run_whole)(arrays, library, run_options, error)
         return [library.wrap(outputs[name]) if library else outputs[name] for name in names]
 
     def partition(
@@ -166,7 +168,7 @@ class ExactSession:
                 "Delete it, or name another file."
             )
         device = self._engine.device
-        state = build_state(
+        state = self._in_turn(build_state)(
             self.manifest, header.encodings, device, tensors, header.symbols, header.length
         )
         return Cache(state, parts, header.anchors_digest, header.compression)

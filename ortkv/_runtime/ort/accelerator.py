@@ -19,6 +19,8 @@ from ortkv._runtime.ort.options import Opener
 from ortkv._runtime.ort.providers import stepping
 from ortkv_format.locks import Lock
 
+PLUGINS_TURN = Lock()
+"""The sessions of the WebGPU plugin share one queue of commands, and do not guard it."""
 _GUESSED_MEMORY = 4 << 30
 _Recipe = Callable[[Builder, list[Value], np.dtype, int, int], list[Value]]
 
@@ -117,15 +119,15 @@ class Accelerator(Host):
 
 
 class Plugin(Accelerator):
-    """The device of a provider from `SessionOptions.add_provider_for_devices`."""
+    """The memory `place` of a provider from `onnxruntime.register_execution_provider_library`."""
 
-    def __init__(self, opener: Opener, device: ort.OrtEpDevice) -> None:
-        place = device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+    def __init__(self, opener: Opener, device: ort.OrtEpDevice, place: ort.OrtMemoryInfo) -> None:
         hardware = "npu" if device.device.type == ort.OrtHardwareDeviceType.NPU else "gpu"
         super().__init__(opener, hardware, place.device_id, place.device_vendor_id)
         self._where = {"memory_info": place}
         self.kind = self.empty([1], np.dtype(np.float32)).device_name()
-        self.addressable = self.kind == "cuda"
+        if self.kind != "cuda":
+            self.addressable, self.lanes, self.turn = False, 1, PLUGINS_TURN
 
     def _copy(self, tensor: ort.OrtValue, source: Any) -> None:
         ort.copy_tensors(
@@ -135,10 +137,14 @@ class Plugin(Accelerator):
 
 def device_for(opener: Opener, probe: LoadedGraph) -> Host:
     """The memory in which the opener's providers compute, as `probe` shows it."""
-    if opener.cuda and opener.providers:
+    if opener.cuda:
         return Accelerator(opener, "cuda", int(opener.providers[0][1].get("device_id", 0)))
-    (device,) = probe.session.get_input_epdevices()
-    return Plugin(opener, device) if device is not None and probe.read_on_device else HOST
+    provider, (used,) = probe.session.get_providers()[0], probe.session.get_input_memory_infos()
+    for device in ort.get_ep_devices() if probe.read_on_device else ():
+        place = device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)  # It outlives the probe.
+        if device.ep_name == provider and place and place.device_id == used.device_id:
+            return Plugin(opener, device, place)
+    return HOST
 
 
 def _resize(op: Builder, given: list[Value], dtype: np.dtype, rank: int, axis: int) -> list[Value]:

@@ -1,12 +1,15 @@
 """Where a cache lives. This is the host, and accelerator.py does the same on a device."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import onnxruntime as ort
 
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES, to_host
+from ortkv_format.locks import Lock
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Window(NamedTuple):
@@ -42,6 +45,19 @@ class Host:
     addressable = True
     """Its tensors have addresses, and outlive the session that computed them."""
     arenas = "cpu:0"
+    turn: Lock | None = None
+    """Held through every call, where a device serves one thread at a time."""
+
+    def in_turn(self, function: Function) -> Function:
+        """`function`, holding `turn` if there is one."""
+        if (turn := self.turn) is None:
+            return function
+
+        def call(*arguments: Any) -> Any:
+            with turn:
+                return function(*arguments)
+
+        return cast(Function, call)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> Any:
         return np.empty(shape, dtype)

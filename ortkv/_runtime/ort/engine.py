@@ -4,14 +4,15 @@ from typing import Any
 
 import onnxruntime as ort
 
+from ortkv._bundle.compared import warn_unless_compared
 from ortkv._bundle.folder import EMULATED, BundleFolder
 from ortkv._errors import Error
-from ortkv._runtime.ort.accelerator import device_for
+from ortkv._runtime.ort.accelerator import PLUGINS_TURN, device_for
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES
 from ortkv._runtime.ort.device import HOST, Host
 from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._runtime.ort.options import Opener
-from ortkv._runtime.ort.providers import CPU, stepping
+from ortkv._runtime.ort.providers import CPU, WEBGPU, stepping
 from ortkv_format.locks import Lock
 
 # A memory pattern saves a quarter of the time where nodes are tiny. Elsewhere it only doubles the
@@ -32,7 +33,8 @@ class Engine:
                 "The provider option 'enable_cuda_graph' replays the steps of a bundle that was "
                 "compiled with target='cuda' and is `replayable`. This one is not. Turn it off."
             )
-        self.device = self._choose_device()
+        with PLUGINS_TURN:
+            self.device = self._choose_device()
 
     def graph(self, name: str) -> LoadedGraph:
         if name not in self.graphs:
@@ -81,4 +83,17 @@ class Engine:
             return HOST
         # Opening a graph now makes an unusable provider fail here, and not at the first call.
         probe = LoadedGraph("probe", self.opener.open_scratch())
+        manifest, provider = self.bundle.manifest, probe.session.get_providers()[0]
+        if provider == WEBGPU and manifest.target != "portable":
+            _refuse_fused_attention(self.bundle)
+        warn_unless_compared(manifest, provider)
         return device_for(self.opener, probe) if self._dtypes() <= ELEMENT_TYPES.keys() else HOST
+
+
+def _refuse_fused_attention(bundle: BundleFolder) -> None:
+    graphs = (name for name, file in bundle.manifest.graphs.items() if file and name != "whole")
+    if any(b"MultiHeadAttention" in bundle.graph_path(name).read_bytes() for name in graphs):
+        raise Error(
+            "The WebGPU provider's MultiHeadAttention gives wrong results for the attention of "
+            f"the target {bundle.manifest.target!r}. Compile with target='portable'."
+        )

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from ortkv import _install
 from ortkv._errors import Error, listing, suggestion
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 PROBE = Path(__file__).with_name("probe.onnx")
 """One node, to start the providers on. tools/generate/graphs.py writes it."""
@@ -30,6 +30,8 @@ def normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None)
         if not isinstance(entry, tuple | list) or len(entry) != 2 or not hasattr(entry[1], "keys"):
             raise Error(f"A provider is a name or a (name, options) pair, not {entry!r}.")
         name, settings = {"cpu": CPU, "cuda": CUDA}.get(entry[0], str(entry[0])), dict(entry[1])
+        if name == "webgpu":
+            name = _install.load_webgpu()
         if name == CUDA:
             settings.setdefault("use_tf32", "0")  # It would round float32 products to 10 bits.
         _check_provider(name, settings)

@@ -37,6 +37,11 @@ class Store:
     calls: dict[Any, Any] = field(default_factory=dict, init=False)
     """Combinations of input shapes that were already checked against `symbols`."""
 
+    def __del__(self) -> None:
+        if self.device.turn:  # Freeing a buffer is a command too.
+            with self.device.turn:
+                self.holders, self.idle = [], []
+
 
 class State(NamedTuple):
     """All that a step changes, so that it commits in one assignment."""
