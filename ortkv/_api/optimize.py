@@ -46,7 +46,7 @@ def optimize(
     grow: Names = None,
     sample: Mapping[str, Any] | None = None,
     anchors: int | None = None,
-    target: str | None = None,
+    target: str | None = "onnxruntime",
     precision: Precision | None = None,
     check: bool = True,
     custom_ops: Sequence[str | os.PathLike[str]] = (),
@@ -60,9 +60,9 @@ def optimize(
     `model` is an ONNX file, its bytes or proto, or a SOURCE to export first. Each role takes
     names, `"NAME:AXIS"` strings or a mapping from name to axis. The bundle lives in a temporary
     folder until `Bundle.save`. Raises `CheckError` if it differs from the original.
-    `target` is "onnxruntime", "cuda" or "portable": by default "cuda" with that provider or with a
-    `precision`, and else the first. `precision` converts a float32 model to "float16" or
-    "bfloat16", which is lossy: the report has the measured error.
+    `target` is "onnxruntime", "cuda" or "portable". None picks "cuda" with that provider or with
+    a `precision`, and else the first. For "cuda", `precision` converts a float32 model to "float16"
+    or "bfloat16", which is lossy: the report has the measured error.
     `dump` names a folder that gets each stage of the compiler, as text and as ONNX.
     `providers` run the bundle in the check, by default on the CPU.
     """

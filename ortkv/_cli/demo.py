@@ -46,7 +46,9 @@ def command(folder: Path, columns: int, providers: str) -> None:
     body = flow.Body()
     sample = flow.sample_feeds(body, queries=_CHUNK)
     with terminal.working("Compiling and checking a small AB-UPT that was exported with no cache"):
-        bundle = ortkv.optimize(flow.MODEL, query=flow.QUERIES, sample=sample, providers=providers)
+        bundle = ortkv.optimize(
+            flow.MODEL, query=flow.QUERIES, sample=sample, target=None, providers=providers
+        )
     session = ortkv.Session(bundle, providers)
     add_to_report(bundle, ranges=measure_ranges(sample))
     bundle.save(bundle_folder)

@@ -160,6 +160,7 @@ class Target:
     workarounds: Sequence[Pass]
     bodies: Mapping[str, Callable[[Node], FunctionProto]]  # in place of the standard `BODIES`
     package: Callable[[ModelProto], ModelProto]  # keeps or inlines those functions
+    preferred_opset: Callable[[Program], int] | None = None  # a later one, if the model suits it
     precisions: Sequence[str] = ()  # that its lowerings can convert a float32 model to
 
 

@@ -54,7 +54,16 @@ def growing(mask="causal", **options):
 
 
 def _layer(
-    inputs, asking, asked, masking, key_heads=2, width=8, fill=-1e4, half=False, clear=False
+    inputs,
+    asking,
+    asked,
+    masking,
+    key_heads=2,
+    width=8,
+    fill=-1e4,
+    half=False,
+    clear=False,
+    pool=False,
 ):
     body = ""
     for name, source in ("q", asking), ("k", asked), ("v", asked):
@@ -67,7 +76,8 @@ def _layer(
     body += f"""turned = Transpose<perm=[0,1,3,2]>(k5)  product = MatMul(q, turned)
         s = Mul(product, scale)  {masking}  p = Softmax<axis=-1>(masked)  {cleared}
         o = MatMul(kept, v5)  back = Transpose<perm=[0,2,1,3]>(o)  flat = Reshape(back, merged)
-        y = MatMul(flat, wo)"""
+        {"y1" if pool else "y"} = MatMul(flat, wo)"""
+    body += "y = MaxPool<kernel_shape=[1]>(y1)" * pool
     sizes = {"wq": HEADS, "wk": key_heads, "wv": key_heads}
     weights = random_weights(
         wo=(HEADS * width, FEATURES), **{n: (FEATURES, h * width) for n, h in sizes.items()}

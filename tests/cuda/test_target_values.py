@@ -92,6 +92,16 @@ def test_a_hidden_key_that_is_nan_stays_hidden(mask, falls_back):
     assert session.fallbacks == falls_back
 
 
+@pytest.mark.parametrize("mask", ["none", "added by key", "added by pair"])
+def test_a_model_whose_operators_cuda_lacks_at_opset_24_keeps_its_own(mask):
+    bundle = check_fixed(*fixed(mask, fill=-np.inf, pool=True))
+    assert (
+        onnx.load(bundle.graph_path("query"), load_external_data=False).opset_import[0].version
+        == 20
+    )
+    assert "Softmax" not in operators(bundle)
+
+
 def test_weights_that_the_original_clears_of_nan_are_guarded():
     model, roles = fixed("added by key", fill=-np.inf, clear=True)
     check_fixed(model, roles)

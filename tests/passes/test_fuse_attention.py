@@ -2,7 +2,6 @@ from one_pass import CUDA, DECODER, SEQUENCE, around, nodes, ops
 from support.graphs import CROSS, graph
 
 from ortkv_passes.lower.cuda.attention import fuse_attention
-from ortkv_passes.ops.attention.cached import CACHED_ATTENTION
 
 
 def test_a_causal_mask_becomes_a_flag_and_the_written_buffers_are_read():
@@ -19,7 +18,7 @@ def test_a_fixed_cache_is_read_where_it_lies():
     assert set(node.operands[1:]) <= after.cache.keys()
 
 
-def test_an_opset_that_cuda_has_no_kernel_for_is_left_unfused_and_noted():
+def test_an_opset_whose_attention_has_no_cuda_kernel_is_fused_with_a_copy_and_noted():
     _, after = around(fuse_attention, graph(DECODER, SEQUENCE, opset=25), CUDA, grow={"x": 1})
-    assert ops(after, "query")[CACHED_ATTENTION] == 1
-    assert "not fused" in after.notes[-1]
+    assert ops(after, "query")["com.microsoft::MultiHeadAttention"] == 1
+    assert "copies the keys" in after.notes[-1]

@@ -37,7 +37,8 @@ def inline_functions(program: Program) -> Program:
 
 def raise_opset(program: Program) -> Program:
     """Convert a model that is older than the target's opset."""
-    source, opset = program.source, program.target.opset
+    source, target = program.source, program.target
+    opset = target.preferred_opset(program) if target.preferred_opset else target.opset
     if source.opsets[""] == _FIRST_OPTIONALS and any(
         value.type.HasField("optional_type") for value in source.proto.graph.input
     ):

@@ -13,8 +13,8 @@ from ..ops.rotary import fuse_rotary
 from ..program import Target
 from .cuda.attention import fuse_attention
 from .cuda.heads import pad_heads
-from .cuda.kernels import KERNEL_OPSET
 from .cuda.lengths import count_on_device, lengths_as_shapes
+from .cuda.opset import preferred_opset
 from .cuda.replay import free_of_length
 from .cuda.rotary import use_rotary_embedding
 from .cuda.write import write_in_place
@@ -59,7 +59,8 @@ _PORTABLE = Target(
 # Standard and contributed operators that ONNX Runtime's CUDA provider fuses. They run on a CPU too.
 _CUDA = Target(
     name="cuda",
-    opset=KERNEL_OPSET,
+    opset=LOWEST_OPSET,
+    preferred_opset=preferred_opset,
     cache_types={},
     weight_types=(),
     lowerings=(

@@ -20,12 +20,13 @@ from ..halves import narrowed, read_as
 from .call import Call
 from .fixed import attend_to_all
 from .growing import attend_to_written
-from .kernels import KERNEL_OPSET
 from .mask_values import MaskValues
+from .opset import has_standard_attention
 from .write import WRITE
 
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
 _ASSUMES = "no score is NaN or infinite, and a row that is shown a key sees one"
+_COPIES = "Each step copies the keys and values. CUDA reads them in place at opset 24, not {}."
 
 
 def fuse_attention(program: Program) -> Program:
@@ -34,44 +35,38 @@ def fuse_attention(program: Program) -> Program:
     `K'` is the buffer after the step's write. Where a kernel may differ from the original for
     some values, the graphs gain a guard.
     """
-    if program.graph.opset > KERNEL_OPSET:
-        note = (
-            f"Attention is not fused: CUDA has kernels for opset {KERNEL_OPSET}. Export with that."
-        )
-        return replace(program, notes=[*program.notes, note])
     values, conditions = MaskValues(program), dict[str, list[Tensor]]()
-
-    key_names = {pair.keys for pair in program.attention}
-    evictable = {x for x, slot in program.cache.items() if slot.name in key_names}
+    grows = any(slot.rows for slot in program.cache.values())
+    names = {pair.keys for pair in program.attention}
+    compressible = {x for x, slot in program.cache.items() if slot.name in names and not slot.rows}
+    standard = has_standard_attention(program.graph)
 
     def change(name: str, entry: EntryPoint) -> EntryPoint:
         roots, rewrite = [*entry.outputs.values()], Rewrite()
         topology, conditions[name] = Topology(roots), []
-        writes = {x.source: x for x in roots if x.op == WRITE}
-        in_step = name != "prime" and any(slot.rows for slot in program.cache.values())
+        writes = {x.source: x for x in roots if x.op == WRITE and standard}
+        shared = grows and name != "prime", values, conditions[name]
 
-        def visit(node: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
-            if node.op != CACHED_ATTENTION or remade[0].op != CACHED_ATTENTION:
+        def visit(old: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
+            node = remade[0].node
+            if not old.op == node.op == CACHED_ATTENTION:
                 return remade
-            given = _in_model_precision(remade[0].node, read_as(node.outputs[0], topology))
-            if name == "compressed" and _cache_input(given.keys) in evictable and not given.length:
+            given = _in_model_precision(node, read_as(old.outputs[0], topology))
+            if not (standard or isinstance(given.keys.shape[1], int)):
+                return remade
+            if name == "compressed" and _cache_input(given.keys) in compressible:
                 given = _as_compressed(given)
             q = views.transpose(given.queries, _SWAP_HEADS_AND_ROWS)
-            attrs = (
-                node.attrs["scale"],
-                blind_rows(remade[0].node),
-                in_step,
-                values,
-                conditions[name],
-            )
-            call = Call(q, given.keys, given.values, given.bias, given.shown, *attrs)
-            written = [rewrite.run([writes[x]])[0] for x in given[1:3] if x in writes]
-            result = _fused(call, given, written)
-            return [cast(views.transpose(result, _SWAP_HEADS_AND_ROWS), FLOAT)]
+            call = Call(q, *given[1:4], given.shown, node.attrs["scale"], blind_rows(node), *shared)
+            written = rewrite.run([writes[x] for x in given[1:3] if x in writes])
+            result = views.transpose(_fused(call, given, written), _SWAP_HEADS_AND_ROWS)
+            return [cast(result, FLOAT)]
 
         return entry.with_outputs(rewrite.run(roots, visit))
 
-    return _guarded(program.each_graph(change), conditions)
+    notes = [_COPIES.format(program.graph.opset)] if grows and not standard else []
+    program = replace(program.each_graph(change), notes=[*program.notes, *notes])
+    return _guarded(program, conditions)
 
 
 def _fused(call: Call, given: CachedOperands, written: list[Tensor]) -> Tensor:

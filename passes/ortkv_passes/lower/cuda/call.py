@@ -7,6 +7,7 @@ from ...ir.constants import scalar
 from ...ir.graph import FLOAT, HALVES, Tensor
 from ...ops.attention.neutral import Blind
 from .mask_values import MaskValues
+from .opset import has_standard_attention
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Call:
         """Only flash attention reads grouped heads in place, and folding moves the diagonal."""
         q, k, v = self.q, self.k, self.v
         is_flash = q.dtype in HALVES and k.shape[3] == v.shape[3]
-        return q.shape[0] == k.shape[0] and (is_flash or q.shape[1] == k.shape[1])
+        in_place = q.shape[0] == k.shape[0] and (is_flash or q.shape[1] == k.shape[1])
+        return in_place and has_standard_attention(q.graph)
 
     def checked(self, result: Tensor, hidden_scores: bool = False) -> Tensor:
         """The kernels spread a NaN score, also one that the original would replace or clear."""

@@ -16,11 +16,13 @@ from ...ops.attention.neutral import Blind
 from . import kernels
 from .call import Call, above, row_maximum
 from .heads import WIDTH_MULTIPLE
+from .opset import has_standard_attention
 from .write import for_each_in_batch
 
 _ABSORBING = -(2.0**28)  # added to a score in float32, such a bias leaves nothing of it
 _LOWEST = -1e30  # the kernels scale their scores, and must not overflow
-_KEY_MULTIPLE = 4  # of a mask's columns, or ONNX Runtime builds the score matrix
+# Of a mask's columns, or Attention builds the score matrix and MultiHeadAttention fails.
+_KEY_MULTIPLE = 4
 
 
 def attend_to_all(call: Call) -> Tensor:
@@ -55,7 +57,7 @@ def _relative(call: Call, bias: Tensor, peak: Tensor, replaces: bool) -> tuple[T
     """
     q, graph = call.q, call.q.graph
     zero, never = scalar(graph, 0, FLOAT), scalar(graph, -math.inf, FLOAT)
-    relative = op("Sub", bias, op("Where", above(peak, -math.inf), peak, zero))
+    relative = op("Where", above(peak, -math.inf), op("Sub", bias, peak), zero)
     if call.shown and replaces:
         sees, any_shown = above(peak, HIDDEN), above(row_maximum(cast(call.shown, FLOAT)), 0)
         relative = op("Where", op("And", sees, op("Not", call.shown)), never, relative)
@@ -72,7 +74,8 @@ def _in_full(call: Call, bias: Tensor) -> Tensor:
     """The bias has an entry for each row and key. Keys that are a copy anyway are made to fit."""
     k, v, keys = call.k, call.v, call.k.shape[2]
     bias = views.broadcast(bias, with_length(bias.shape, 3, keys))
-    if (k.source if k.op == "reshape" else k).op != "input":
+    is_cached = (k.source if k.op == "reshape" else k).op == "input"
+    if not (is_cached and has_standard_attention(k.graph)):
         extra = dims.floor_divide(keys + _KEY_MULTIPLE - 1, _KEY_MULTIPLE) * _KEY_MULTIPLE - keys
         k, v, bias = (
             _extended(k, 2, extra, 0),

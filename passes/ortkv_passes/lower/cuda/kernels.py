@@ -14,8 +14,8 @@ from ...ir.build import op
 from ...ir.dims import Dim, Shape
 from ...ir.graph import Tensor, Type
 from ...ops.attention.any_batch import ANY_BATCH, fits_a_grid
+from .opset import has_standard_attention
 
-KERNEL_OPSET = 24  # the CUDA provider has no kernel for later versions of Attention
 _MULTI_HEAD = "com.microsoft::MultiHeadAttention"
 _SWAP = (0, 2, 1, 3)
 _HEADS_FIRST = (0, 2, 1, 3, 4, 5)
@@ -29,16 +29,17 @@ def causal(q: Tensor, k: Tensor, v: Tensor, scale: float, used: Tensor | None) -
 def masked(
     q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None, used: Tensor | None = None
 ) -> Tensor:
-    """A row that sees no key gives zeros."""
+    """Without `has_standard_attention`, all keys must be in use and their count a multiple of 4."""
     if bias is not None:
-        batch = bias.shape[0] if q.shape[0] == k.shape[0] else q.shape[0]
-        groups = dims.floor_divide(q.shape[1], k.shape[1])
-        heads = groups if bias.shape[1] == 1 else q.shape[1]
-        shared = (
-            batch if q.shape[0] == k.shape[0] else k.shape[0],
-            dims.floor_divide(heads, groups),
+        count, groups = _sharing(q.shape, k.shape)
+        front = (
+            bias.shape[0] if count == 1 else k.shape[0],
+            1 if bias.shape[1] == 1 else k.shape[1],
         )
-        bias = _folded(views.broadcast(bias, (batch, heads, q.shape[2], k.shape[2])), shared)
+        whole = (front[0] if count == 1 else q.shape[0], front[1] * groups, q.shape[2], k.shape[2])
+        bias = _folded(views.broadcast(bias, whole), front)
+    if not has_standard_attention(q.graph):
+        return _multi_head(_MULTI_HEAD, q, k, v, scale, bias)
     result = op("Attention", _folded(q, k.shape), k, v, bias, None, None, used, scale=scale)
     return _unfolded(result, q.shape, k.shape)
 
@@ -48,15 +49,21 @@ def unmasked(q: Tensor, k: Tensor, v: Tensor, scale: float, in_step: bool) -> Te
 
     A batch of unknown size gets an If, but not in a step, which could then not be replayed.
     """
-    batch, heads = k.shape[:2]
-    if not isinstance(heads, int) or q.dtype == TensorProto.BFLOAT16:
+    if not isinstance(k.shape[1], int) or q.dtype == TensorProto.BFLOAT16:
         return masked(q, k, v, scale, None)
-    folded = _folded(q, k.shape)
+    name = _MULTI_HEAD if in_step or fits_a_grid(k.shape[0]) else ANY_BATCH
+    return _multi_head(name, q, k, v, scale, None)
+
+
+def _multi_head(
+    name: str, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None
+) -> Tensor:
+    folded, (batch, heads) = _folded(q, k.shape), k.shape[:2]
     stored = [*map(_by_rows, (k, v))] if k.op == v.op == "transpose" else [k, v]
-    name, attrs = ANY_BATCH, dict[str, Any](num_heads=heads, scale=scale)
-    if in_step or fits_a_grid(batch):
-        name, attrs[Note.TYPES] = _MULTI_HEAD, (Type(q.dtype, (None,) * 3),)
-    result = op(name, _by_rows(folded), *stored, **attrs)
+    attrs: dict[str, Any] = {"num_heads": heads, "scale": scale}
+    if name == _MULTI_HEAD:
+        attrs[Note.TYPES] = (Type(q.dtype, (None,) * 3),)
+    result = op(name, _by_rows(folded), *stored, None, None, bias, **attrs)
     result = views.reshape(result, (batch, folded.shape[2], heads, v.shape[3]))
     return _unfolded(views.transpose(result, _SWAP), q.shape, k.shape)
 

@@ -32,7 +32,7 @@ def free_of_length(program: Program) -> Program:
     A graph that does more with its old rows than to treat each alone stays as it is.
     """
     buffers = {x: slot for x, slot in program.cache.items() if slot.rows}
-    if not buffers:
+    if not buffers or not all(slot.in_place for slot in buffers.values()):
         return program
     entry, graph = program.graphs["query"], program.graph
     capacities = [x.shape[slot.axis] for x, slot in buffers.items()]

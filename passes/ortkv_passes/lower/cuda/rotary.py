@@ -9,11 +9,13 @@ from ...ir.marks import with_length
 from ...ops.rotary import ROTARY, as_rotary
 from ...program import Program
 
-_MAX_DEPTH = 12
+_FIRST_OPSET, _MAX_DEPTH = 23, 12
 
 
 def use_rotary_embedding(program: Program) -> Program:
     """x * cos + concat(-x2, x1) * sin  ->  RotaryEmbedding(x, half of cos, half of sin)"""
+    if program.graph.opset < _FIRST_OPSET:
+        return program
     return program.replacing(as_rotary).replacing(_standard)
 
 

@@ -9,6 +9,7 @@ from ...ir.dims import Dim
 from ...ir.graph import Tensor
 from ...program import EntryPoint, Program
 from ..compressed import HELD
+from .opset import FUSED_OPSET
 
 WRITE = "TensorScatter"
 
@@ -18,6 +19,8 @@ def write_in_place(program: Program) -> Program:
 
     TensorScatter cannot write along the first axis, so such tensors are appended to as before.
     """
+    if program.graph.opset < FUSED_OPSET:
+        return program
     written = {x: slot for x, slot in program.cache.items() if slot.rows and slot.axis}
     evictable = {name for pair in program.attention for name in (pair.keys, pair.values)}
 
