@@ -1,4 +1,4 @@
-"""Compile the onnx package's backend test models, with each input in turn as the query.
+"""Run the onnx package's backend test models through the drop-in, with each input as the query.
 
     python -m tools.checks.onnx_models
     python -m tools.checks.onnx_models 'attention' 'light_*'
@@ -7,8 +7,11 @@ A pattern chooses among ONNX's case modules, which are named after operators, an
 """
 
 import argparse
+import ctypes
 import importlib
+import os
 import pkgutil
+import re
 import sys
 import warnings
 from collections import Counter
@@ -23,10 +26,11 @@ from onnx.backend.test.case import model as model_cases
 from onnx.backend.test.case import node as node_cases
 
 import ortkv
-from tools.graphs.oracle import assert_close, original
+from tools.graphs.oracle import assert_close
 from tools.measure import counts
 
 NETWORKS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+_BEYOND_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)")
 # Importing one of a package's modules adds that module's cases to the package's list.
 _CASES = {node_cases: node_cases._NodeTestCases, model_cases: model_cases._SimpleModelTestCases}
 
@@ -70,70 +74,98 @@ def _images(model):
     }
 
 
-def outcomes(name, model, feeds):
+def outcomes(name, model, feeds, check=True):
     """A tally with one entry for each input. A wrong answer or a crash is FAILED, and printed."""
+    data, queries = model.SerializeToString(), list(feeds) or [None]
     try:
-        expected = original(model).run(None, feeds)
+        original = onnxruntime.InferenceSession(data)
+        run = _runner(original, feeds)
+        expected = run(original)
     except Exception:
-        expected = None
+        return Counter({"ONNX Runtime cannot run it": len(queries)})
     tally = Counter()
-    for query in feeds:
+    for query in queries:
         try:
-            tally[_outcome(model, feeds, query, expected)] += 1
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                session = ortkv.InferenceSession(data, query=query and {query: None}, check=check)
+                outcome = _compare(session, run, expected, feeds.get(query))
+            if reasons := [str(w.message) for w in warned if "uncached" in str(w.message)]:
+                print(f"{name}, query {query}: {reasons[0]}"[:400].replace("\n", " "), flush=True)
+                outcome = "alike, with a warning: " + re.sub(r"'.*?'|\d+", "_", reasons[0])[:72]
         except Exception as error:
-            print(f"{name}, query {query}: {type(error).__name__}: {error}"[:400], flush=True)
-            tally["FAILED"] += 1
+            print(f"{name}, query {query}: FAILED: {error!r}"[:400], flush=True)
+            outcome = "FAILED"
+        tally[outcome] += 1
     return tally
 
 
-def _outcome(model, feeds, query, expected):
-    try:
-        bundle = ortkv.optimize(model, query=[query], check=False)
-    except ortkv.Error as error:
-        if expected is None:
-            return "refused, and ONNX Runtime cannot run it either"
-        print(f"{model.graph.name}, query {query}: refused: {error}"[:400], flush=True)
-        return "refused"
-    if expected is None:
-        return "compiled, but ONNX Runtime cannot run the original from NumPy"
-    session, chunked = ortkv.Session(bundle, threads=1), bundle.manifest.chunking.exact
-    rows = max(np.shape(feeds[query]), default=1) if chunked else 0
-    for chunk in (None, 1 + rows // 8) if chunked else (None,):
-        found = session.run(None, feeds, chunk=chunk)
-        for output, *pair in zip(bundle.manifest.outputs, found, expected, strict=True):
-            _assert_close(*pair, output.random)
+def _runner(original, feeds):
+    """Runs a session on the feeds: through OrtValues, if NumPy lacks one of the model's types."""
+    types = [value.type for value in (*original.get_inputs(), *original.get_outputs())]
+    if not any(map(_BEYOND_NUMPY.search, types)):
+        return lambda session, **arguments: session.run(None, feeds, **arguments)
+    values = {name: _to_ortvalue(array) for name, array in feeds.items()}
+    return lambda session, **_: list(map(_to_array, session.run_with_ort_values(None, values)))
+
+
+def _to_ortvalue(array):
+    tensor = numpy_helper.from_array(array)
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
+    assert len(tensor.raw_data) == value.tensor_size_in_bytes()
+    ctypes.memmove(value.data_ptr(), tensor.raw_data, len(tensor.raw_data))
+    return value
+
+
+def _to_array(value):
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    tensor = TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+    return numpy_helper.to_array(tensor)
+
+
+def _compare(session, run, expected, queries):
+    answers = [run(session), run(session)]  # The second finds the anchors' cache.
+    manifest = session.session.manifest if session.misses else None
+    if manifest and manifest.chunking.exact:
+        answers.append(run(session, chunk=1 + max(np.shape(queries), default=1) // 8))
+    random = [output.random for output in manifest.outputs] if manifest else [False] * len(expected)
+    for found in answers:
+        for output in zip(found, expected, random, strict=True):
+            _assert_close(*output)
     if session.fallbacks:
-        return "exact, by the uncached graph"
-    return "exact, whole and in chunks" if chunked else "exact, and never chunked"
+        return "alike, by the uncached graph, for these inputs"
+    return "alike, cached"
 
 
 def _assert_close(found, expected, random):
+    assert type(found) is type(expected), f"{type(found)} for {type(expected)}"
     if isinstance(expected, list):
         for pair in zip(found, expected, strict=True):
             _assert_close(*pair, random)
-        return
-    if not isinstance(expected, np.ndarray):
+    elif not isinstance(expected, np.ndarray):
         assert found == expected
-        return
-    if found.dtype.isbuiltin == 2:  # ONNX Runtime returns the bits of a type that NumPy lacks
-        found = found.view(expected.dtype)
-    if random:
-        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     else:
-        assert_close(found, expected)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype.isbuiltin == 2:  # A type that NumPy lacks, and so cannot compare.
+            tolerance = 1e-2 if expected.dtype.name == "bfloat16" else 0
+            assert_close(found.astype(float), expected.astype(float), tolerance)
+        elif not random:
+            assert_close(found, expected)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--no-check", action="store_true", help="turn the self-check off")
+    arguments = parser.parse_args()
     onnxruntime.set_default_logger_severity(4)
+    os.environ["ORTKV_STORE_GB"] = "0"  # Leave the user's store alone.
     tally: Counter[str] = Counter()
     seen = set()
-    for pattern in parser.parse_args().patterns:
+    for pattern in arguments.patterns:
         for name, model, feeds in models(pattern):
             if name not in seen:
                 seen.add(name)
-                tally += outcomes(name, model, feeds)
+                tally += outcomes(name, model, feeds, check=not arguments.no_check)
     print(f"{len(seen):>8,} models, with these inputs:\n{counts(tally)}")
     return int("FAILED" in tally)
 
