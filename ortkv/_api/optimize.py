@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ortkv._api.bundle import Bundle
+from ortkv._bundle.atomic import scratch_space
 from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_folder
 from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.feeds import contents
@@ -83,7 +84,7 @@ def optimize(
     }
     dumping = {} if dump is None else {"dump": _emptied(Path(dump), model)}
     notes: list[str] = []
-    with tempfile.TemporaryDirectory(prefix="ortkv-export-") as scratch:
+    with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-export-") as scratch:
         if isinstance(model, str | os.PathLike) and is_source(source := os.fspath(model)):
             model = Path(scratch, "model.onnx")
             exported = export(source, model, trust_remote_code=trust_remote_code)

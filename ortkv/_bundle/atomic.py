@@ -59,16 +59,16 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def scratch_space() -> Iterator[None]:
-    """For a block that writes temporary files: a failure to is an `Error` that says what to do."""
+def scratch_space(folder: Path | None = None) -> Iterator[None]:
+    """For a block that writes in `folder`, or else temporary files: a full disk is an `Error`."""
     try:
         yield
     except OSError as error:
         if error.errno not in _NO_ROOM and "usable temporary directory" not in str(error):
             raise
+        what, other = (f"'{folder}'", "name") if folder else ("a temporary file", "set TMPDIR to")
         raise Error(
-            f"Cannot write a temporary file: {error.strerror}. "
-            "Free some space, or set TMPDIR to another folder."
+            f"Cannot write {what}: {error.strerror}. Free some space, or {other} another place."
         ) from error
 
 

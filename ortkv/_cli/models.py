@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from ortkv._api import optimize
+from ortkv._bundle.atomic import scratch_space
 from ortkv._cli import terminal
 from ortkv._jobs.files.feeds import read_feeds
 from ortkv._verify.inputs import conformed
@@ -35,7 +36,7 @@ def opened(
 ) -> Iterator[tuple[Path, Feeds | None, Exported | None]]:
     """The ONNX file, the sample for `inputs` (by default the file's own), and the export if any."""
     path, feeds, exported = Path(model), None, None
-    with tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
+    with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
         if is_source(model):
             path = Path(folder, "model.onnx")
             exported = export(model, path, trust_remote_code=trust_remote_code)

@@ -1,10 +1,13 @@
 """A forked child works, whatever another thread of its parent was doing."""
 
 import os
+import queue
+import re
 import signal
 import threading
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
 import pytest
 
@@ -81,3 +84,23 @@ def test_a_child_computes_a_property_that_was_being_computed(monkeypatch):
     monkeypatch.setattr(ortkv, "Lazy", Lazy, raising=False)
     with another_thread_inside(lambda pause: Lazy(pause).value):
         assert works_in_a_child(lambda: Lazy(int).value)
+
+
+def test_a_child_has_its_own_threads_for_run_async():
+    session = ortkv.InferenceSession(field().SerializeToString(), **ROLES[field], check=False)
+
+    def call():
+        done = queue.SimpleQueue()
+        session.run_async(None, FEEDS, lambda results, *_: done.put(results), None)
+        assert_same(done.get(timeout=30), wanted)
+
+    wanted = expected(field, FEEDS)
+    call()
+    assert works_in_a_child(call)
+
+
+def test_no_other_kind_of_lock_is_used():
+    root, plain = Path(__file__).parents[2], re.compile(r"threading\.(R?Lock|Condition|Semaphore)")
+    sources = [f for top in ("ortkv", "passes", "models") for f in (root / top).rglob("*.py")]
+    assert len(sources) > 100
+    assert [file.name for file in sources if plain.search(file.read_text())] == []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from ortkv._bundle.atomic import atomic_folder
+from ortkv._bundle.atomic import atomic_folder, scratch_space
 from ortkv._errors import Error
 
 PACKAGE = "onnxruntime-web@1.31.1"
@@ -24,7 +24,7 @@ def onnxruntime_web() -> Path:
         return folder
     if (npm := shutil.which("npm")) is None:
         raise Error(f"The page needs {PACKAGE}, which npm fetches. Install Node.js.")
-    with tempfile.TemporaryDirectory(prefix="ortkv-") as scratch:
+    with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-") as scratch:
         command = [npm, "pack", "--loglevel=error", "--no-update-notifier", PACKAGE]
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
         if done.returncode:

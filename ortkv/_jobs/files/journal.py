@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from ortkv._bundle.atomic import scratch_space
 from ortkv._errors import Error
 from ortkv._jobs.files.arrays import blocks
 
@@ -115,8 +116,8 @@ def open_journal(output: Path, identity: Mapping[str, str], restart: bool) -> It
         raise Error(
             f"{folder} is in the way of this run's progress. Move it, or rename the output."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as cleanup:
+    with scratch_space(folder), ExitStack() as cleanup:
+        folder.mkdir(parents=True, exist_ok=True)
         _lock(cleanup.enter_context((folder / _LOCK).open("a")), folder)
         journal = Journal(folder, identity)
         if (folder / _PROGRESS).exists() and not restart:

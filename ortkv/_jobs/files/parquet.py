@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ortkv._bundle.atomic import scratch_space
 from ortkv._errors import Error, listing, suggestion
 from ortkv._jobs.files.arrays import BLOCK_BYTES, release
 
@@ -32,7 +33,7 @@ def arrow() -> Any:
 def read_parquet(path: Path, columns: Sequence[str], width: int | None) -> np.ndarray:
     """Columns of a file, or of a folder's files, as `[rows, ...]` mapped from a temporary file."""
     damaged, count, first = arrow().ArrowException, 0, None
-    with ExitStack() as cleanup:
+    with scratch_space(), ExitStack() as cleanup:
         # Windows cannot delete a file that is still mapped.
         folder = tempfile.TemporaryDirectory(prefix="ortkv-", ignore_cleanup_errors=True)
         spilled = Path(cleanup.enter_context(folder), "rows")
