@@ -6,11 +6,12 @@ from pathlib import Path
 
 import onnxruntime as ort
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import set_external_data
 from support.graphs import CROSS, Compiled, graph, joined
 
 import ortkv
-from tools.graphs.oracle import assert_close, original, random_feeds
+from tools.graphs.oracle import assert_close, cpu_session, original, random_feeds
 
 HERE = Path(__file__).parent
 
@@ -66,6 +67,24 @@ def test_its_kernel_wins_over_a_function_of_the_same_name(library):
     Compiled(
         joined("m = local.Centre(h)", functions=function), custom_ops=[library]
     ).check_lengths()
+
+
+def test_a_function_is_not_inlined_past_a_kernel_in_options_that_supply_weights(library):
+    function = '<domain: "local", opset_import: ["": 18]> Centre (u) => (v) { v = Identity(u) }'
+    model, options = joined("m = local.Centre(h)", functions=function), ort.SessionOptions()
+    value = ort.OrtValue.ortvalue_from_numpy(numpy_helper.to_array(model.graph.initializer[0]))
+    set_external_data(model.graph.initializer[0], "absent.bin")
+    model.graph.initializer[0].ClearField("raw_data")
+    options.register_custom_ops_library(str(library))
+    options.add_external_initializers(["w0"], [value])
+    with pytest.raises(ortkv.Error, match="--custom-ops"):
+        ortkv.optimize(model, query=["q"], session_options=options, check=False)
+    bundle = ortkv.optimize(
+        model, query=["q"], session_options=options, custom_ops=[library], check=False
+    )
+    feeds = random_feeds(model, A=5, Q=3)
+    actual = ortkv.Session(bundle, custom_ops=[library]).run(None, feeds)
+    assert_close(actual, cpu_session(model, options).run(None, feeds))
 
 
 def test_registered_in_session_options_and_checked(library):

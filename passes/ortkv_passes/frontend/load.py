@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx.defs
 import onnxruntime
@@ -32,17 +33,16 @@ def load(
     _check_size(proto)
     _refuse_repeats(proto.graph)
     _complete_imports(proto)
-    reader = WeightReader(path)
+    reader, general = WeightReader(path), True
     if options is not None:
         reader, general, _ = apply_options(proto, path, options)
-        options = options if general else None
     densify(proto, reader)
     weights = _take_weights(proto, reader)
     # A copy frees the bytes of what was removed.
     source = Source(ModelProto.FromString(proto.SerializeToString()), weights, custom_ops, options)
     if custom_ops or options:
         _drop_overridden_functions(source)
-    return source
+    return source if general else replace(source, options=None)
 
 
 def _check_size(proto: ModelProto) -> None:

@@ -31,7 +31,7 @@ def options_effect(
     _, general, weights = apply_options(proto, path, options)
     inputs = [value.SerializeToString() for value in proto.graph.input]
     operators = {(n.domain, n.op_type) for n in model_nodes(proto) if n.domain not in ("", "ortkv")}
-    theirs, plain = Source(proto, {}, (), options if general else None), Source(proto, {})
+    theirs, plain = Source(proto, {}, (), options), Source(proto, {})
     kernels = [op for op in sorted(operators) if has_kernel(theirs, *op) > has_kernel(plain, *op)]
     changes = bool(weights) or inputs != declared or not general
     state = hashlib.sha256(repr((inputs, kernels)).encode())

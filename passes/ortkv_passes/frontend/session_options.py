@@ -4,6 +4,7 @@ They cannot be read from the options, so a graph with no nodes is loaded with th
 """
 
 import ctypes
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ import onnxruntime
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from ..errors import CompileError
-from ..ir.protos import op_name
+from ..ir.protos import names_read, op_name
 from ..ir.source import open_with
 from ..ir.weights import Weight
 from .model_file import WeightReader
@@ -36,15 +37,15 @@ def apply_options(
     reader = WeightReader(Path(folder, "model.onnx") if folder else path)
     general = not external or _loads(options, with_file=True)
     supplies = not general and not (folder and _loads(options, with_file=False))
-    failure = None
-    for asked in _candidates(external, reader) if supplies else [{}]:
-        try:
-            lengths, values = _ask(options, model.graph.input, dict(tensors), asked)
-            break
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            failure = error
-    else:
-        raise CompileError(f"Cannot load weights with these session options: {failure}")
+    asked = external if supplies else {}
+    try:
+        lengths, values = _ask(options, model.graph.input, dict(tensors), asked, reader)
+    except OSError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise CompileError(f"Cannot load weights with these session options: {error}") from error
+    fed = {value.name for value in model.graph.input if model.ir_version >= 4}  # never folded
+    optimised = options.graph_optimization_level != _UNOPTIMISED
     for value in model.graph.input:
         for dim, length in zip(
             value.type.tensor_type.shape.dim, lengths.get(value.name, ()), strict=False
@@ -52,7 +53,7 @@ def apply_options(
             if isinstance(length, int):
                 dim.dim_value = length
     for name, tensor in (pair for pair in tensors if pair[0] in values):
-        if name not in asked and options.graph_optimization_level != _UNOPTIMISED:
+        if optimised and name not in asked and name not in fed:
             _require_equal(name, reader.read(tensor), values[name])
         tensor.CopyFrom(values[name].inline(tensor.name))
     return reader, general and not folder, values
@@ -60,11 +61,12 @@ def apply_options(
 
 def _constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
     """All that ONNX Runtime holds as an initializer, but for text, by name."""
+    used = {*names_read(model.graph), *(value.name for value in model.graph.input)}
     for graph in all_graphs(model.graph):
         named = [(tensor.name, tensor) for tensor in graph.initializer]
         for node in (node for node in graph.node if op_name(node) == "Constant"):
             named += [(node.output[0], a.t) for a in node.attribute if a.HasField("t")]
-        yield from (pair for pair in named if pair[1].data_type != TensorProto.STRING)
+        yield from ((n, t) for n, t in named if n in used and t.data_type != TensorProto.STRING)
 
 
 def _folder(options: onnxruntime.SessionOptions) -> str:
@@ -73,15 +75,15 @@ def _folder(options: onnxruntime.SessionOptions) -> str:
     return ""
 
 
-def _candidates(external: Tensors, reader: WeightReader) -> list[Tensors]:
-    """Which weights the options may supply: those that have no file, or else all."""
-    missing = {}
-    for name, tensor in external.items():
-        try:
-            reader.read(tensor)
-        except CompileError:
-            missing[name] = tensor
-    return [missing, external] if 0 < len(missing) < len(external) else [external]
+def _copy_files(tensors: Tensors, reader: WeightReader, folder: str) -> None:
+    """The options may supply only some weights. ONNX Runtime looks for the rest by the model."""
+    for tensor in tensors.values():
+        with suppress(CompileError):  # it has no file
+            path = reader.read(tensor).path
+            location = {entry.key: entry.value for entry in tensor.external_data}["location"]
+            if path and not (copy := Path(folder, location)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
 
 
 def _require_equal(name: str, stored: Weight, added: Weight) -> None:
@@ -127,6 +129,7 @@ def _ask(
     inputs: Sequence[ValueInfoProto],
     tensors: Tensors,
     external: Tensors,
+    reader: WeightReader,
 ) -> tuple[dict[str, Sequence[object]], dict[str, Weight]]:
     """The inputs' lengths, and the values of `external` and of all else that is replaced."""
     stubs = [TensorProto(name=_OWN, data_type=TensorProto.UINT8, dims=[0])]
@@ -136,6 +139,7 @@ def _ask(
             stubs[-1].CopyFrom(external[name])
         stubs[-1].name = name
     with tempfile.TemporaryDirectory(prefix="ortkv-options-") as folder:
+        _copy_files(external, reader, folder)
         session = _open(options, folder, [v for v in inputs if v.name not in tensors], stubs)
     binding = session.io_binding()  # `run` would ask for the inputs
     for stub in stubs:
