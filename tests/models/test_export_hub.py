@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -16,6 +17,7 @@ ROLES = (
     | dict.fromkeys(hf_zoo.ENCODER_DECODERS, Roles(grow={"decoder_input_ids": 1}))
     | {"bert": Roles(), "sam": Roles(query=["input_points", "input_labels"])}
 )
+LEFT_OUT = {"t5": "decoder_attention_mask", "bert": "token_type_ids", "sam": "input_boxes"}
 
 
 def export_and_compare(model, folder, exporter=None):
@@ -38,7 +40,8 @@ def export_and_compare(model, folder, exporter=None):
 def test_roles_follow_from_the_kind_of_model(name, tmp_path):
     exported, _ = export_and_compare(hf_zoo.build(name), tmp_path, "torchscript")
     assert exported.roles == ROLES[name]
-    assert exported.notes == []
+    assert len(exported.notes) == (name in LEFT_OUT)
+    assert all(LEFT_OUT[name] in note for note in exported.notes)
 
 
 @pytest.mark.slow
@@ -68,6 +71,43 @@ def test_missing_weights_are_not_made_up(tmp_path):
     hf_zoo.build("gpt2").save_pretrained(tmp_path)
     edit_config(tmp_path, n_layer=3)
     with pytest.raises(ExportError, match="would be random"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
+
+
+SIZE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = SIZE | {"vocab_size": 20, "num_key_value_heads": 2}
+VISION = SIZE | {"image_size": 8, "patch_size": 4}
+AUDIO = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "missed"),
+    [
+        ("LlavaForConditionalGeneration", {"vision_config": VISION}, "images .'pixel_values'"),
+        ("CLIPModel", {"vision_config": VISION}, "images .'pixel_values'"),
+        ("Qwen2AudioForConditionalGeneration", {"audio_config": AUDIO}, "audio .'input_features'"),
+    ],
+)
+def test_a_second_medium_is_not_dropped(tmp_path, kind, settings, missed):
+    model_class = getattr(transformers, kind)
+    config = model_class.config_class(text_config=dict(TEXT), **copy.deepcopy(settings))
+    model_class(config).save_pretrained(tmp_path)
+    with pytest.raises(ExportError, match=f"also takes {missed}"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
+
+
+def test_a_checkpoints_image_half_is_not_dropped(tmp_path):
+    config = transformers.CLIPConfig(text_config=dict(TEXT), vision_config=dict(VISION))
+    transformers.CLIPModel(config).save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["CLIPTextModel"])
+    with pytest.raises(ExportError, match=r"also takes images .'vision_config'"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
+
+
+def test_a_decoders_cross_attention_is_not_dropped(tmp_path):
+    hf_zoo.build("gpt2", add_cross_attention=True).save_pretrained(tmp_path)
+    with pytest.raises(ExportError, match="encoder_hidden_states"):
         export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
 
 

@@ -238,3 +238,18 @@ def test_built_in_models_export(name, target):
     exported = export_source(name, target, exporter=None if name == "tabular" else "torchscript")
     assert exported.notes == []
     assert {*exported.roles.query, *exported.roles.split} < set(shapes(target))
+
+
+@pytest.mark.parametrize(
+    "example", ["torch.ones(4).numpy()", "__import__('types').SimpleNamespace(a=[torch.ones(4)])"]
+)
+def test_example_data_is_not_frozen_into_the_graph(source, target, example):
+    made = source("return x", f"(torch.randn(5, 4), {example})", arguments="x, extra")
+    with pytest.raises(ExportError, match="'extra' is a .* would become a constant"):
+        export_source(made, target)
+
+
+def test_an_input_that_the_exporter_drops_is_named(source, target):
+    made = source("return x + 1", "(torch.randn(5, 4), torch.ones(2))", arguments="x, extra")
+    (note,) = export_source(made, target, exporter="torchscript").notes
+    assert note.startswith("No output depends on extra")

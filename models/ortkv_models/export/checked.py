@@ -17,6 +17,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ortkv_models.export.check import TOLERANCE, check, relative_error
+from ortkv_models.export.left_out import require_tensors
 from ortkv_models.export.recipe import Flat, Recipe
 from ortkv_models.export.tracing import Tracer
 from ortkv_models.export.variations import Variation, example_lengths, variations
@@ -32,6 +33,7 @@ def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> E
         raise ExportError(f"Unknown exporter '{exporter}'. Expected {' or '.join(_EXPORTERS)}.")
     if path.is_dir():
         raise ExportError(f"{path} is a folder. Name a file, such as {path / 'model.onnx'}.")
+    require_tensors(recipe.inputs)
     flat = Flat(recipe)
     tracer = Tracer(flat, recipe.axes, _output_names(recipe, flat))
     failures: list[str] = []
@@ -61,7 +63,10 @@ def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> E
                 continue
             _move_into_place(folder, path)
         sample = {str(value.name): sample[str(value.name)] for value in graph.inputs}
-        return Exported(path, recipe.roles, sample, name, failures + cautions + notes)
+        if unread := [key for key in flat.example if key not in sample]:
+            notes.append(f"No output depends on {', '.join(unread)}, which the graph leaves out.")
+        notes = [*failures, *cautions, *notes, *recipe.notes]
+        return Exported(path, recipe.roles, sample, name, notes)
     message = "\n  ".join([f"Could not export {recipe}, and wrote nothing.", *failures])
     if mismatch:
         raise MismatchError(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from ortkv_models.export.left_out import require_media
 from ortkv_models.export.recipe import Recipe
 from ortkv_models.export.tasks import pretrained_recipe
 from ortkv_models.result import ExportError, brief
@@ -49,7 +50,11 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Recipe:
             f"hf:{name} lacks {len(missing)} weights of {type(model).__name__}, such as "
             f"'{missing[0]}', which would be random. Export a checkpoint that has them."
         )
-    return pretrained_recipe(model)
+    recipe = pretrained_recipe(model)
+    if report["unexpected_keys"]:  # The class may be the text half of the checkpoint.
+        parts = (part for part in config.sub_configs if stored.get(part))
+        require_media(model, parts, recipe.inputs)
+    return recipe
 
 
 def _model_class(config: Any, trust_remote_code: bool) -> Any:

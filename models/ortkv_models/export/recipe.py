@@ -35,6 +35,8 @@ class Recipe:
     """How many of the leading `inputs` are passed by position and not by name."""
     name: str | None = None
     """What errors call the model. By default its class."""
+    notes: Sequence[str] = ()
+    """What the user should be told of the graph, whichever exporter makes it."""
 
     def __str__(self) -> str:
         return self.name or type(self.module).__name__

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ortkv_models.export.left_out import note_arguments
 from ortkv_models.export.recipe import Recipe, Shapes
 from ortkv_models.result import ExportError, Feeds, Roles
 
@@ -63,6 +64,7 @@ def pretrained_recipe(model: Any) -> Recipe:
         roles = Roles(grow=dict.fromkeys(inputs, 1))
     else:
         inputs, roles, outputs = _main_inputs(model, "length"), Roles(), None
+    notes = note_arguments(model, inputs)
 
     def draw(shapes: Shapes, rng: np.random.Generator) -> Feeds:
         return {name: spec.draw(shapes[name], rng) for name, spec in inputs.items()}
@@ -85,9 +87,8 @@ def pretrained_recipe(model: Any) -> Recipe:
     feeds = draw(shapes, np.random.default_rng(1))
     tensors = {name: torch.from_numpy(array) for name, array in feeds.items()}
     module = _WithoutCache(model, outputs).eval()
-    return Recipe(
-        module, tensors, axes, roles, lengths=checks, draw=draw, name=type(model).__name__
-    )
+    name = type(model).__name__
+    return Recipe(module, tensors, axes, roles, lengths=checks, draw=draw, name=name, notes=notes)
 
 
 def _main_inputs(model: Any, length: str) -> dict[str, _Input]:
