@@ -245,7 +245,7 @@ def test_built_in_models_export(name, target):
 )
 def test_example_data_is_not_frozen_into_the_graph(source, target, example):
     made = source("return x", f"(torch.randn(5, 4), {example})", arguments="x, extra")
-    with pytest.raises(ExportError, match="'extra' is a .* would become a constant"):
+    with pytest.raises(ExportError, match=r"'extra' is a .* would become a constant"):
         export_source(made, target)
 
 
