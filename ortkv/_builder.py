@@ -101,6 +101,13 @@ class Builder:
     def count_to(self, length: Value) -> Value:
         return self.Range(0, self.Squeeze(length), 1)
 
+    def on_device(self, length: Value) -> Value:
+        """The same length, for arithmetic with tensors. Used as it is, it needs a Memcpy node.
+
+        Range reads its bounds on the host, and writes on the device.
+        """
+        return self.Range(start := self.Squeeze(length), start + 1, 1)
+
     def rows(self, x: Value, rows: Value) -> Value:
         """`x[b, h, rows[b, h]]` for x of rank 4."""
         return self.GatherND(x, self.Unsqueeze(rows, [3]), batch_dims=2)

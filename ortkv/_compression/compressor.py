@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ortkv._bundle.folder import BundleFolder
-from ortkv._compression.graph import CACHED, ROLES, Method, grows
+from ortkv._compression.graph import CACHED, ROLES, Method, grows, stored_type
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
 from ortkv._compression.settings import Compression
@@ -42,11 +42,7 @@ class Compressor:
         self._fixed = [pair for pair in manifest.attention if not grows(pair)]
         self._growing = [pair for pair in manifest.attention if grows(pair)]
         self._stored = [name for pair in manifest.attention for name in (pair.keys, pair.values)]
-        self._new_rows = {
-            rows: e.name
-            for e in manifest.cache
-            if e.name in self._stored and (rows := e.grows and e.grows.rows)
-        }
+        self._declared = {entry.name: entry.dtype for entry in manifest.cache}
 
     def checked(self, setting: object) -> Compression:
         return checked(self._engine.bundle, setting)
@@ -99,15 +95,16 @@ class Compressor:
             spare=rows < _ENOUGH_TO_OBSERVE,
         )
         evicts = target < held + rows
-        rounded = self._new_rows if setting.float16 else {}
-        extra = (*rounded, *(observed_outputs(self._growing) if evicts else ()))
+        extra = observed_outputs(self._growing) if evicts else ()
         policy = setting.policy_for(ordered=True, observed=True)
         watched = policy.observed if evicts and policy.needs_queries else 1
         outputs = self._plan.step(cache, feeds, "query", last=last, extra=extra, watched=watched)
         seen = {name: outputs.pop(name) for name in extra}
-        for output, name in rounded.items():
-            if np.isinf(to_host(seen[output])).any():
-                raise overflow(name)
+        if rounded := self._narrow(cache.state, self._growing):
+            newest = cache.state.tensors(newest=rows)
+            for name in rounded:
+                if np.isinf(to_host(newest[name])).any():
+                    raise overflow(name)
         if not evicts:
             return outputs
         counts = dict.fromkeys(self._growing, target)
@@ -119,8 +116,8 @@ class Compressor:
         return outputs
 
     def _recoded(self, state: State, tensors: dict[str, Any], setting: Compression) -> State:
-        """`state` with these float32 keys and values, stored as the setting says."""
-        dtype = setting.stored_type
+        """`state` with these keys and values, stored as the setting says."""
+        dtype = stored_type(self._manifest, setting)
         halves = {
             n: self._runner.narrow(tensors[n], n) for n in self._stored if dtype and n in tensors
         }
@@ -157,24 +154,22 @@ class Compressor:
         return 0
 
     def _tensors(self, state: State, pairs: Sequence[Attention]) -> dict[str, Any]:
-        """The state's tensors, with the keys and values of `pairs` as float32."""
+        """The state's tensors, with the keys and values of `pairs` in their declared type."""
         tensors = state.tensors()
         return tensors | {n: self._runner.widen(tensors[n]) for n in self._narrow(state, pairs)}
 
     def _narrow(self, state: State, pairs: Sequence[Attention]) -> list[str]:
-        """The keys and values of `pairs` that are stored as float16."""
+        """The keys and values of `pairs` that are declared as float32 and stored as float16."""
         names = (name for pair in pairs for name in (pair.keys, pair.values))
-        return [name for name in names if state.store.encodings[name].dtype == "float16"]
+        return [name for name in names if state.store.encodings[name].dtype != self._declared[name]]
 
     def _whole(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """`tensors` with the positions and counts that the compressed graph needs."""
         added: dict[str, Any] = {}
         for pair in self._manifest.attention:
-            shape = shape_of(tensors[pair.keys])[:3]
-            if pair.positions:
-                added[pair.positions] = np.broadcast_to(np.arange(shape[2], dtype=np.int64), shape)
-            if pair.log_counts:
-                added[pair.log_counts] = np.zeros(shape, np.float32)
+            if names := {r: n for r in ("positions", "log_counts") if (n := getattr(pair, r))}:
+                unchosen = self._runner.unchosen(tensors[pair.keys])
+                added |= {name: unchosen[role] for role, name in names.items()}
         return added | tensors
 
     def _run(

@@ -56,13 +56,32 @@ def grows(pair: Attention) -> bool:
     return pair.log_counts is None
 
 
+def stored_type(manifest: Manifest, setting: Compression) -> str | None:
+    """The type that the setting narrows keys and values to. Those of 16 bits stay as they are."""
+    names = {name for pair in manifest.attention for name in (pair.keys, pair.values)}
+    wide = all(entry.dtype == "float32" for entry in manifest.cache if entry.name in names)
+    return setting.stored_type if wide else None
+
+
 def is_sequence(manifest: Manifest, pair: Attention) -> bool:
     """Queries that see the cache and themselves, but never each other, are asking a set."""
     return pair.ordered and (grows(pair) or not manifest.chunking.exact)
 
 
-def add_pair(op: Builder, method: Method, given: Mapping[str, Value]) -> dict[str, Value]:
-    """`given` has keys, values and count, and any other input in SIGNATURES."""
+def signature(role: str, types: Mapping[str, int]) -> Signature:
+    """`types` has the element type of each role that may differ from SIGNATURES, as 16 bits do."""
+    return types.get(role, SIGNATURES[role][0]), SIGNATURES[role][1]
+
+
+def add_pair(
+    op: Builder, method: Method, stored: Mapping[str, Value], types: Mapping[str, int]
+) -> dict[str, Value]:
+    """`stored` has keys, values and count, and any other input in SIGNATURES.
+
+    The work is in float32, and the results have the `types` of the inputs.
+    """
+    narrow = {role for role in stored if signature(role, types) != SIGNATURES[role]}
+    given = {role: op.Cast(x, to=FLOAT) if role in narrow else x for role, x in stored.items()}
     keys, positions, log_counts = given["keys"], given.get("positions"), given.get("log_counts")
     full = op.Shape(keys, end=3)
     if positions is None:
@@ -96,10 +115,13 @@ def add_pair(op: Builder, method: Method, given: Mapping[str, Value]) -> dict[st
     results["positions"] = op.GatherElements(positions, kept, axis=2)
     if method.merge:
         own_bias = key_bias if "key_bias" in given else None
-        return results | _merged(op, method, tokens, kept, log_counts, own_bias)
+        merged = _merged(op, method, tokens, kept, log_counts, own_bias)
+        return results | {
+            r: op.Cast(x, to=types[r]) if r in narrow else x for r, x in merged.items()
+        }
     return results | {
-        "keys": op.rows(given["keys"], kept),
-        "values": op.rows(given["values"], kept),
+        "keys": op.rows(stored["keys"], kept),
+        "values": op.rows(stored["values"], kept),
         "log_counts": op.Expand(0.0, op.Shape(kept))
         if log_counts is None
         else op.GatherElements(log_counts, kept, axis=2),
@@ -138,12 +160,14 @@ def _key_bias(op: Builder, given: Mapping[str, Value], positions: Value) -> Valu
     # `key_bias` has a column for each original position, and `bias` for each key that is held.
     if "key_bias" not in given:
         positions = op.Expand(op.count_to(op.length(positions, 2)), op.Shape(positions))
-    return op.GatherElements(table, op.Min(positions, op.length(table, 2) - 1), axis=2)
+    return op.GatherElements(
+        table, op.Min(positions, op.on_device(op.length(table, 2) - 1)), axis=2
+    )
 
 
 def _filler(op: Builder, tokens: Tokens) -> Value:
     """Below every score. Hidden tokens only fill a budget that is too large, the latest first."""
-    later = op.Cast(tokens.n - op.count_to(tokens.n), to=FLOAT)
+    later = op.Cast(op.on_device(tokens.n) - op.count_to(tokens.n), to=FLOAT)
     return (later * 1e-5 + 2.0) * -FAR
 
 

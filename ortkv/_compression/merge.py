@@ -18,17 +18,23 @@ def merge(
     """
     points, metric, count = tokens.centred, tokens.metric, tokens.count
 
+    # In a loop's body, arithmetic on a length from outside it would move to the device.
+    zeros = op.Expand(0.0, op.Shape(kept))
+    leading = tokens.batch_and_heads
+    head = op.Reshape(op.count_to(op.ReduceProd(leading)), op.shape(leading, 1))
+    first_group = head * op.on_device(count)
+
     def totals(labels: Value) -> Value:
-        zeros = op.Expand(0.0, op.Shape(kept))
         return op.ScatterElements(zeros, labels, weights, axis=2, reduction="add")
 
     def means(x: Value, labels: Value, total: Value) -> Value:
         share = weights / op.Max(op.GatherElements(total, labels, axis=2), 1 / FAR)
         # ScatterElements is twice as fast on one axis as on four.
-        leading, width = op.Shape(x, end=2), op.length(x, 3)
-        head = op.Reshape(op.count_to(op.ReduceProd(leading)), op.shape(leading, 1))
-        places = op.Unsqueeze((head * count + labels) * width, [3]) + op.count_to(width)
-        shape = op.shape(leading, count, width)
+        width = op.length(x, 3)
+        places = op.Unsqueeze((first_group + labels) * op.on_device(width), [3]) + op.count_to(
+            width
+        )
+        shape = op.shape(op.Shape(total), width)
         parts = (op.Reshape(t, [-1]) for t in (places, x * op.Unsqueeze(share, [3])))
         sums = op.ScatterElements(op.Expand(0.0, op.ReduceProd(shape)), *parts, reduction="add")
         return op.Reshape(sums, shape)

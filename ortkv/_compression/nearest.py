@@ -19,25 +19,26 @@ def nearest(op: Builder, points: Value, centres: Value, usable: Value, metric: V
     # The offsets ride in the product, against a column of ones.
     columns = op.Transpose(op.Concat(weighted, offsets, axis=3), perm=[0, 1, 3, 2])
     points = op.Pad(points, [0, 1], 1.0, [3])
-    lanes = _ceiling(count, _LANES)
-    columns = op.Gather(columns, op.Min(op.count_to(lanes * _LANES), count - 1), axis=3)
+    lanes, last_centre = _ceiling(count, _LANES), op.on_device(count - 1)
+    columns = op.Gather(columns, op.Min(op.count_to(lanes * _LANES), last_centre), axis=3)
     steps = _ceiling(n, op.Max(_TILE_SCORES / (op.ReduceProd(leading) * count), 64))
     tile = _ceiling(n, steps)
     first, folded = op.count_to(tile), op.shape(leading, tile, _LANES, lanes)
     members = op.shape(leading, tile, _LANES, 1)
+    stride, last, per_member = (op.on_device(length) for length in (tile, n - 1, lanes))
 
     def body(index: Value) -> list[Value]:
-        rows = op.Gather(points, op.Min(first + index * tile, n - 1), axis=2)
+        rows = op.Gather(points, op.Min(first + index * stride, last), axis=2)
         scores = op.Reshape(rows @ columns, folded)
         # ArgMax is scalar code and ReduceMax is not, so most of the scores see only the latter.
         lane = op.ArgMax(op.ReduceMax(scores, [3]), axis=4)
         member = op.ArgMax(op.GatherElements(scores, op.Expand(lane, members), axis=4), axis=3)
-        return [op.Reshape(member * lanes + lane, [-1])]  # Some runtimes stack only vectors.
+        return [op.Reshape(member * per_member + lane, [-1])]  # Some runtimes stack only vectors.
 
     (tiles,) = op.loop(steps, body, stacked=[(INT64, 1)])
     tiles = op.Reshape(tiles, op.shape(-1, leading, tile))
     joined = op.Reshape(op.Transpose(tiles, perm=[1, 2, 0, 3]), op.shape(leading, -1))
-    return op.Min(op.Slice(joined, [0], n, [2]), count - 1)
+    return op.Min(op.Slice(joined, [0], n, [2]), last_centre)
 
 
 def farthest_point_gaps(op: Builder, tokens: Tokens) -> Value:
@@ -52,9 +53,10 @@ def farthest_point_gaps(op: Builder, tokens: Tokens) -> Value:
     size = _ceiling(n, cells)
     order = _neighbours_together(op, tokens, cells)
     slots = op.count_to(cells * size)
-    rows = op.Gather(order, op.Min(slots, n - 1), axis=2)
+    end = op.on_device(n)
+    rows = op.Gather(order, op.Min(slots, end - 1), axis=2)
     real = op.Reshape(
-        op.GatherElements(tokens.valid, rows, axis=2) & (slots < n), op.shape(-1, size)
+        op.GatherElements(tokens.valid, rows, axis=2) & (slots < end), op.shape(-1, size)
     )
 
     points = op.rows(tokens.centred, rows)
@@ -85,10 +87,10 @@ def farthest_point_gaps(op: Builder, tokens: Tokens) -> Value:
 def _neighbours_together(op: Builder, tokens: Tokens, cells: Value) -> Value:
     """The rows, sorted by their nearest of a few landmarks. Padding comes last."""
     count = op.Min(2 * cells, tokens.n)
-    rows = op.count_to(count) * tokens.n / count
+    rows = op.count_to(count) * op.on_device(tokens.n) / op.on_device(count)
     landmarks, usable = (op.Gather(x, rows, axis=2) for x in (tokens.centred, tokens.valid))
     labels = nearest(op, tokens.centred, landmarks, usable, tokens.metric)
-    return op.top(op.Where(tokens.valid, labels, count), tokens.n, largest=False)[1]
+    return op.top(op.Where(tokens.valid, labels, op.on_device(count)), tokens.n, largest=False)[1]
 
 
 def _ceiling(dividend: Value, divisor: Value | int) -> Value:

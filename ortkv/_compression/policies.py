@@ -107,7 +107,9 @@ class SnapKV(Policy):
         scores = tokens.by_key_head(queries * tokens.scale) @ keys
         if tokens.ordered and tokens.bias is not None:
             rows, by_key_head = op.length(queries, 1), op.Shape(scores)
-            own = op.Unsqueeze(op.count_to(rows) + (op.length(tokens.bias, 3) - rows), [1])
+            own = op.Unsqueeze(
+                op.count_to(rows) + op.on_device(op.length(tokens.bias, 3) - rows), [1]
+            )
             scores = op.Reshape(scores, op.shape(op.length(keys, 0), -1, rows, tokens.n))
             scores = scores + op.Max(op.Slice(tokens.bias, [0], tokens.n, [3]), -FAR)
             scores = op.Reshape(op.Where(op.count_to(tokens.n) > own, -FAR, scores), by_key_head)

@@ -8,10 +8,10 @@ import numpy as np
 
 from ortkv._builder import FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression import graph
-from ortkv._compression.graph import CACHED, SIGNATURES, Method
+from ortkv._compression.graph import CACHED, SIGNATURES, Method, signature
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
-from ortkv._runtime.ort.arrays import shape_of
+from ortkv._runtime.ort.arrays import ELEMENT_TYPES, dtype_of, shape_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.ort.graph import LoadedGraph
@@ -57,14 +57,17 @@ class Runner:
         self, method: Method, given: dict[str, Any], count: int, name: str
     ) -> dict[str, Any]:
         """The outputs of `graph.add_pair`. Those that join the cache stay on its device."""
-        feeds = given | {"count": np.array([count], np.int64)}
+        types = {role: ELEMENT_TYPES[dtype_of(x).name] for role, x in given.items()}
 
         def build(op: Builder) -> _Outputs:
-            results = graph.add_pair(op, method, {n: op.input(n, *SIGNATURES[n]) for n in feeds})
-            return {f"kept_{role}": (x, SIGNATURES[role]) for role, x in results.items()}
+            inputs = {role: op.input(role, *signature(role, types)) for role in given}
+            inputs["count"] = op.length(op.input("count", FLOAT, 2), 0)
+            results = graph.add_pair(op, method, inputs, types)
+            return {f"kept_{role}": (x, signature(role, types)) for role, x in results.items()}
 
         # A policy's attributes may have changed since its graph was built.
-        key = method, tuple(feeds), repr(getattr(method.policy, "__dict__", None))
+        key = method, types, repr(getattr(method.policy, "__dict__", None))
+        feeds = given | {"count": _as_shape(count)}
         values = self._run(key, build, feeds, [f"kept_{role}" for role in CACHED])
         results = {output.removeprefix("kept_"): value for output, value in values.items()}
         status = results["status"]
@@ -74,6 +77,11 @@ class Runner:
             raise Error(f"The policy {method.policy!r} scored a key of {name!r} as NaN.")
         raise_for_status(status, f"the keys {name!r}")
         return results
+
+    def unchosen(self, keys: Any) -> dict[str, Any]:
+        """The positions and log counts of keys of which none was evicted, by role."""
+        feeds = {"tokens": _as_shape(*shape_of(keys)[:3])}
+        return self._run("unchosen", _unchosen, feeds, ["positions", "log_counts"])
 
     def narrow(self, x: Any, name: str) -> Any:
         """float32 keys or values as float16."""
@@ -104,6 +112,17 @@ class Runner:
         fetch = [output.name for output in loaded.session.get_outputs()]
         binding = Binding(loaded, fetch, self._engine.device, placed)
         return binding.run({name: _contiguous(x) for name, x in feeds.items()})
+
+
+def _as_shape(*lengths: int) -> np.ndarray:
+    """An empty input. A provider keeps shapes on the host, and values on its device."""
+    return np.empty((*lengths, 0), np.float32)
+
+
+def _unchosen(op: Builder) -> _Outputs:
+    tokens = op.input("tokens", FLOAT, 4)
+    fills = {"positions": op.count_to(op.length(tokens, 2)), "log_counts": 0.0}
+    return {r: (op.Expand(x, op.Shape(tokens, end=3)), SIGNATURES[r]) for r, x in fills.items()}
 
 
 def _narrowing(op: Builder) -> _Outputs:

@@ -73,7 +73,9 @@ class Tokens:
         axis = op.count_to(width := op.length(self.keys, 3))
         identity = op.Cast(op.Equal(axis, op.Unsqueeze(axis, [1])), to=FLOAT)
         trace = op.Max(op.ReduceSum(moment * identity, [2, 3]), _TINY)
-        return moment / trace + identity * (_ISOTROPIC_SHARE / op.Cast(width, to=FLOAT))
+        return moment / trace + identity * (
+            _ISOTROPIC_SHARE / op.Cast(op.on_device(width), to=FLOAT)
+        )
 
 
 def _bounded(op: Builder, x: Value) -> Value:

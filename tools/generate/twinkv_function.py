@@ -2,6 +2,9 @@
 
 tools/generate/graphs.py saves it as repair.onnx, which is what the package uses, so that nothing
 imports onnxscript at run time. Tensors are [batch, heads, rows].
+
+No value crosses between the host and a device. Shapes, slices, branches and trip counts follow from
+shapes and `keep_twins` alone, and a length joins other arithmetic only through `_on_device`.
 """
 
 # onnxscript gives operators and annotations its own meaning, which mypy cannot follow.
@@ -24,6 +27,12 @@ TILE_SCORES = 1 << 19
 LARGEST_POSITION = 2**31 - 1
 ZERO = helper.make_tensor("zero", INT64, [1], [0])
 MINUS_ONE = helper.make_tensor("minus_one", INT64, [1], [-1])
+
+
+@script(default_opset=op)
+def _on_device(length):
+    """The same number. Range reads its bounds on the host and writes on the device."""
+    return op.Range(op.Squeeze(length), op.Squeeze(length) + 1, 1)
 
 
 @script(default_opset=op)
@@ -75,18 +84,24 @@ def _best_twins(unit, kept, positions, valid, window):
     window = op.Cast(op.Min(window, LARGEST_POSITION), to=INT32)
     kept_positions = op.Unsqueeze(_at(positions, kept), [2])
     kept_valid = op.Unsqueeze(_at(valid, kept), [2])
-    tile = op.Min(op.Max(op.Div(TILE_SCORES, op.ReduceProd(op.Shape(kept))), [16]), [256])
+    tile = op.Min(op.Max(op.Div(TILE_SCORES, op.ReduceProd(op.Shape(kept))), [16]), [256], n)
+    first_tile = op.Range(0, op.Squeeze(tile), 1)
+    stride = _on_device(tile)
+    end = _on_device(n)
+    last = end - 1
     twin = op.ConstantOfShape(op.Concat(heads, [0], axis=0), value=ZERO)
     best = op.Cast(twin, to=FLOAT)
     for index in range(op.Squeeze((n + tile - 1) / tile)):
-        start = tile * index
-        scores = op.MatMul(op.Slice(unit, start, start + tile, [2]), columns)
-        here = op.Unsqueeze(op.Slice(positions, start, start + tile, [2]), [3])
+        rows = op.Min(first_tile + stride * index, last)
+        scores = op.MatMul(op.Gather(unit, rows, axis=2), columns)
+        here = op.Unsqueeze(op.Gather(positions, rows, axis=2), [3])
         allowed = op.And(op.Abs(here - kept_positions) > window, kept_valid)
         masked = op.Where(allowed, scores, NO_TWIN)
         best = op.Concat(best, op.ReduceMax(masked, [3], keepdims=0), axis=2)
         twin = op.Concat(twin, op.ArgMax(masked, axis=3, keepdims=0), axis=2)
-    return op.Clip(best, -1.0, 1.0), op.Where(best > NO_TWIN, _at(kept, twin), n)
+    best = op.Slice(best, [0], n, [2])
+    twin = op.Slice(twin, [0], n, [2])
+    return op.Clip(best, -1.0, 1.0), op.Where(best > NO_TWIN, _at(kept, twin), end)
 
 
 @script(default_opset=op)
@@ -96,7 +111,7 @@ def _skipped_donors(donors, twin, steps):
     spare_row = op.Concat(op.Shape(twin, end=2), n + 1, axis=0)
     fate = op.ConstantOfShape(spare_row, value=ZERO)  # 0 free, 1 pinned, 2 left.
     skipped = op.ConstantOfShape(op.Shape(donors), value=ZERO)
-    for step in range(steps):
+    for step in range(op.Squeeze(op.Shape(donors, start=2))):
         rank = op.Expand(step, op.Concat(op.Shape(twin, end=2), [1], axis=0))
         donor = _at(donors, rank)
         its_twin = _at(twin, donor)
@@ -106,17 +121,53 @@ def _skipped_donors(donors, twin, steps):
         fate = op.ScatterElements(fate, donor, op.Where(leaves, 2, donor_fate), axis=2)
         fate = op.ScatterElements(fate, its_twin, op.Where(leaves, 1, twin_fate), axis=2)
         skipped = op.ScatterElements(skipped, rank, op.Cast(op.Not(leaves), to=INT64), axis=2)
+        done = step + 1 >= steps
+        if done:
+            break
     return skipped
 
 
 @script(default_opset=op)
+def _slots(keys, retained):
+    budget = op.Shape(retained, start=2)
+    return op.Max(op.Min(budget, op.Shape(keys, start=2, end=3) - budget), [0])
+
+
+@script(default_opset=op)
+def _refuse_empty(keys, retained, refusal):
+    heads = op.Shape(keys, end=2)
+    budget = op.Shape(retained, start=2)
+    status = op.Where(_on_device(budget) == 0, 3, refusal)
+    status = op.Where(_on_device(op.Shape(keys, start=3)) == 0, 2, status)
+    status = op.Where(_on_device(op.Shape(keys, start=2, end=3)) == 0, 1, status)
+    swaps = op.ConstantOfShape(
+        op.Concat(heads, _slots(keys, retained), [2], axis=0), value=MINUS_ONE
+    )
+    none = op.ConstantOfShape(heads, value=ZERO)
+    repaired = op.ConstantOfShape(op.Concat(heads, budget, axis=0), value=MINUS_ONE)
+    return repaired, swaps, op.Cast(swaps, to=FLOAT), none, op.Identity(none), none + status
+
+
+@script(default_opset=op)
 def _repair(
-    keys, retained, threshold, window, sink, recent, max_swaps, keep_twins, positions, valid, slots
+    keys,
+    retained,
+    threshold,
+    window,
+    sink,
+    recent,
+    max_swaps,
+    keep_twins,
+    positions,
+    valid,
+    refusal,
 ):
     heads = op.Shape(keys, end=2)
     shape = op.Shape(keys, end=3)
     n = op.Shape(keys, start=2, end=3)
     budget = op.Shape(retained, start=2)
+    slots = _slots(keys, retained)
+    end = _on_device(n)
     column = op.Concat(heads, [1], axis=0)
     zeros = op.ConstantOfShape(shape, value=ZERO)
     rows = zeros + op.Range(0, op.Squeeze(n), 1)
@@ -130,7 +181,7 @@ def _repair(
         real = op.Reshape(op.Expand(valid, column), shape)
 
     given = op.Expand(retained, column)
-    kept = _sorted(op.Min(op.Max(given, [0]), n - 1))
+    kept = _sorted(op.Min(op.Max(given, [0]), end - 1))
     ones = op.Cast(kept >= 0, to=INT64)
     times_kept = op.ScatterElements(zeros, kept, ones, axis=2, reduction="add")
     evicted = op.And(times_kept == 0, real)
@@ -143,7 +194,8 @@ def _repair(
     status = op.Where(_count(bad_original) > 0, 9, status)
     status = op.Where(op.And(kept_padding > 0, _count(evicted) > 0), 8, status)
     status = op.Where(_count(times_kept > 1) > 0, 7, status)
-    status = op.Where(_count(op.Or(given < 0, given >= n)) > 0, 6, status)
+    status = op.Where(_count(op.Or(given < 0, given >= end)) > 0, 6, status)
+    status = op.Where(refusal > 0, refusal, status)
     accepted = status == 0
 
     best, twin = _best_twins(unit, kept, original, real, window)
@@ -158,16 +210,21 @@ def _repair(
     rank = op.Range(0, op.Squeeze(ranks), 1)
     orphans = _smallest(op.Where(is_orphan, best, LAST), ranks)
     donors = _smallest(op.Where(is_donor, op.Neg(best), LAST), ranks)
-    steps = op.ReduceMax(donor_count, keepdims=0) * op.Squeeze(op.Cast(keep_twins, to=INT64))
-    leaves = op.And(rank < donor_count, _skipped_donors(donors, twin, steps) == 0)
-    donors = _at(donors, _smallest(op.Where(leaves, rank, rank + n), ranks))
+    willing = rank < donor_count
+    if keep_twins:
+        steps = op.ReduceMax(donor_count, keepdims=0)
+        leaves = op.And(willing, _skipped_donors(donors, twin, steps) == 0)
+    else:
+        leaves = op.Identity(willing)
+    donors = _at(donors, _smallest(op.Where(leaves, rank, rank + end), ranks))
 
     swapped = rank < op.Min(orphan_count, _count(leaves), max_swaps)
     change = op.Cast(swapped, to=INT64)
     stays = op.ScatterElements(times_kept, orphans, change, axis=2, reduction="add")
     stays = op.ScatterElements(stays, donors, op.Neg(change), axis=2, reduction="add")
-    result = _smallest(op.Where(stays > 0, rows, rows + n), ranks)
-    result = op.Pad(result, op.Concat([0, 0, 0, 0, 0], budget - ranks, axis=0))
+    result = _smallest(op.Where(stays > 0, rows, rows + end), ranks)
+    # A budget above n is refused, but its result must have that length.
+    result = op.Gather(result, op.Min(op.Range(0, op.Squeeze(budget), 1), end - 1), axis=2)
 
     pairs = op.Concat(op.Unsqueeze(orphans, [3]), op.Unsqueeze(donors, [3]), axis=3)
     pair_best = op.Concat(
@@ -186,28 +243,17 @@ def _repair(
 
 @script(default_opset=op)
 def _body(keys, retained, threshold, window, sink, recent, max_swaps, keep_twins, positions, valid):
-    heads = op.Shape(keys, end=2)
-    n = op.Shape(keys, start=2, end=3)
-    budget = op.Shape(retained, start=2)
-    slots = op.Max(op.Min(budget, n - budget), [0])
     negative = op.Or(op.Or(window < 0, sink < 0), op.Or(recent < 0, max_swaps < 0))
-    refusal = op.Cast(negative, to=INT64) * 5
-    refusal = op.Where(op.Abs(threshold) <= 1.0, refusal, 4)
-    refusal = op.Where(budget == 0, 3, refusal)
-    refusal = op.Where(op.Shape(keys, start=3) == 0, 2, refusal)
-    refusal = op.Where(n == 0, 1, refusal)
-    if op.Squeeze(op.And(refusal == 0, op.Size(keys) > 0)):
+    refusal = op.Where(op.Abs(threshold) <= 1.0, op.Cast(negative, to=INT64) * 5, 4)
+    if op.Squeeze(op.Min(op.Shape(retained, start=2), op.Size(keys)) > 0):
         repaired, swaps, swap_best, orphan_count, donor_count, status = _repair(
             keys, retained, threshold, window, sink, recent, max_swaps, keep_twins, positions,
-            valid, slots,
+            valid, refusal,
         )  # fmt: skip
     else:
-        repaired = op.ConstantOfShape(op.Concat(heads, budget, axis=0), value=MINUS_ONE)
-        swaps = op.ConstantOfShape(op.Concat(heads, slots, [2], axis=0), value=MINUS_ONE)
-        swap_best = op.Cast(swaps, to=FLOAT)
-        orphan_count = op.ConstantOfShape(heads, value=ZERO)
-        donor_count = op.ConstantOfShape(heads, value=ZERO)
-        status = orphan_count + refusal
+        repaired, swaps, swap_best, orphan_count, donor_count, status = _refuse_empty(
+            keys, retained, refusal
+        )
     return repaired, swaps, swap_best, orphan_count, donor_count, status
 
 

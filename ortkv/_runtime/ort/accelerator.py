@@ -70,18 +70,10 @@ class Accelerator(Host):
         return [self.empty(shape, dtype) for _ in range(count)]
 
     def resized(self, tensors: Sequence[Any], axis: int, rows: int, capacity: int) -> Any:
-        shape, dtype = list(shape_of(tensors[0])), dtype_of(tensors[0])
-        shape[axis] = capacity
-        block = self.block(len(tensors), shape, dtype)
-        if 0 not in shape:
-            shape[axis] = capacity - rows
-            given = [self.place(x) if isinstance(x, np.ndarray) else x for x in tensors]
-            feeds = {"rows": np.array([rows], np.int64), "spare": np.array(shape, np.int64)}
-            self._run(_resize, given, block, axis, feeds)
-        return block
+        return self._cut(tensors, axis, 0, rows, capacity - rows)
 
-    def first_rows(self, block: Any, axis: int, rows: int) -> list[Any]:
-        return list(self.resized(block, axis, rows, rows))
+    def rows(self, block: Any, axis: int, start: int, stop: int) -> list[Any]:
+        return self._cut(block, axis, start, stop, 0)
 
     def write_rows(self, block: Any, axis: int, start: int, source: Any) -> None:
         if 0 not in (shape := shape_of(source[0])):
@@ -89,6 +81,20 @@ class Accelerator(Host):
             feeds["start"] = np.array(start, np.int32)
             feeds["stop"] = np.array(start + shape[axis], np.int32)
             self._run(_scatter, block, block, axis, feeds)
+
+    def _cut(self, tensors: Sequence[Any], axis: int, start: int, stop: int, spare: int) -> Any:
+        """A new block: those rows of each tensor, and `spare` rows of zeros."""
+        shape, dtype = list(shape_of(tensors[0])), dtype_of(tensors[0])
+        shape[axis] = stop - start + spare
+        block = self.block(len(tensors), shape, dtype)
+        if 0 not in shape:
+            shape[axis] = spare
+            given = [self.place(x) if isinstance(x, np.ndarray) else x for x in tensors]
+            feeds = {"start": [start], "stop": [stop], "spare": shape}
+            self._run(
+                _resize, given, block, axis, {n: np.array(x, np.int64) for n, x in feeds.items()}
+            )
+        return block
 
     def _copy(self, tensor: ort.OrtValue, source: Any) -> None:
         tensor.update_inplace(source)
@@ -149,8 +155,8 @@ def device_for(opener: Opener, probe: LoadedGraph) -> Host:
 
 def _resize(op: Builder, given: list[Value], dtype: np.dtype, rank: int, axis: int) -> list[Value]:
     zeros = op.Expand(np.zeros((), dtype), op.input("spare", INT64, 1))
-    rows = op.input("rows", INT64, 1)
-    return [op.Concat(op.Slice(x, [0], rows, [axis]), zeros, axis=axis) for x in given]
+    start, stop = op.input("start", INT64, 1), op.input("stop", INT64, 1)
+    return [op.Concat(op.Slice(x, start, stop, [axis]), zeros, axis=axis) for x in given]
 
 
 def _scatter(op: Builder, given: list[Value], dtype: np.dtype, rank: int, axis: int) -> list[Value]:

@@ -76,16 +76,16 @@ class Host:
 
     def resized(self, tensors: Sequence[Any], axis: int, rows: int, capacity: int) -> Any:
         """A new block of `capacity` rows: the first `rows` of each tensor, and then zeros."""
-        used = self.first_rows([to_host(tensor) for tensor in tensors], axis, rows)
+        used = self.rows([to_host(tensor) for tensor in tensors], axis, 0, rows)
         shape = used[0].shape
         block = np.zeros((len(used), *shape[:axis], capacity, *shape[axis + 1 :]), used[0].dtype)
-        for window, tensor in zip(self.first_rows(block, axis, rows), used, strict=True):
+        for window, tensor in zip(self.rows(block, axis, 0, rows), used, strict=True):
             window[...] = tensor
         return block
 
-    def first_rows(self, block: Any, axis: int, rows: int) -> list[Any]:
+    def rows(self, block: Any, axis: int, start: int, stop: int) -> list[Any]:
         """Those of each tensor. Here they are views."""
-        return [tensor[(*[slice(None)] * axis, slice(rows))] for tensor in block]
+        return [tensor[(*[slice(None)] * axis, slice(start, stop))] for tensor in block]
 
     def write_rows(self, block: Any, axis: int, start: int, source: Any) -> None:
         """Copy the block `source` into `block`, from row `start`."""

@@ -48,7 +48,7 @@ class Fixed:
     def fork(self, counts: Counts, room: int) -> Self:
         return self
 
-    def tensors(self, counts: Counts) -> dict[str, Any]:
+    def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         return self.values
 
     def nbytes(self, counts: Counts) -> int:

@@ -78,10 +78,11 @@ class Growing:
         used = self._used(counts)
         return self._copy(used, _capacity_for(used + room) if room else self.shape[self.axis])
 
-    def tensors(self, counts: Counts) -> dict[str, Any]:
+    def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         """The rows in use. On the host these are views of the block."""
-        used = self.device.first_rows(self.block, self.axis, self._used(counts))
-        return dict(zip(self.names, used, strict=True))
+        used = self._used(counts)
+        rows = self.device.rows(self.block, self.axis, 0 if newest is None else used - newest, used)
+        return dict(zip(self.names, rows, strict=True))
 
     def nbytes(self, counts: Counts) -> int:
         entries = math.prod(self._shape_with(self._used(counts)))

@@ -56,8 +56,11 @@ class Holder(Protocol):
     def fork(self, counts: Counts, room: int) -> Self:
         """A holder that no step on this one affects."""
 
-    def tensors(self, counts: Counts) -> dict[str, Any]:
-        """What to save or compress, and `hold` again: arrays, or OrtValues on the device."""
+    def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
+        """What to save or compress, and `hold` again: arrays, or OrtValues on the device.
+
+        With `newest`, only that many of the last rows that steps added.
+        """
 
     def nbytes(self, counts: Counts) -> int:
         """The size of `tensors`."""

@@ -53,9 +53,9 @@ class State(NamedTuple):
     def nbytes(self) -> int:
         return sum(holder.nbytes(self.counts) for holder in self.store.holders)
 
-    def tensors(self) -> dict[str, Any]:
+    def tensors(self, newest: int | None = None) -> dict[str, Any]:
         """Every tensor without its spare rows. Some may be OrtValues on the device."""
-        return {n: x for h in self.store.holders for n, x in h.tensors(self.counts).items()}
+        return {n: x for h in self.store.holders for n, x in h.tensors(self.counts, newest).items()}
 
     def committed(self, staged: list[Any], rows: int) -> State:
         """The state after a step of `rows` rows, which filled each holder's `staged` memory."""
