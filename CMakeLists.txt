@@ -47,6 +47,10 @@ add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${ORTKV_STRICT}>:-Werror>)
 if(ORTKV_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
+  # The unrolled kernels build in a third of the time with GCC's checks called and not inlined, and
+  # with their pointers left to AddressSanitizer.
+  set(sanitized_simd --param=asan-instrumentation-with-call-threshold=0
+    -fno-sanitize=null,object-size,pointer-overflow,vptr)
 endif()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # ONNX Runtime closes a library with its session. The operators' domain should outlive that.
@@ -63,7 +67,7 @@ install(TARGETS ortkv_cpu LIBRARY DESTINATION ortkv RUNTIME DESTINATION ortkv)
 function(ortkv_instruction_set name)
   add_library(ortkv_${name} OBJECT native/cpu/simd/kernels.cpp)
   target_compile_definitions(ortkv_${name} PRIVATE ORTKV_TABLE=${name}_kernels ORTKV_NAME="${name}")
-  target_compile_options(ortkv_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_compile_options(ortkv_${name} PRIVATE -ffp-contract=fast ${sanitized_simd} ${ARGN})
   target_link_libraries(ortkv_cpu PRIVATE ortkv_${name})
 endfunction()
 

@@ -1,6 +1,7 @@
 """Checks an install with no extras. Run it with that environment's Python, outside the clone.
 
-The two arguments are the kernels to expect on the CPU and on CUDA: `native` or `ONNX`.
+The first two arguments are the kernels to expect on the CPU and on CUDA: `native` or `ONNX`.
+`demo` and then `commands` may follow.
 """
 
 import subprocess
@@ -12,13 +13,14 @@ import ortkv
 import ortkv_format
 import ortkv_models
 import ortkv_passes
-from ortkv import _native
+from ortkv import _install, _native
 
 for package in (ortkv, ortkv_format, ortkv_models, ortkv_passes):
     folder = Path(package.__file__).parent
     assert folder.is_relative_to(sys.prefix), folder
     assert (folder / "py.typed").is_file(), folder
-for line, expected in zip(_native.describe().values(), sys.argv[1:], strict=True):
+assert list(_install.builds()) == ["onnxruntime-gpu"], _install.builds()
+for line, expected in zip(_native.describe().values(), sys.argv[1:3], strict=True):
     assert line.startswith(expected), line
 repair = ortkv.twinkv_repair([[1, 0], [1, 0], [0, 1]], [0, 1], window=0, sink=0, recent=0)
 assert repair.retained.tolist() == [1, 2]
@@ -27,13 +29,18 @@ assert repair.retained.tolist() == [1, 2]
 def run(command: str, status: int = 0) -> str:
     program = Path(sys.executable).with_name("ortkv")
     done = subprocess.run([program, *command.split()], cwd=work, capture_output=True, text=True)
-    assert done.returncode == status, f"ortkv {command}\n{done.stdout}{done.stderr}"
-    return done.stdout + done.stderr
+    said = done.stdout + done.stderr
+    assert done.returncode == status, f"ortkv {command}\n{said}"
+    assert "CUDA" not in said and "Warning" not in said, said  # The CPU is the quiet default.
+    return said
 
 
-with tempfile.TemporaryDirectory() as work:
+def demo() -> None:
     run("demo . --columns 64")
     assert Path(work, "flow.png").stat().st_size
+
+
+def commands() -> None:
     run("optimize flow.onnx -o bundle --query surface_queries --query volume_queries")
     job = "run bundle flow-inputs.npz"
     run(f"{job} -o outputs.npz")
@@ -49,3 +56,8 @@ with tempfile.TemporaryDirectory() as work:
     for extra, command in needs.items():
         message = run(command, status=2)
         assert f'pip install ".[{extra}]"' in message, message
+
+
+with tempfile.TemporaryDirectory() as work:
+    for part in sys.argv[3:]:
+        {"demo": demo, "commands": commands}[part]()

@@ -11,15 +11,27 @@ use_chromium() {
   fi
 }
 
+# conda_prefix NAME PACKAGE...: installs these from conda-forge into build/NAME.
+conda_prefix() {
+  [[ -d build/$1 ]] || micromamba create -q -y -p "$PWD/build/$1" -c conda-forge "${@:2}"
+}
+
 # Sets ORT_PREFIX to the folder of ONNX Runtime's C++ package.
 use_onnxruntime_cpp() {
   [[ -z ${ORT_PREFIX:-} ]] || return 0
   export ORT_PREFIX=$PWD/build/onnxruntime-cpp
-  if [[ ! -d $ORT_PREFIX ]]; then
-    command -v micromamba >/dev/null ||
-      { echo "Install micromamba, or set ORT_PREFIX to ONNX Runtime's C++ package." >&2; return 2; }
-    micromamba create -q -y -p "$ORT_PREFIX" -c conda-forge 'onnxruntime-cpp=*=*cpu' nlohmann_json
-  fi
+  conda_prefix onnxruntime-cpp 'onnxruntime-cpp=*=*cpu' nlohmann_json
+}
+
+# Lets the WebGPU plugin compute with no GPU, on Mesa's Vulkan driver for CPUs.
+use_lavapipe() {
+  local prefix=$PWD/build/lavapipe
+  conda_prefix lavapipe mesa-lavapipe libvulkan-loader
+  mkdir -p "$prefix/loader" # The prefix's other libraries must not replace the system's.
+  ln -sf ../lib/libvulkan.so.1 "$prefix/loader"
+  VK_DRIVER_FILES=$(echo "$prefix"/share/vulkan/icd.d/lvp*.json)
+  export VK_DRIVER_FILES ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1
+  export LD_LIBRARY_PATH=$prefix/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
 # build_native NAME [CMAKE OPTION]...: builds into build/NAME, with warnings as errors.

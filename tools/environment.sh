@@ -26,19 +26,20 @@ print(hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)
 PYTHON
 }
 
-# onnxruntime_fits INSTALLING: fails for builds that have overwritten or deleted each other's files,
-# and for a CPU build that an install is about to write onnxruntime-gpu over.
+# Fails for builds that have overwritten or deleted each other's files, and for a CPU build from
+# another version of the clone, which the coming install may write onnxruntime-gpu over.
 onnxruntime_fits() {
   local site=("$venv"/lib/python*/site-packages) cpu gpu
   cpu=$(compgen -G "$site/onnxruntime-*.dist-info" || true)
   gpu=$(compgen -G "$site/onnxruntime_gpu-*.dist-info" || true)
-  [[ -z $cpu$gpu ]] || [[ -f $site/onnxruntime/__init__.py && ! ($cpu && ($gpu || $1)) ]]
+  [[ $cpu$gpu ]] || return 0
+  [[ -f $site/onnxruntime/__init__.py ]] && [[ ! $cpu || (! $gpu && -f $record) ]]
 }
 
-# use_environment [EXTRA]...: installs the clone with these extras, unless that is done already.
-# The record lists the extras, and the CMAKE_ARGS that the kernels were built with.
-use_environment() {
-  local python record extra extras missing=
+# Activates .venv, which it makes anew if it was moved or is broken. It removes an ONNX Runtime
+# that does not fit, and with it the record of what is installed.
+make_environment() {
+  local python
   if ! grep -qsF "$venv" "$venv/bin/activate" || ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
     python=$(find_python) || return
     echo "Making $venv" >&2
@@ -46,14 +47,21 @@ use_environment() {
   fi
   . "$venv/bin/activate"
   record=$venv/ortkv-$(build_digest)
+  if ! onnxruntime_fits; then
+    echo "Removing ONNX Runtime from $venv, to install the build that ortkv asks for." >&2
+    python -m pip uninstall -qqq -y onnxruntime onnxruntime-gpu
+    rm -f "$record"
+  fi
+}
+
+# use_environment [EXTRA]...: installs the clone with these extras, unless that is done already.
+# The record lists the extras, and the CMAKE_ARGS that the kernels were built with.
+use_environment() {
+  local extra extras missing=
+  make_environment
   for extra in ortkv "$@" ${CMAKE_ARGS:+"CMAKE_ARGS=$CMAKE_ARGS"}; do
     grep -qsxF "$extra" "$record" || missing=1
   done
-  if ! onnxruntime_fits "$missing"; then
-    echo "Removing ONNX Runtime from $venv, to install the build that ortkv asks for." >&2
-    python -m pip uninstall -qqq -y onnxruntime onnxruntime-gpu
-    missing=1
-  fi
   [[ $missing ]] || return 0
 
   extras=$(IFS=,; echo "$*")

@@ -136,3 +136,25 @@ def test_nothing_is_lacking_where_the_provider_starts():
     pieces = dry_cuda.run(_install.nvidia_pieces).result
     assert all(piece.usable for piece in pieces.values()), pieces
     assert "Dry run (sm_80)" in pieces["NVIDIA driver"].state
+
+
+@pytest.mark.parametrize(
+    ("packages", "whole", "up_to_date", "fits"),
+    [
+        ([], False, False, True),
+        (["onnxruntime_gpu"], True, False, True),
+        (["onnxruntime"], True, True, True),  # As on macOS.
+        (["onnxruntime"], True, False, False),
+        (["onnxruntime", "onnxruntime_gpu"], True, True, False),
+        (["onnxruntime_gpu"], False, True, False),
+    ],
+)
+def test_the_scripts_tell_a_venv_that_needs_mending(tmp_path, packages, whole, up_to_date, fits):
+    (site := tmp_path / "lib/python3.11/site-packages").mkdir(parents=True)
+    plant(site, *packages)
+    if not whole:
+        (site / "onnxruntime/__init__.py").unlink()
+    script = '. tools/environment.sh; venv=$0 record=$1; onnxruntime_fits'
+    record = __file__ if up_to_date else "absent"
+    done = subprocess.run(["bash", "-c", script, tmp_path, record], cwd=ROOT)
+    assert done.returncode == (not fits)
