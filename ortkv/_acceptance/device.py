@@ -27,7 +27,7 @@ class Device:
         if name == "cuda":
             if reason := _install.why_no_cuda():
                 raise Error(f"CUDA is not usable here.\n{reason}")
-            return cls(CUDA, "onnxruntime")
+            return cls(CUDA, "cuda")
         return cls(CPU) if name == "cpu" else cls(_install.load_webgpu(), "portable")
 
     def session(
