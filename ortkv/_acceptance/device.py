@@ -12,8 +12,7 @@ from ortkv import _install
 from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
 from ortkv._errors import Error
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+from ortkv._runtime.ort.providers import CPU, CUDA, normalise
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Device:
         options = options or ort.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        providers = [(self.provider, {"use_tf32": "0"} if self.provider == CUDA else {})]
+        providers = normalise(self.provider, None)  # As ortkv has them: with TF32 off.
         session = ort.InferenceSession(
             model.SerializeToString(), options, providers, enable_fallback=False
         )

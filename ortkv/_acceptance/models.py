@@ -11,9 +11,14 @@ from ortkv._builder import Builder, Value
 WIDTH, VOCABULARY, POSITIONS = 192, 64, 4096
 
 
+def _written(dtype: str) -> np.dtype:
+    """ONNX Runtime takes no bfloat16 arrays, so that type is a float32 model to be converted."""
+    return np.dtype("float32" if dtype == "bfloat16" else dtype)
+
+
 class _Transformer:
     def __init__(self, dtype: str) -> None:
-        self.op, self.dtype, self._random = Builder(), np.dtype(dtype), np.random.default_rng(0)
+        self.op, self.dtype, self._random = Builder(), _written(dtype), np.random.default_rng(0)
 
     def weight(self, rows: int, columns: int, scale: float) -> np.ndarray:
         values = self._random.normal(0, scale, (rows, columns))
@@ -48,7 +53,7 @@ class _Transformer:
         code = onnx.helper.np_dtype_to_tensor_dtype
         model = self.op.model({"y": (y, (code(self.dtype), 3))})
         model.graph.input.extend(
-            onnx.helper.make_tensor_value_info(name, code(np.dtype(dtype)), shape)
+            onnx.helper.make_tensor_value_info(name, code(_written(dtype)), shape)
             for name, (dtype, shape) in inputs.items()
         )
         return model
@@ -93,7 +98,7 @@ def decoder(dtype: str, windows: tuple[int | None, ...]) -> onnx.ModelProto:
 
 def points(dtype: str, batch: int, rows: int, seed: int) -> np.ndarray:
     values = np.random.default_rng(seed).normal(size=(batch, rows, WIDTH))
-    return values.astype(np.float16).astype(dtype)
+    return values.astype(np.float16).astype(_written(dtype))
 
 
 def tokens(batch: int, rows: int) -> np.ndarray:

@@ -9,11 +9,12 @@ import onnx
 import onnxruntime as ort
 
 from ortkv._acceptance import models
-from ortkv._acceptance.device import CPU, Device
+from ortkv._acceptance.device import Device
 from ortkv._acceptance.outcome import Outcome
 from ortkv._api.optimize import optimize
+from ortkv._runtime.ort.providers import CPU
 
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2}
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 """The largest error allowed, as a share of the largest value. A device that sums in 16 bits rounds
 the original more too. It gets twice the original's own error, up to five times these."""
 
@@ -23,7 +24,10 @@ class Subject:
         self, device: Device, dtype: str, build: Callable[[str], onnx.ModelProto], **roles: Any
     ) -> None:
         self.device, self.dtype, self._build = device, dtype, build
-        self.bundle = optimize(build(dtype), target=device.target, check=False, **roles)
+        converted: dict[str, Any] = {"precision": dtype} if dtype == "bfloat16" else {}
+        self.bundle = optimize(
+            build(dtype), target=device.target, check=False, **roles, **converted
+        )
 
     @cached_property
     def original(self) -> ort.InferenceSession:

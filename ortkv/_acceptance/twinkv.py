@@ -9,9 +9,10 @@ import onnxruntime as ort
 
 from ortkv import _native, _twinkv
 from ortkv._acceptance import placement
-from ortkv._acceptance.device import CPU, CUDA, Device
+from ortkv._acceptance.device import Device
 from ortkv._acceptance.outcome import Outcome
 from ortkv._builder import Builder
+from ortkv._runtime.ort.providers import CPU, CUDA
 
 _HEADS, _KEYS, _WIDTH = 3, 500, 64
 

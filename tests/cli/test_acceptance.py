@@ -7,7 +7,7 @@ import pytest
 
 import ortkv
 from ortkv import _acceptance, _install
-from ortkv._acceptance import Device, placement, speed, suite, twinkv
+from ortkv._acceptance import Device, placement, speed, twinkv
 from ortkv._runtime.cache import Cache
 
 CPU = Device.named("cpu")
@@ -113,11 +113,11 @@ def test_only_lengths_may_be_worked_out_on_the_host(operator, provider, dtype, p
 
 
 def test_a_check_that_raises_fails_the_command_and_the_rest_still_run(cli, monkeypatch):
-    checks = {"first": lambda *_: 1 / 0, "second": lambda *_: _acceptance.Outcome(True, "fine")}
-    monkeypatch.setattr(suite, "_CHECKS", checks)
+    checks = {"first": lambda: 1 / 0, "second": lambda: _acceptance.Outcome(True, "fine")}
+    monkeypatch.setattr(_acceptance, "checks", lambda _: checks)
     said = cli("doctor", "--device", "cpu", status=1)
-    assert said.out.count("FAILED") == said.out.count("ZeroDivisionError") == 2
-    assert said.out.count("passed") == 2 and "2 of 4 checks failed" in said.err
+    assert said.out.count("FAILED") == said.out.count("ZeroDivisionError") == 1
+    assert said.out.count("passed") == 1 and "1 of 2 checks failed" in said.err
     assert not json.loads(cli("doctor", "--device=cpu", "--json", status=1).out)["acceptance"][
         "passed"
     ]

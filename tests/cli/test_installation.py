@@ -154,7 +154,7 @@ def test_the_scripts_tell_a_venv_that_needs_mending(tmp_path, packages, whole, u
     plant(site, *packages)
     if not whole:
         (site / "onnxruntime/__init__.py").unlink()
-    script = '. tools/environment.sh; venv=$0 record=$1; onnxruntime_fits'
+    script = ". tools/environment.sh; venv=$0 record=$1; onnxruntime_fits"
     record = __file__ if up_to_date else "absent"
     done = subprocess.run(["bash", "-c", script, tmp_path, record], cwd=ROOT)
     assert done.returncode == (not fits)

@@ -1,9 +1,11 @@
-"""Build the CUDA TwinKV kernel, compare it with the reference, and time it beside PyTorch.
+"""What only a GPU can show, beyond `ortkv doctor --device cuda`. Every part runs, if one fails.
 
     python tools/check_cuda.py
 
-It needs nvcc, NumPy and PyTorch with CUDA, but neither ONNX Runtime nor an installed ortkv. Where
-compute-sanitizer is found, the comparison is repeated under each of its tools.
+It builds the CUDA TwinKV kernel, compares it with the reference, also under each tool of
+compute-sanitizer if that is found, and requires 3 times the speed of PyTorch's best form. That
+needs nvcc, NumPy and PyTorch with CUDA. The WebGPU tests, which follow, need ortkv with the extras
+`webgpu` and `test`.
 """
 
 from __future__ import annotations
@@ -11,11 +13,13 @@ from __future__ import annotations
 import argparse
 import ctypes
 import functools
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,7 +33,12 @@ ROOT = Path(__file__).resolve().parents[2]
 SIZES = ("batch", "heads", "n", "d", "budget")
 COUNTS = ("window", "sink", "recent", "max_swaps")
 LISTS = ("retained", "positions", "valid")
+SPEED_UP = 3
 OUTPUTS = ("repaired", "swaps", "swap_best", "orphan_count", "donor_count", "status")
+
+
+class NotRun(Exception):
+    """An optional part lacks its tool."""
 
 
 class HeadLists(ctypes.Structure):
@@ -83,7 +92,7 @@ class Repair:
         stream = torch.cuda.current_stream().cuda_stream if self.device == "cuda" else None
         pointers = ctypes.c_void_p(self.workspace.data_ptr()), ctypes.c_void_p(stream)
         if failure := self.library.ortkv_twinkv_cuda(ctypes.byref(self.args), *pointers):
-            raise SystemExit(failure.decode())
+            raise RuntimeError(failure.decode())
         return self.outputs
 
 
@@ -109,7 +118,7 @@ def clustered_case(heads: int, n: int, d: int) -> Case:
     return Case(clustered_keys(rng, (1, heads, n, d)).astype(np.float32), retained[None])
 
 
-def compare(library: ctypes.CDLL, device: str, count: int) -> None:
+def compare(library: ctypes.CDLL, device: str, count: int) -> str:
     cases = [(random_case(seed, lattice=seed % 2 == 1), seed % 2 == 1) for seed in range(count)]
     cases += [(clustered_case(2, 10 * count, d), False) for d in (128, 512)]
     swaps = 0
@@ -118,7 +127,7 @@ def compare(library: ctypes.CDLL, device: str, count: int) -> None:
         first, second = ([x.cpu().numpy().copy() for x in repair.run()] for _ in range(2))
         swaps += assert_agrees(case, first, exact=exact)
         assert all(map(np.array_equal, first, second)), "two runs differ"
-    print(f"{len(cases)} cases with {swaps} swaps agree with the float64 reference.")
+    return f"{len(cases)} cases with {swaps} swaps agree with the float64 reference"
 
 
 def torch_repair(
@@ -153,7 +162,7 @@ def best_seconds(job: measure.Job, device: str) -> float:
     return measure.best_seconds([lambda: (job(), wait())], 6)[0]
 
 
-def race(library: ctypes.CDLL, device: str, shape: list[int]) -> None:
+def race(library: ctypes.CDLL, device: str, shape: list[int], needed: float) -> str:
     torch.set_float32_matmul_precision("highest")  # TF32 misses the tolerance of 1e-5.
     case = clustered_case(*shape)
     repair = Repair(library, case, device)
@@ -171,6 +180,7 @@ def race(library: ctypes.CDLL, device: str, shape: list[int]) -> None:
     forms: dict[str, Callable] = {"eager": best_distant}
     if device == "cuda":
         forms["compiled"] = torch.compile(best_distant, dynamic=False)
+    best = float("inf")
     for name, form in forms.items():
         for tile in (256, 1024, 4096):
             arguments = keys, retained, case, tile, form
@@ -180,13 +190,16 @@ def race(library: ctypes.CDLL, device: str, shape: list[int]) -> None:
             times = f"{theirs * 1e3:.2f} | {theirs / ours:.2f}"
             print(f"| PyTorch {name}, tiles of {tile} | {times} | {common:.2%} |", flush=True)
             assert common > 0.98, "PyTorch and the kernel differ by more than ties explain"
+            best = min(best, theirs)
+    verdict = f"{best / ours:.2f} times as fast as PyTorch's best form"
+    assert best / ours >= needed, f"{verdict}, where {needed:g} is required"
+    return verdict
 
 
-def sanitize(library: Path) -> None:
+def sanitize(library: Path) -> str:
     sanitizer = find_tool("compute-sanitizer")
     if sanitizer is None:
-        print("compute-sanitizer was not found, so it did not run.")
-        return
+        raise NotRun("compute-sanitizer was not found")
     script = str(ROOT / "tools" / "check_cuda.py")
     again = [sys.executable, script, "--library", str(library), "--cases=20", "--compare-only"]
     # Without PyTorch's pool, each tensor has bounds of its own.
@@ -194,9 +207,35 @@ def sanitize(library: Path) -> None:
     for tool in ("memcheck", "racecheck", "initcheck", "synccheck"):
         command = [sanitizer, "--tool", tool, "--error-exitcode", "1", *again]
         subprocess.run(command, env=environment, check=True)
+    return "memcheck, racecheck, initcheck and synccheck found nothing"
 
 
-def main() -> None:
+def webgpu() -> str:
+    if not all(map(importlib.util.find_spec, ("onnxruntime_ep_webgpu", "pytest"))):
+        raise RuntimeError('it needs, in the clone: pip install ".[webgpu,test]"')
+    # With these, a test that cannot start fails, and no software adapter stands in for the GPU.
+    environment = os.environ | {"ORTKV_CI": "1", "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "0"}
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "tests/devices/test_webgpu.py"]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    return "the tests pass on this machine's adapter"
+
+
+def report(parts: dict[str, Callable[[], str]]) -> int:
+    """Run each part, and print a table of the results. Gives the exit status."""
+    rows = []
+    for name, part in parts.items():
+        try:
+            rows.append((name, "passed", part()))
+        except NotRun as reason:
+            rows.append((name, "not run", str(reason)))
+        except Exception as error:
+            traceback.print_exc()
+            rows.append((name, "FAILED", " ".join(str(error).split())))
+    print(f"\n{measure.table(['part', 'result', 'detail'], rows)}")
+    return int(any(result == "FAILED" for _, result, _ in rows))
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, help="use this build")
     parser.add_argument("--on-host", action="store_true", help="it is libortkv_cuda_on_host")
@@ -216,9 +255,13 @@ def main() -> None:
         library = ctypes.CDLL(str(path))
         library.ortkv_twinkv_cuda.restype = ctypes.c_char_p
         library.ortkv_twinkv_cuda_workspace.restype = ctypes.c_size_t
-        compare(library, device, args.cases)
+        needed = 0 if args.on_host else SPEED_UP
+        parts = {
+            "TwinKV kernel": lambda: compare(library, device, args.cases),
+            "its speed": lambda: race(library, device, args.shape, needed),
+        }
         if args.compare_only:
-            return
-        if not args.on_host:
-            sanitize(path)
-        race(library, device, args.shape)
+            del parts["its speed"]
+        elif not args.on_host:
+            parts |= {"sanitizer": lambda: sanitize(path), "WebGPU": webgpu}
+        return report(parts)
