@@ -14,13 +14,13 @@ from ortkv._api.dropin.key import Sources, key_of, read_sources
 from ortkv._api.dropin.original import discard_profile, open_original
 from ortkv._api.dropin.request import Request
 from ortkv._api.dropin.user_options import UserOptions, read_options
-from ortkv._api.optimize import optimize
+from ortkv._api.optimize import choose_target, optimize
 from ortkv._api.session import Session
 from ortkv._bundle.folder import add_to_report
 from ortkv._errors import BadSampleError, Error, SampleError
 from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.ort.options import Opener, brief
-from ortkv._runtime.ort.providers import CPU, CUDA, normalise
+from ortkv._runtime.ort.providers import CUDA, without_replay
 from ortkv._runtime.session import engine_of
 
 
@@ -88,6 +88,8 @@ class Backend:
     def _read(self) -> tuple[UserOptions, Sources]:
         if not any(self.request.roles.values()):
             raise Error("No input has a role. Name those that change: query, split or grow.")
+        if without_replay(self.request.providers)[1]:
+            raise Error("The provider option 'enable_cuda_graph' replays the original's launches.")
         options = read_options(self.request)
         return options, read_sources(self.request, options)
 
@@ -107,17 +109,17 @@ class Backend:
 
     def _compile(self, request: Request, sample: Feeds | None) -> Bundle:
         roles: dict[str, Any] = request.roles
+        provider = self.graphs()[0].get_providers()[0]
         # The check has a process of its own, where a stream's address or a plugin is unknown.
-        first, settings = [*normalise(request.providers, request.provider_options), (CPU, {})][0]
-        gpu = [(CUDA, {"device_id": settings.get("device_id", 0)})] if first == CUDA else None
+        index = dict(request.providers).get(CUDA, {}).get("device_id", 0)
         bundle = optimize(
             request.model,
             **roles,
             sample=sample,
             anchors=request.anchors,
-            target="cuda" if gpu else "onnxruntime",
+            target=choose_target(None, None, [provider]),
             check=request.check,
-            providers=gpu,
+            providers=[(CUDA, {"device_id": index})] if provider == CUDA else None,
             custom_ops=request.libraries,
             session_options=self._options.for_compiler,
         )
@@ -133,7 +135,6 @@ class Backend:
         request = self.request
         opener = Opener(
             request.providers,
-            request.provider_options,
             sess_options=self._options.for_bundle,
             custom_ops=request.libraries,
             arguments=request.keywords,
@@ -145,7 +146,8 @@ class Backend:
         self.interface, self.session = bundle.manifest.report["interface"], session
         if (original := self.original) is not None:
             self.original = None
-            discard_profile(original)
+            if opener.options.enable_profiling:
+                discard_profile(original)
 
 
 def as_refusal(error: Exception) -> Error:

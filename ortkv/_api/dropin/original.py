@@ -16,20 +16,18 @@ from ortkv._runtime.ort.options import (
     register_libraries,
     require_started,
 )
-from ortkv._runtime.ort.providers import normalise
 from ortkv_format.borrow import borrowed
 
 
 def open_original(request: Request) -> ort.InferenceSession:
     """As ONNX Runtime would open it, except that a provider that cannot start raises."""
     names, options = request.provider_names, request.options or ort.SessionOptions()
-    normalise(names, None)  # It explains a provider that this build lacks.
     prepare_providers(names)
     register_libraries(options, request.libraries)
-    given = request.providers or None, request.provider_options
+    providers = request.providers or None
     try:
         with borrowed(options, {}):
-            session = ort.InferenceSession(request.model, options, *given, **request.keywords)
+            session = ort.InferenceSession(request.model, options, providers, **request.keywords)
     except Exception as error:  # ONNX Runtime's exceptions share no other base.
         what = f"'{request.model}'" if isinstance(request.model, Path) else "the model"
         message = f"ONNX Runtime cannot load {what}: {brief(error)}"
@@ -40,7 +38,7 @@ def open_original(request: Request) -> ort.InferenceSession:
 
 def discard_profile(session: ort.InferenceSession) -> None:
     """For a session that is dropped, and that would write its profile then."""
-    if session.get_session_options().enable_profiling and (file := session.end_profiling()):
+    if file := session.end_profiling():
         Path(file).unlink(missing_ok=True)
 
 

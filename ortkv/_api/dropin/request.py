@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from ortkv._api.dropin.interface import Interface
 from ortkv._errors import Error, listing, of_both_kinds, suggestion
-from ortkv._runtime.ort.providers import CPU, CUDA, Providers
+from ortkv._runtime.ort.providers import Provider
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _OWN_KEYWORDS = [
@@ -27,15 +27,13 @@ _OWN_KEYWORDS = [
     "recent_bytes",
     "strict",
 ]
-_SHORT_NAMES = {"cpu": CPU, "cuda": CUDA}
 
 
 @dataclass(frozen=True)
 class Request:
     model: Path | bytes
     options: ort.SessionOptions | None
-    providers: list[Any]
-    provider_options: Sequence[Mapping[str, Any]] | None
+    providers: list[Provider]
     keywords: dict[str, Any]
     """Those of ONNX Runtime's."""
     roles: dict[str, dict[str, int | None]]
@@ -60,7 +58,7 @@ class Request:
 
     @property
     def provider_names(self) -> list[str]:
-        return [entry[0] if isinstance(entry, tuple) else entry for entry in self.providers]
+        return [name for name, _ in self.providers]
 
     def require_fit(self, interface: Interface) -> None:
         """Raise if the roles or the sample do not fit the model's inputs."""
@@ -100,17 +98,6 @@ def model_of(path_or_bytes: object) -> Path | bytes:
         kind = type(path_or_bytes).__name__
         raise _wrong_type(f"Expected an ONNX file or its bytes, not a {kind}.")
     return path_or_bytes
-
-
-def spelled_out(providers: Providers) -> list[Any]:
-    """The providers as ONNX Runtime takes them: a list of full names, or of pairs with options."""
-
-    def full(entry: Any) -> Any:
-        if isinstance(entry, tuple | list) and entry:
-            return (full(entry[0]), *entry[1:])
-        return _SHORT_NAMES.get(entry, entry) if isinstance(entry, str) else entry
-
-    return list(map(full, [providers] if isinstance(providers, str) else providers or ()))
 
 
 def runtime_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,16 +22,15 @@ from ortkv._api.dropin.request import (
     missing_inputs,
     model_of,
     runtime_keywords,
-    spelled_out,
 )
 from ortkv._api.optimize import Names, parse_roles, sample_arrays
 from ortkv._api.session import Session
 from ortkv._errors import Error, is_out_of_memory, listing, of_both_kinds
 from ortkv._runtime.feeds import Feeds, snapshot
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES, copy_to_ortvalue
-from ortkv._runtime.ort.option_copies import EMPTY_MODEL
-from ortkv._runtime.ort.options import Opener, brief, library_paths
-from ortkv._runtime.ort.providers import Providers
+from ortkv._runtime.ort.option_copies import empty_session
+from ortkv._runtime.ort.options import FATAL_ONLY, brief, library_paths
+from ortkv._runtime.ort.providers import Providers, normalise
 from ortkv._runtime.session import RECENT_BYTES
 from ortkv_format.locks import Lock
 
@@ -72,8 +71,7 @@ class InferenceSession(ort.InferenceSession):
         request = Request(
             model=(model := model_of(path_or_bytes)),
             options=sess_options,
-            providers=spelled_out(providers),
-            provider_options=provider_options,
+            providers=normalise(providers, provider_options),
             keywords=runtime_keywords(kwargs),
             roles=parse_roles(model, query, split, grow),
             sample=None if sample is None else snapshot(sample_arrays(sample)),
@@ -230,8 +228,8 @@ class InferenceSession(ort.InferenceSession):
         self, providers: Providers = None, provider_options: Sequence[Any] | None = None
     ) -> None:
         """Start again from the model, as ONNX Runtime does. If that raises, nothing changes."""
-        chosen: dict[str, Any] = {"providers": spelled_out(providers)}
-        self._start(replace(self._backend.request, **chosen, provider_options=provider_options))
+        chosen = normalise(providers, provider_options)
+        self._start(replace(self._backend.request, providers=chosen))
 
     def disable_fallback(self) -> None:
         """Does nothing: ortkv never falls back to another provider."""
@@ -343,7 +341,9 @@ def _bits(value: Any) -> Any:
 
 @cache
 def _empty_session() -> ort.InferenceSession:
-    return Opener(threads=1).open(EMPTY_MODEL)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
+    return empty_session(options)
 
 
 def _adapts(run_options: ort.RunOptions) -> bool:

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from ortkv._api.dropin.request import Request
 from ortkv._bundle.atomic import scratch_space
 from ortkv._errors import Error
-from ortkv._runtime.ort.option_copies import BEAR_ON_RESULTS, full_copy, plain_copy
+from ortkv._runtime.ort.option_copies import BEAR_ON_RESULTS, empty_session, full_copy, plain_copy
 from ortkv._runtime.ort.options import (
     WEIGHTS_FOLDER,
     config_entry,
@@ -78,6 +78,8 @@ def read_options(request: Request) -> UserOptions:
     with borrowed(options, {}):
         saves = bool(options.optimized_model_filepath)
         key = _key(options, effect.digest)
+    if options.has_providers():
+        key["providers"] = empty_session(options).get_providers()
     folder = config_entry(options, WEIGHTS_FOLDER)
     return UserOptions(
         key,

@@ -7,7 +7,8 @@ from ortkv._runtime.ort.providers import CPU
 from ortkv_format.borrow import borrowed
 
 # A model whose only output is an empty weight, spelled out to spare the import of onnx.
-EMPTY_MODEL = b"\x08\x08:\x16*\x0b\x08\x00\x10\x01B\x05ortkvb\x07\n\x05ortkvB\x02\x10\x0e"
+_EMPTY_MODEL = b"\x08\x08:\x16*\x0b\x08\x00\x10\x01B\x05ortkvb\x07\n\x05ortkvB\x02\x10\x0e"
+_WRITE_NOTHING = {"enable_profiling": False, "optimized_model_filepath": ""}
 BEAR_ON_RESULTS = (
     "mlas.disable_kleidiai", "mlas.enable_gemm_fastmath_arm64_bfloat16", "mlas.qnbit.force_fp32",
     "mlas.use_lut_gemm", "optimization.disable_specified_optimizers",
@@ -25,16 +26,19 @@ _BEAR_ON_RESOURCES = (
 )  # fmt: skip
 
 
+def empty_session(options: ort.SessionOptions) -> ort.InferenceSession:
+    """It writes no file, and runs on the providers that the options hold, or else on the CPU."""
+    with borrowed(options, _WRITE_NOTHING):
+        providers = None if options.has_providers() else [CPU]
+        return ort.InferenceSession(_EMPTY_MODEL, options, providers, enable_fallback=False)
+
+
 def full_copy(options: ort.SessionOptions) -> ort.SessionOptions:
     """With all of their entries, but not their libraries or providers. A session makes the copy."""
-    silent = {"enable_profiling": False, "optimized_model_filepath": ""}
+    copy = empty_session(options).get_session_options()
     with borrowed(options, {}):
-        kept = {name: getattr(options, name) for name in silent}
-        with borrowed(options, silent):
-            session = ort.InferenceSession(EMPTY_MODEL, options, [CPU], enable_fallback=False)
-    copy = session.get_session_options()
-    for name, value in kept.items():
-        setattr(copy, name, value)
+        for name in _WRITE_NOTHING:
+            setattr(copy, name, getattr(options, name))
     return copy
 
 

@@ -34,13 +34,20 @@ def normalise(providers: Providers, options: Sequence[Mapping[str, Any]] | None)
             name = _install.load_webgpu()
         if name == CUDA:
             settings.setdefault("use_tf32", "0")  # It would round float32 products to 10 bits.
-        _check_provider(name, settings)
+        _check_provider(name)
         result.append((name, settings))
     return result
 
 
 def without_replay(providers: list[Provider]) -> tuple[list[Provider], bool]:
     """The providers for every graph, and whether steps are to replay as a CUDA graph."""
+    for name, given in providers:
+        for key, value in given.items():
+            if "cuda_graph" in key and _is_on(value) and (name, key) != (CUDA, _REPLAY):
+                raise Error(
+                    f"The provider option {key!r} replays fixed addresses, and would return stale "
+                    "results when the cache or the queries change. Turn it off."
+                )
     kept = [(name, {k: v for k, v in given.items() if k != _REPLAY}) for name, given in providers]
     return kept, any(_is_on(given.get(_REPLAY)) for _, given in providers)
 
@@ -55,13 +62,7 @@ def _is_on(value: object) -> bool:
     return str(value).lower() in ("1", "true")
 
 
-def _check_provider(name: str, settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if "cuda_graph" in key and _is_on(value) and (name, key) != (CUDA, _REPLAY):
-            raise Error(
-                f"The provider option {key!r} replays fixed addresses, and would return stale "
-                "results when the cache or the queries change. Turn it off."
-            )
+def _check_provider(name: str) -> None:
     available = ort.get_available_providers()
     if name in available:
         return
