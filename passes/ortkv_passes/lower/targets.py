@@ -12,6 +12,7 @@ from ..ops.norm import expose_norms, hide_false_norms
 from ..ops.rotary import fuse_rotary
 from ..program import Target
 from .cuda.attention import fuse_attention
+from .cuda.guards import guard_positions
 from .cuda.heads import pad_heads
 from .cuda.lengths import count_on_device, lengths_as_shapes
 from .cuda.opset import preferred_opset
@@ -66,6 +67,7 @@ _CUDA = Target(
     lowerings=(
         use_rotary_embedding,
         expose_norms,
+        guard_positions,
         pad_heads,
         convert_precision,
         narrow_cache,

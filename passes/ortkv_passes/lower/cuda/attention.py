@@ -1,25 +1,24 @@
 """Lowers attention to ONNX Runtime's fused kernels."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...ir import dims, views
-from ...ir.build import all_true, cast, op
-from ...ir.constants import as_list, scalar
-from ...ir.graph import BOOL, FLOAT, Node, Tensor, Type
+from ...ir.build import cast
+from ...ir.constants import as_list
+from ...ir.graph import FLOAT, Node, Tensor
 from ...ir.marks import window, with_length
 from ...ir.rewrite import Rewrite
-from ...ir.stage import Stage, known_at
 from ...ir.topology import Topology
 from ...ops.attention.cached import CACHED_ATTENTION, CachedOperands
 from ...ops.attention.neutral import blind_rows
-from ...program import EntryPoint, Guard, Program, Slot
+from ...program import EntryPoint, Program
 from ..halves import narrowed, read_as
 from .call import Call
 from .fixed import attend_to_all
 from .growing import attend_to_written
+from .guards import guarded
 from .mask_values import MaskValues
 from .opset import has_standard_attention
 from .write import WRITE
@@ -66,7 +65,7 @@ def fuse_attention(program: Program) -> Program:
 
     notes = [_COPIES.format(program.graph.opset)] if grows and not standard else []
     program = replace(program.each_graph(change), notes=[*program.notes, *notes])
-    return _guarded(program, conditions)
+    return guarded(program, conditions, _ASSUMES)
 
 
 def _fused(call: Call, given: CachedOperands, written: list[Tensor]) -> Tensor:
@@ -105,33 +104,3 @@ def _in_model_precision(node: Node, dtype: int) -> CachedOperands:
     given = CachedOperands.of(node)
     found: dict[str, Any] = {name: narrowed(x, dtype) for name, x in given.by_width.items()}
     return given._replace(**found) if all(found.values()) else given
-
-
-def _guarded(program: Program, conditions: dict[str, list[Tensor]]) -> Program:
-    """One guard for all the conditions. Prime has no guards, so it caches its answer."""
-    if not any(conditions.values()):
-        return program
-    graph, names = program.graph, program.unused_names()
-    cache, inputs, name = dict(program.cache), dict[str, Tensor](), names.numbered("guard")
-
-    def together(parts: Sequence[Tensor]) -> Tensor:
-        scalars = [x if x.shape == () else all_true(x) for x in dict.fromkeys(parts)]
-        return functools.reduce(lambda a, b: op("And", a, b), scalars, scalar(graph, True, BOOL))
-
-    prime = program.graphs["prime"]
-    if conditions["prime"]:
-        slot = Slot(together(conditions["prime"]), name=names.numbered("cache"))
-        inputs[slot.name] = graph.input("cache", Type(BOOL, ()), known_at(Stage.ANCHORS))
-        cache[inputs[slot.name]] = slot
-        prime = replace(prime, outputs={**prime.outputs, slot.name: slot.made})
-
-    def change(key: str, entry: EntryPoint) -> EntryPoint:
-        if key == "prime":
-            return prime
-        outputs = {**entry.outputs, name: together([*conditions[key], *inputs.values()])}
-        return replace(entry, inputs={**entry.inputs, **inputs}, outputs=outputs)
-
-    program = program.each_graph(change)
-    first = next(x for parts in conditions.values() for x in parts)
-    guard = Guard(program.graphs["query"].outputs[name], first.node.origin, _ASSUMES, name=name)
-    return replace(program, cache=cache, guards=[*program.guards, guard])
