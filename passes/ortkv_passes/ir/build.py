@@ -145,9 +145,11 @@ def remake(
 
 
 def all_true(x: Tensor) -> Tensor:
-    """A boolean scalar. Counting failures is right for an empty tensor in every runtime."""
+    """A boolean scalar. Counting failures is right for an empty tensor too."""
     failures = cast(op("Not", x), INT64)
     if x.known_shape != ():
         flat = op("Reshape", failures, views.constant(x.graph, np.array([-1])))
+        if dims.static(x.known_shape) is None:  # CUDA refuses to sum no entries
+            flat = op("Concat", flat, integers(x.graph, [0]), axis=0)
         failures = reduce("ReduceSum", flat, [0], keepdims=0)
     return op("Equal", failures, scalar(x.graph, 0, INT64))
