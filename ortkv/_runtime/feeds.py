@@ -137,7 +137,7 @@ def contents(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [contents(name, item) for item in value]
     if isinstance(value, dict):
-        return dict(value)
+        return {_plain(key): _plain(item) for key, item in value.items()}
     if value is None or isinstance(value, str | bytes | int | float | np.generic):
         return value
     if isinstance(value, ort.OrtValue):
@@ -152,6 +152,10 @@ def contents(name: str, value: Any) -> Any:
             "Pass an array, a list of arrays or a dict."
         )
     return on_host(adopt(name, value)[0])
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def snapshot(feeds: Feeds) -> dict[str, Any]:

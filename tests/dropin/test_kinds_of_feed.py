@@ -7,6 +7,8 @@ import onnxruntime as ort
 import pytest
 from differential import FEEDS, assert_alike, attention, ours, run_async, value, warns_once
 
+import ortkv
+from ortkv._runtime.ort.arrays import digest
 from tools.graphs.build import parse
 
 A, Q = FEEDS["a"], FEEDS["q"]
@@ -55,7 +57,11 @@ CASES = {
         [{"a": a} for a in ([A], [A[:2], A[2:]], [A[2:], A[:2]], sequence_value(A, A * 2))],
         3,
     ),
-    "map": (MAP + ATTEND, [{"a": a} for a in ({"u": 1.0}, {"v": 1.0}, {"u": 2.0, "x": 3.0})], 3),
+    "map": (
+        MAP + ATTEND,
+        [{"a": a} for a in ({"u": 1.0}, {"v": 1.0}, {"u": np.float32(2), "x": 3.0})],
+        3,
+    ),
     "strings": (
         TEXT,
         [
@@ -162,3 +168,10 @@ def test_an_uncached_session_takes_torch_tensors_too():
     for session in sessions:
         for found in (session.run(None, feeds), run_async(session, None, feeds)):
             assert_alike([tensor.numpy() for tensor in found], wanted)
+
+
+def test_only_contents_make_a_digest():
+    assert digest({"a": [1, 23]}) != digest({"a": [12, 3]})
+    for opaque in (object(), [value(A)], {"u": object()}):
+        with pytest.raises(ortkv.Error, match="cannot be recognised"):
+            digest({"a": opaque})

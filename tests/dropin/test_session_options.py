@@ -176,3 +176,10 @@ def test_a_lora_adapter_applies(tmp_path):
         for options in (ort.RunOptions(), adapted, adapted, None):
             assert_alike(session.run(None, FEEDS, options), theirs.run(None, FEEDS, options))
     assert (session.hits, session.fallbacks) == (1, 2)
+
+
+def test_options_that_hold_a_provider():
+    (cpu,) = (d for d in ort.get_ep_devices() if d.ep_name == "CPUExecutionProvider")
+    for _ in ("cold", "warm"):
+        changes = [lambda options: options.add_provider_for_devices([cpu], {})]
+        assert_answers_alike(attention().SerializeToString(), changes, check=True)

@@ -70,7 +70,8 @@ def read_options(request: Request) -> UserOptions:
     if effect.needs_libraries or options.has_providers():  # which no copy has
         if effect.changes_model:
             raise Error("The session options change the model, and hold libraries or providers.")
-        for_compiler = for_bundle = options
+        for_compiler = options if effect.needs_libraries else full_copy(options)
+        for_bundle = options
     elif effect.changes_model:  # The bundle will hold the changes, and must not get them again.
         for_compiler, for_bundle = options, plain_copy(options)
     else:

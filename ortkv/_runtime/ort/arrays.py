@@ -18,6 +18,7 @@ ELEMENT_TYPES = {
     "bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16,
     "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20,
 }  # fmt: skip
+_PLAIN = str | bytes | int | float | None
 _NAMES = {number: name for name, number in ELEMENT_TYPES.items()}
 _BEYOND_NUMPY = {number for number in _NAMES if number >= ELEMENT_TYPES["bfloat16"]}
 
@@ -146,20 +147,21 @@ def digest(values: Mapping[str, Any]) -> str:
 
 
 def _absorb(state: Any, value: Any) -> None:
+    """Cache files hold these digests, so what one value adds must never change."""
     if isinstance(value, list | tuple):
         state.update(f"[{len(value)}]".encode())
         for item in value:
             _absorb(state, item)
-    elif isinstance(value, dict):
-        state.update(b"{")
-        _absorb(state, list(value.items()))
+            state.update(b";" * isinstance(item, _PLAIN))  # or [1, 23] would equal [12, 3]
     elif isinstance(value, np.ndarray | np.generic):
         state.update(f"{value.dtype.name}{list(value.shape)}".encode())
         if value.dtype.kind in "OT":
-            state.update(ascii([str(item) for item in value.flat]).encode())
+            texts = np.array([str(item) for item in value.flat], object)
+            state.update(ascii(texts.reshape(value.shape).tolist()).encode())
         else:
             state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
-    elif value is None or isinstance(value, str | bytes | int | float):
-        state.update(f"{value!a};".encode())
     else:
-        raise Error(f"A {type(value).__name__} cannot be recognised by its contents.")
+        for item in (*value, *value.values()) if isinstance(value, dict) else (value,):
+            if not isinstance(item, _PLAIN):
+                raise Error(f"A {type(item).__name__} cannot be recognised by its contents.")
+        state.update(ascii(value).encode())

@@ -75,12 +75,11 @@ class Source:
 def open_with(
     options: onnxruntime.SessionOptions, model: bytes | str, *, to_run: bool
 ) -> onnxruntime.InferenceSession:
-    """A session on the CPU that logs nothing and writes no file."""
+    """A session that logs nothing and writes no file: on the options' providers, or the CPU."""
     wanted = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
     if not to_run:
         unoptimised = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         wanted |= {"graph_optimization_level": unoptimised, "intra_op_num_threads": 1}
     with borrowed(options, wanted):
-        return onnxruntime.InferenceSession(
-            model, options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        providers = None if options.has_providers() else ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
