@@ -85,6 +85,8 @@ class Runner:
 
     def narrow(self, x: Any, name: str) -> Any:
         """float32 keys or values as float16."""
+        if 0 in shape_of(x):  # The CUDA provider refuses to reduce an empty tensor.
+            return np.empty(shape_of(x), np.float16)
         results = self._run("narrow", _narrowing, {"x": x}, ["y"])
         if results["status"].any():
             raise overflow(name)
