@@ -13,7 +13,7 @@ Comparison = dict[str, Any]
 
 CPU = "CPUExecutionProvider"
 NEVER_COMPARED = "This bundle was never compared with its original on"
-_ON_A_GPU = "Run `ortkv verify BUNDLE MODEL --device cuda` on the machine with the GPU."
+_ADVICE = "Run `ortkv verify BUNDLE MODEL --device {}` on the machine with the GPU."
 _warned: set[tuple[str, str]] = set()
 
 
@@ -35,8 +35,9 @@ def warn_unless_compared(manifest: Manifest, provider: str) -> None:
     key = (manifest.fingerprint, provider)
     if provider != CPU and provider not in comparisons(manifest) and key not in _warned:
         _warned.add(key)
-        advice = f" {_ON_A_GPU}" if provider == "CUDAExecutionProvider" else ""
-        warnings.warn(f"{NEVER_COMPARED} {device_name(provider)}.{advice}", stacklevel=2)
+        name = device_name(provider)
+        advice = f" {_ADVICE.format(name.lower())}" if name in ("CUDA", "WebGpu") else ""
+        warnings.warn(f"{NEVER_COMPARED} {name}.{advice}", stacklevel=2)
 
 
 def device_name(provider: str | None) -> str:
@@ -57,7 +58,7 @@ def describe_checks(manifest: Manifest) -> list[str]:
     if manifest.precision and not passed:
         lines.append(f"Lossy: in {manifest.precision}, with an error that was not measured.")
     if manifest.target == "cuda" and passed.keys() <= {CPU}:
-        lines.append(f"{NEVER_COMPARED} a GPU. {_ON_A_GPU}")
+        lines.append(f"{NEVER_COMPARED} a GPU. {_ADVICE.format('cuda')}")
     return lines
 
 

@@ -7,12 +7,21 @@ import click
 import ortkv
 from ortkv._cli import options, terminal
 
+_device = click.option(
+    "--device",
+    "providers",
+    type=click.Choice(["cpu", "cuda", "webgpu"]),
+    default="cpu",
+    show_default=True,
+    help="Where the bundle runs.",
+)
+
 
 @click.command("verify")
 @click.argument("bundle")
 @options.source
 @options.anchors
-@options.gathered("opening", options.device, options.custom_ops)
+@options.gathered("opening", _device, options.custom_ops)
 @options.as_json
 def command(
     bundle: str, source: dict[str, Any], anchors: int | None, opening: dict[str, Any], as_json: bool

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ortkv._errors import Error
-from ortkv._verify import child, memory
+from ortkv._verify import child
 from ortkv_format.locks import Lock
 
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ def run_apart(call: Callable[[], Result], *, fork: bool = False, keep: bool = Fa
     folder = os.sep
     with suppress(OSError):  # The working folder may have been deleted.
         folder = os.getcwd()
-    task = child.Task(call, memory.spare_bytes(), folder)
+    task = child.Task(call, folder)
     outcome = _Child(task).run(None, keep=False) if fork else _in_interpreter(task, keep)
     for text in outcome.warned:
         warnings.warn(text, stacklevel=2)

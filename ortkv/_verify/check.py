@@ -6,20 +6,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from ortkv._bundle.compared import NEVER_COMPARED
+from ortkv._bundle.compared import CPU, NEVER_COMPARED
 from ortkv._bundle.folder import BundleFolder
-from ortkv._errors import BadSampleError, Error, GuardError, SampleError, is_out_of_memory, listing
+from ortkv._errors import (
+    BadSampleError,
+    Error,
+    GuardError,
+    SampleError,
+    ShapeError,
+    is_out_of_memory,
+    listing,
+)
 from ortkv._runtime.ort.arrays import digest
-from ortkv._runtime.ort.options import brief
+from ortkv._runtime.ort.options import Opener, brief
 from ortkv._runtime.parts import by_part
 from ortkv._runtime.session import ExactSession, engine_of
 from ortkv._verify.child import checkpoint
 from ortkv._verify.limits import flops_of
+from ortkv._verify.memory import bounded_memory
 from ortkv._verify.original import NO_KERNEL, Activity, Original, RejectedError, UnloadableError
 from ortkv._verify.report import Report
 from ortkv._verify.request import THE_BUNDLE, Request, Stop
 from ortkv._verify.trial import Trial
-from ortkv_format.pairs import Pair, join_feeds
+from ortkv_format.pairs import Pair, join_feeds, sequence_anchors
 from ortkv_format.samples import invent_feeds, mask_columns, shrunk
 from ortkv_format.styles import Style, invented_styles, with_padding
 
@@ -35,9 +44,13 @@ _SAMPLE, _VARIATION = "the sample", "a variation of the sample"
 
 def check(request: Request) -> Report:
     warnings.filterwarnings("ignore", NEVER_COMPARED)
-    report = Report(provider=request.providers[0][0])
+    report = Report(provider=request.provider)
     try:
-        _Check(request, report).run()
+        if request.provider != CPU:  # A driver reserves far more addresses than it uses.
+            checkpoint((None, "starting the device"), request.limits.trusted)
+            Opener(request.providers).open_scratch()
+        with bounded_memory(request.spare_bytes):
+            _Check(request, report).run()
     except Exception as error:
         if is_out_of_memory(error):
             report.omit(f"{'the rest' if report.checked else 'anything'}, because {_NO_MEMORY}")
@@ -65,6 +78,8 @@ class _Check:
         self._run_seconds = request.limits.invented
         self._stopped: set[str] = set()
         report.precision = self._manifest.precision
+        if report.precision and report.provider == CPU:
+            report.note("The CPU rounded each node's results to 16 bits. A GPU's error may differ.")
         options, libraries = request.own_options(), request.custom_ops
         self._announce("loading the models")
         self._session = ExactSession(
@@ -117,7 +132,7 @@ class _Check:
             )
 
     def _bundle_loads(self) -> bool:
-        """A bundle made for a GPU may use kernels that this provider lacks, as in bfloat16."""
+        """A bundle made for a GPU may use kernels that this provider lacks."""
         if self._manifest.target != "cuda" and not self._manifest.precision:
             return True
         try:
@@ -253,6 +268,10 @@ class _Check:
         except (Error, ValueError) as error:
             if is_out_of_memory(error):
                 raise
+            anchors = sequence_anchors(self._inputs, pair[0]).values()
+            if isinstance(error, ShapeError) and any(0 in getattr(a, "shape", ()) for a in anchors):
+                self._rejection = self._rejection or "no cache is used, since an input is empty."
+                return None
             found.failures.append(f"On {label}, only the bundle fails: {brief(error)}")
         return found, trial
 

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, NoReturn
 
 from ortkv._errors import Error
-from ortkv._verify.memory import bounded_memory
 
 GREETING = b"ortkv is ready\n"
 _IDLE_SECONDS = 30
@@ -27,7 +26,6 @@ class Task:
     """A call, with what it needs to know of the caller's process."""
 
     call: Callable[[], Any]
-    spare_bytes: int | None
     folder: str
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
@@ -114,8 +112,7 @@ def _perform(task: Task) -> None:
             os.environ.clear()
             os.environ.update(task.environment)
             os.chdir(task.folder)
-            with bounded_memory(task.spare_bytes):
-                value = task.call()
+            value = task.call()
         except Exception as raised:
             error = _portable(raised)
     os.chdir(os.sep)  # An idle child must not keep a folder in use.

@@ -15,6 +15,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
+from ortkv._bundle.emulate import emulated
 from ortkv._errors import Error, is_out_of_memory, listing
 from ortkv._runtime.ort.arrays import to_numpy, to_ortvalue
 from ortkv._runtime.ort.options import FATAL_ONLY, brief
@@ -46,8 +47,9 @@ class UnloadableError(Error):
 
 
 class Original:
-    """`spare` is the provider for a graph that `providers` cannot load, such as one in bfloat16.
+    """A bfloat16 graph that `providers` cannot load runs in float32, rounded node by node.
 
+    `spare` is the provider for any other that they lack a kernel for.
     `watch` gives the context of each load and run.
     """
 
@@ -82,7 +84,9 @@ class Original:
         self._is_beyond_numpy = any(kind >= TensorProto.BFLOAT16 for kind in ends)
         read = {name for n in graph.node if n.op_type not in _ONLY_MOVE for name in n.input}
         weights = (tensor.data_type for tensor in graph.initializer if tensor.name in read)
-        self.computes_in_half = any(kind in _HALF for kind in (*casts, *ends, *weights))
+        kinds = {*casts, *ends, *weights}
+        self.computes_in_half = not kinds.isdisjoint(_HALF)
+        self._has_bfloat16 = TensorProto.BFLOAT16 in kinds
 
     def require_names_of(self, manifest: Manifest) -> None:
         inputs = [e.name for e in manifest.inputs if not e.optional or e.name in self.inputs]
@@ -200,7 +204,11 @@ class Original:
         return self._open(model.SerializeToString(), files if self._path else [], fused)
 
     def _open(
-        self, model: str | bytes, files: Sequence[str] = (), fused: bool = True
+        self,
+        model: str | bytes,
+        files: Sequence[str] = (),
+        fused: bool = True,
+        is_emulated: bool = False,
     ) -> onnxruntime.InferenceSession:
         # The caller's options cannot be copied, and weights added to them would stay there.
         options = self._options if self._options and not files else self._new_options()
@@ -216,9 +224,13 @@ class Original:
         except Exception as error:
             if is_out_of_memory(error):
                 raise MemoryError from error
-            if self._spare and self._spare not in self._providers and NO_KERNEL in str(error):
+            if NO_KERNEL in str(error) and self._has_bfloat16 and not is_emulated:
+                if isinstance(model, bytes):
+                    rounding = emulated(onnx.load_from_string(model)).SerializeToString()
+                    return self._open(rounding, files, fused, is_emulated=True)
+            elif self._spare and self._spare not in self._providers and NO_KERNEL in str(error):
                 self._providers = [self._spare]
-                return self._open(model, files, fused)
+                return self._open(model, files, fused, is_emulated)
             raise UnloadableError(
                 f"ONNX Runtime cannot load {self._path or 'the original model'}: {brief(error)}"
             ) from error

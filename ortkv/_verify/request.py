@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import onnxruntime as ort
 
 from ortkv._runtime.ort.option_copies import plain_copy
-from ortkv._runtime.ort.providers import Provider
+from ortkv._runtime.ort.providers import Providers
 from ortkv._verify.limits import TimeLimits
 from ortkv._verify.original import Model
 from ortkv_format.pairs import Pair
@@ -50,8 +50,12 @@ class Request:
     sample: Pair | None
     custom_ops: list[str]
     options: ort.SessionOptions | CopiedOptions | None
-    providers: list[Provider]
+    providers: Providers
+    """As they were given, since a plugin's short name loads it."""
+    provider: str
+    """The full name of the first."""
     limits: TimeLimits
+    spare_bytes: int | None
     stops: dict[str, Stop] = field(default_factory=dict)
     """The trials that ended earlier children, by the digest of their feeds."""
 

@@ -16,7 +16,7 @@ from ortkv._bundle.folder import BundleFolder
 from ortkv._errors import Error, listing
 from ortkv._runtime.ort.options import library_paths
 from ortkv._runtime.ort.providers import CPU, Providers, normalise
-from ortkv._verify import apart
+from ortkv._verify import apart, memory
 from ortkv._verify.check import check
 from ortkv._verify.inputs import divided_sample
 from ortkv._verify.limits import time_limits
@@ -51,8 +51,10 @@ def verify(
         sample=None if sample is None else divided_sample(manifest, sample, anchors, _MOST_ROWS),
         custom_ops=library_paths(custom_ops),
         options=session_options,
-        providers=normalise(providers or CPU, None),
+        providers=providers or CPU,
+        provider=normalise(providers or CPU, None)[0][0],
         limits=time_limits(bundle),
+        spare_bytes=memory.spare_bytes(),
     )
     report = _in_a_child(request, is_small=bundle.nbytes < _KEEP_BELOW_BYTES)
     if random := [output.name for output in manifest.outputs if output.random]:
@@ -73,7 +75,7 @@ def _is_safe_to_fork() -> bool:
 
 def _in_a_child(request: Request, is_small: bool) -> Report:
     """Session options cannot be pickled or read in full, so only a fork has all of them."""
-    options, on_cpu = request.options, request.providers[0][0] == CPU
+    options, on_cpu = request.options, request.provider == CPU
     can_fork = apart.CAN_FORK and on_cpu  # A device's driver does not survive a fork.
     if options is None or not (can_fork and _is_safe_to_fork()):
         copied = replace(request, options=options and CopiedOptions.of(options))

@@ -92,13 +92,10 @@ def test_a_check_that_runs_out_of_memory_midway_does_not_say_passed(cli, tmp_pat
 
 
 @linux
-def test_only_the_child_has_a_limit_on_memory():
-    import resource
-
-    limit = partial(resource.getrlimit, resource.RLIMIT_DATA)
-    before = limit()
-    assert apart.run_apart(limit, keep=True)[0] != resource.RLIM_INFINITY
-    assert limit() == before
+def test_the_callers_memory_is_never_limited(tmp_path, monkeypatch):
+    limits = []
+    monkeypatch.setattr("resource.setrlimit", lambda *limit: limits.append(limit))
+    assert verify(*centred(tmp_path)).passed and not limits
 
 
 def test_the_child_is_kept_and_is_replaced_when_it_dies():

@@ -1,5 +1,8 @@
 """What the self-check accepts, what it measures, and what the commands say of it."""
 
+import os
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -13,6 +16,8 @@ from ortkv._bundle import compared
 from ortkv._bundle.folder import add_to_report
 from ortkv._verify import verify
 from ortkv._verify.original import Original
+from tools.checks import dry_cuda
+from tools.graphs.build import parse
 
 CUDA = "CUDAExecutionProvider"
 
@@ -75,6 +80,50 @@ def test_a_lossy_bundle_has_its_error_measured_on_the_sample(cli, tmp_path):
 
 def test_a_lossy_bundle_may_not_be_grossly_wrong(tmp_path):
     assert not verify(*centred(tmp_path, compiled="y = Abs(d)", precision="bfloat16")).passed
+
+
+@pytest.mark.parametrize(("precision", "least"), [("float16", 1e-5), ("bfloat16", 5e-4)])
+def test_optimize_prints_a_conversions_error(cli, precision, least):
+    model = parse(
+        """g (float[64] a, float[Q, 64] q) => (float[] y) {
+            s = Add(q, a)  h = MatMul(s, w)  r = Relu(h)  y = MatMul(r, w) }"""
+    )
+    weight = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(model, "m.onnx")
+    said = cli("optimize", "m.onnx", "-o", "b", "--query", "q", "--precision", precision).out
+    error = ortkv.Bundle.load("b").manifest.report["check"]["measured"]["errors"]["y"]
+    assert least < error < 100 * least
+    assert f"in {precision}, on invented inputs (seed 110):\n  'y': {error:.1e}" in said
+
+
+def test_a_bfloat16_original_is_compared_on_the_cpu(tmp_path):
+    text = """g (bfloat16[8, 8] a, bfloat16[Q, 8] q) => (bfloat16[Q, 8] y) {{
+        k = {}(a)  y = MatMul(q, k) }}"""
+    onnx.save(parse(text.format("Tanh")), path := tmp_path / "m.onnx")
+    bundle = ortkv.optimize(path, query="q", target="cuda")
+    assert bundle.manifest.report["check"]["passed"]
+    report = verify(bundle, parse(text.format("Sigmoid")))
+    assert report.checked and not report.passed
+
+
+def test_an_empty_anchor_is_not_the_bundles_fault(tmp_path):
+    feeds = sample() | {"anchors": np.zeros((1, 0, 3))}
+    report = verify(*centred(tmp_path, "y = Identity(x)"), sample=feeds)
+    assert report.passed and "Not checked: the sample, on which no cache" in report.summary()
+
+
+@pytest.mark.slow
+@pytest.mark.dry_cuda
+def test_verify_takes_its_values_from_the_device(tmp_path):
+    """The stand-in's kernels compute nothing, so only a check on the CPU could pass."""
+    bundle, model = centred(tmp_path)
+    command = [sys.executable, "-m", "ortkv", "verify", bundle.folder, model, "--device", "cuda"]
+    environment = os.environ | dry_cuda.environment()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "differs from the original on CUDA" in done.stdout, done
+    assert "never compared" not in done.stderr
+    assert not compared.comparisons(ortkv.Bundle.load(bundle.folder).manifest)
 
 
 def test_a_bundle_says_where_it_was_compared(cli, tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ from runtime import handmade_bundles as handmade
 
 import ortkv
 from ortkv import Compression, TwinKV, _install
+from ortkv._bundle.compared import comparisons
+from ortkv._cli import main
 from ortkv._runtime.session import engine_of
 from tools.graphs import examples as graphs
 from tools.graphs.examples import assert_same, decoder, expected, field, field_feeds, tokens
@@ -147,3 +149,10 @@ def test_a_bundle_says_that_it_was_never_compared_there():
     )
     with pytest.warns(UserWarning, match="never compared with its original on WebGpu"):
         ortkv.Session(unchecked, "webgpu")
+
+
+def test_verify_compares_on_the_device_and_records_it(tmp_path):
+    folder, model = bundle(field).save(tmp_path / "bundle"), tmp_path / "model.onnx"
+    model.write_bytes(field().SerializeToString())
+    assert main(["verify", str(folder), str(model), "--device", "webgpu"]) == 0
+    assert list(comparisons(ortkv.Bundle.load(folder).manifest)) == ["WebGpuExecutionProvider"]
