@@ -159,6 +159,7 @@ def test_lists_are_converted_as_onnx_runtime_does():
         assert_alike(ours(model).run(None, feeds), ort.InferenceSession(model).run(None, feeds))
 
 
+@pytest.mark.slow
 def test_an_uncached_session_takes_torch_tensors_too():
     torch = pytest.importorskip("torch")
     model, feeds = attention().SerializeToString(), {n: torch.tensor(a) for n, a in FEEDS.items()}
