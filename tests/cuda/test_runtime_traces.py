@@ -80,8 +80,13 @@ def test_steps_of_one_shape_replay():
     assert len(trace["other cache"].of("graph", "capture")) == 1
 
 
-def summed(make, folder):
-    session = on_cuda(make(folder))
+def test_a_bundle_that_cannot_replay_is_refused():
+    with pytest.raises(ortkv.Error, match="enable_cuda_graph"):
+        on_cuda(compiled(fixed, "none")[1], enable_cuda_graph=True)
+
+
+def summed(folder):
+    session = on_cuda(handmade.written_sum(folder))
     cache, x = session.prime(), np.ones((4, 1, 300, 2), np.float32)
     session.step(cache, {"x": x[:, :, :1]})
     session.step(cache, {"x": x})
@@ -90,7 +95,7 @@ def summed(make, folder):
 
 
 def test_guards_come_down_in_one_copy(tmp_path):
-    step = dry_cuda.run(summed, handmade.written_sum, tmp_path)["step"]
+    step = dry_cuda.run(summed, tmp_path)["step"]
     assert len(step.of("copy", "download")) == 2
 
 

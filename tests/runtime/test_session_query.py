@@ -233,8 +233,10 @@ def test_cuda_that_is_listed_but_falls_back_is_an_error(monkeypatch):
 def test_other_bad_providers():
     with pytest.raises(ortkv.Error, match="Did you mean 'CPUExecutionProvider'"):
         graphs.session(field, providers=["CpuExecutionProvider"])
-    with pytest.raises(ortkv.Error, match="enable_cuda_graph"):
-        graphs.session(field, providers=[("cuda", {"enable_cuda_graph": "1"})])
+    with pytest.raises(ortkv.Error, match="trt_cuda_graph_enable"):
+        graphs.session(
+            field, providers=[("TensorrtExecutionProvider", {"trt_cuda_graph_enable": 1})]
+        )
 
 
 def test_querying_imports_nothing_that_compiles(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import ortkv
 from ortkv._runtime.ort.binding import Binding
 from tools.graphs import examples as graphs
+from tools.graphs.build import parse
 from tools.graphs.examples import (
     assert_same,
     decoder,
@@ -64,6 +65,15 @@ def test_bfloat16(placement, tmp_path):
     cache = session.prime({"a": torch.zeros(2), "h": torch.tensor([4, 8], dtype=torch.bfloat16)})
     y = session.query(cache, {"x": torch.ones(1, 2)})["y"]
     assert (y.dtype, y.tolist()) == (torch.bfloat16, [[5, 9]])
+
+
+@pytest.mark.parametrize("chunk", [None, 2])
+def test_booleans(placement, chunk):
+    text = "g (bool[1] a, bool[Q] x) => (bool[Q] y) { b = Not(a)  y = Xor(b, x) }"
+    session = ortkv.Session(ortkv.optimize(parse(text), query=["x"], check=False))
+    cache = session.prime({"a": torch.tensor([False])})
+    y = session.query(cache, {"x": torch.tensor([True, False, True])}, chunk)["y"]
+    assert (y.dtype, y.tolist()) == (torch.bool, [False, True, False])
 
 
 def test_steps_and_the_uncached_answer(placement):

@@ -41,6 +41,7 @@ class Binding:
         if graph.bindable:
             self._io = graph.session.io_binding()._iobinding
             self._run = graph.session._sess.run_with_iobinding
+            self._values = self._io.get_outputs()  # A view, which follows each run.
             stays = self._placed - graph.inputs
             self._fresh = [
                 (n, (device if n in stays else HOST).handle, n in stays) for n in self._fetch
@@ -99,14 +100,19 @@ class Binding:
             self.run(arrays, options)
 
     def _run_bound(self, arrays: dict[str, Any], options: Any) -> dict[str, Any]:
-        io, inputs = self._io, self.graph.inputs
+        io, quick = self._io, self.graph.quick_inputs
         for name, value in arrays.items():
-            if name in inputs:
+            if name in quick and type(value) is np.ndarray:
+                io.bind_input(name, value)
+            elif name in self.graph.inputs:
                 self._bind(name, value)
         self._run(io, options)
-        values, results = io.get_outputs(), {}
+        values, plain, results = self._values, self.graph.numpy_outputs, {}
         for slot, (name, handle, stays) in enumerate(self._fresh):
-            results[name] = self._kept(values[slot]) if stays else to_numpy(values[slot])
+            if stays:
+                results[name] = self._kept(values[slot])
+            else:
+                results[name] = values[slot].numpy() if name in plain else to_numpy(values[slot])
             io.bind_output(name, handle)  # Or the next run would overwrite this result.
         for name in self._aliased:
             copy = results[name].copy()
@@ -138,8 +144,7 @@ class Binding:
         return results
 
     def _bind(self, name: str, value: Any) -> None:
-        # The quick way knows neither inputs that have defaults nor types that NumPy lacks.
-        if type(value) is np.ndarray and value.dtype.isbuiltin == 1 and name in self.graph.required:
+        if type(value) is np.ndarray and name in self.graph.quick_inputs:
             self._io.bind_input(name, value)
         elif isinstance(value, ort.OrtValue):
             self._io.bind_ortvalue_input(name, value._get_c_value())

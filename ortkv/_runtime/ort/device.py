@@ -9,6 +9,7 @@ import onnxruntime as ort
 from ortkv._runtime.ort.arrays import ELEMENT_TYPES, to_host
 from ortkv_format.locks import Lock
 
+_WHOLE = (slice(None),) * 64  # NumPy's most axes.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -85,11 +86,11 @@ class Host:
 
     def rows(self, block: Any, axis: int, start: int, stop: int) -> list[Any]:
         """Those of each tensor. Here they are views."""
-        return [tensor[(*[slice(None)] * axis, slice(start, stop))] for tensor in block]
+        return [tensor[(*_WHOLE[:axis], slice(start, stop))] for tensor in block]
 
     def write_rows(self, block: Any, axis: int, start: int, source: Any) -> None:
         """Copy the block `source` into `block`, from row `start`."""
-        block[(*[slice(None)] * (axis + 1), slice(start, start + source.shape[axis + 1]))] = source
+        block[(*_WHOLE[: axis + 1], slice(start, start + source.shape[axis + 1]))] = source
 
 
 HOST = Host()

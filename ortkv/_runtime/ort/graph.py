@@ -1,5 +1,6 @@
 """An ONNX Runtime session, with what a binding must know of it."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,6 +9,8 @@ import onnxruntime as ort
 
 from ortkv._runtime.ort.providers import CPU
 from ortkv_format.locks import Lock
+
+_NUMPY_TENSOR = re.compile(r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)")
 
 
 class LoadedGraph:
@@ -24,7 +27,9 @@ class LoadedGraph:
         self.name, self.session, self.replays = name, session, replays
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
         self.inputs = {value.name for value in inputs}
-        self.required = {value.name for value in session.get_inputs()}
+        self.quick_inputs = _in_numpy(session.get_inputs())
+        """An array binds directly if its input has no default, and a type that NumPy has."""
+        self.numpy_outputs = _in_numpy(session.get_outputs())
         types = [value.type for value in (*inputs, *session.get_outputs())]
         self.bindable = all(t.startswith("tensor(") and t != "tensor(string)" for t in types)
         self.on_host = session.get_providers() == [CPU]
@@ -41,6 +46,10 @@ class LoadedGraph:
     def can_sink(self, output: str) -> bool:
         """ONNX Runtime leaves a bound buffer unwritten if the output is also an input."""
         return self.bindable and output not in self.inputs
+
+
+def _in_numpy(values: Sequence[ort.NodeArg]) -> set[str]:
+    return {value.name for value in values if _NUMPY_TENSOR.fullmatch(value.type)}
 
 
 def _off_host(values: Sequence[ort.NodeArg], places: Sequence[ort.OrtMemoryInfo]) -> set[str]:
