@@ -72,15 +72,21 @@ def test_weights_that_are_nan_become_zeros_where_the_model_says_so(masking, monk
     check_everywhere(cross(masking, -np.inf, CLEARED), monkeypatch)
 
 
-@pytest.mark.parametrize("fill", FILLS)
-def test_an_anchor_that_sees_no_key_averages_the_queries_too(fill):
+@pytest.mark.parametrize(
+    ("fill", "softmax"),
+    [
+        *((fill, "p = Softmax(z)") for fill in FILLS),
+        (-1e4, "f = Flatten<axis=2>(z)  r = Softmax(f)  all = Shape(z)  p = Reshape(r, all)"),
+    ],
+)
+def test_an_anchor_that_sees_no_key_averages_the_queries_too(fill, softmax):
     """Its row depends on the queries after all, so a guard stops the cache from answering."""
-    body = """
+    body = f"""
         x = Concat<axis=1>(a, q)  h = MatMul(x, w0)  ht = Transpose<perm=[0,2,1]>(h)
         s = MatMul(h, ht)
         count = Shape<start=1, end=2>(q)  shape = Concat<axis=0>(i1, i1, count)
-        none = ConstantOfShape<value=bool[1] {0}>(shape)  seen = Concat<axis=2>(m, none)
-        z = Where(seen, s, fill)  p = Softmax(z)  o = MatMul(p, h)  y = MatMul(o, w1)
+        none = ConstantOfShape<value=bool[1] {{0}}>(shape)  seen = Concat<axis=2>(m, none)
+        z = Where(seen, s, fill)  {softmax}  o = MatMul(p, h)  y = MatMul(o, w1)
     """
     model = graph(body, "float[1,A,8] a, bool[1,1,A] m, float[1,Q,8] q", fill=np.float32(fill))
     compiled, feeds = Compiled(model), random_feeds(model, A=5, Q=3)

@@ -16,7 +16,7 @@ from ..ir.graph import BOOL, FLOAT, INT32, INT64, Node, Tensor
 from ..ir.rewrite import Rewrite
 from ..ir.stage import Stage
 from ..ir.topology import Topology
-from ..ops.attention.masks import HIDDEN, hides
+from ..ops.attention.masks import HIDDEN, hides, is_unmasked
 from ..program import Guard, Program
 from ..rules.reductions import reduced_axes
 
@@ -41,15 +41,23 @@ class Assumptions:
         self.guards: list[Guard] = []
 
     def visible(
-        self, blocks: Sequence[Tensor], guesses: Sequence[Hashable | None], axis: int
+        self,
+        blocks: Sequence[Tensor],
+        guesses: Sequence[Hashable | None],
+        axis: int,
+        scores: Sequence[Tensor] = (),
     ) -> list[int]:
-        """Which of a mask's blocks along the keys' `axis` must stay. At least one does."""
+        """Which of a mask's blocks along the keys' `axis` must stay. At least one does.
+
+        Where `scores` are given, they may hold further masks than those in `blocks`.
+        """
         before, kept = len(self.guards), list(range(len(blocks)))
         for index in kept[::-1]:
             if len(kept) > 1 and self._hidden(blocks[index], guesses[index]):
                 kept.remove(index)
         dropped = [block for index, block in enumerate(blocks) if index not in kept]
-        if dropped and not self._sees_a_key([blocks[index] for index in kept], dropped, axis):
+        seen = [scores[i] if scores and not is_unmasked(scores[i]) else blocks[i] for i in kept]
+        if dropped and not self._sees_a_key(seen, dropped, axis):
             del self.guards[before:]
             return list(range(len(blocks)))
         return kept
@@ -75,7 +83,7 @@ class Assumptions:
             return False
 
         def exceeds(x: Tensor, limit: float) -> Tensor:
-            above = cast(op("Greater", x, scalar(graph, limit, FLOAT)), INT64)
+            above = cast(op("Greater", cast(x, FLOAT), scalar(graph, limit, FLOAT)), INT64)
             return op("Greater", reduce("ReduceSum", above, [axis], 1), integers(graph, 0))
 
         for block in dropped:

@@ -65,7 +65,7 @@ def _masked_softmax(sinker: Sinker, node: Node) -> Tensor | None:
     parts = [views.slice_(x, columns) for columns in seam.windows()]
     rows = min(stage_of(part.side) for part in parts)
     guesses = [_guess(x, rows, stage_of(part.side)) for part in parts]
-    kept = sinker.assumptions.visible([*map(_mask_of, parts)], guesses, axis)
+    kept = sinker.assumptions.visible([*map(_mask_of, parts)], guesses, axis, parts)
     if len(kept) == len(parts):
         return None
     visible = views.concat([parts[index] for index in kept], axis)
@@ -120,8 +120,8 @@ def _product_with_masked_scores(sinker: Sinker, weights: Tensor, values: Tensor)
     kept = last.between(0, last.start)
     if weights.shape[axis] != seam.stop or last.start == 0:
         return None
-    masks = [_mask_of(sinker.take(weights.source, columns)) for columns in (kept, last)]
-    if sinker.assumptions.visible(masks, [None, None], axis) != [0]:
+    parts = [sinker.take(weights.source, columns) for columns in (kept, last)]
+    if sinker.assumptions.visible([*map(_mask_of, parts)], [None, None], axis, parts) != [0]:
         return None
     visible = remake(weights.node, [sinker.take(weights.source, kept)])[0]
     operands = [visible, sinker.take(values, kept.on(seam.axis))]

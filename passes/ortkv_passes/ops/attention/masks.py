@@ -13,6 +13,7 @@ LOWEST = -1e30  # -inf or a type's minimum: no finite score outweighs it
 HIDDEN = -5e3  # masks of -1e4 with a bias added; assumed to outweigh every score
 _HALF_MINIMUM = -65504.0
 _MAX_DEPTH = 6
+_KEEP_SCORES = ("Mul", "Div", "Tanh", "Cast", "reshape", "transpose", "slice", "repeat")
 
 
 class ReplacingMask(NamedTuple):
@@ -76,6 +77,15 @@ def mask_in(scores: Tensor, depth: int = 0) -> Tensor | None:
         terms = [mask_in(operands[0], depth + 1), op("Neg", cast(operands[1], FLOAT))]
     found = [term for term in terms if term is not None]
     return functools.reduce(lambda a, b: op("Add", a, b), found) if found else None
+
+
+def is_unmasked(scores: Tensor, depth: int = 0) -> bool:
+    """Whether these are a product, at most moved, scaled or capped."""
+    if is_product(scores.node):
+        return True
+    varying = [x for x in scores.node.operands if x.fill is None]
+    follows = scores.op in _KEEP_SCORES and len(varying) == 1 and depth < 2 * _MAX_DEPTH
+    return follows and is_unmasked(varying[0], depth + 1)
 
 
 def _holds_scores(x: Tensor) -> bool:
