@@ -113,6 +113,8 @@ class Chunking:
     exact: bool
     reason: str | None = None
     bytes_per_row: int | None = None
+    needs_rows: bool = False
+    """Queries with no rows may give something else in the original, as `x[-0:]` does."""
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,8 @@ class Inputs:
                 outside = array[(array >= limit) | (array < -limit)]
                 if outside.size:
                     return f"Input {name!r} indexes {limit} rows, but holds {outside[0]}."
+            if 0 in getattr(array, "shape", ()):
+                return f"Input {name!r} is empty. Give it a row, or call run(), which needs none."
         return "Check that the inputs are ones that the original graph accepts."
 
     def _check_names(self, feeds: Feeds) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ortkv._errors import Error
 from ortkv._runtime.ort.arrays import duplicate
 from ortkv._runtime.ort.dlpack import empty_like
 from ortkv_format.manifest import Manifest, Output, Part
@@ -104,8 +103,7 @@ def last_row(output: Output, value: Any, rows: int, symbols: Mapping[str, int]) 
     if output.layout is None or output.layout.axis is None:
         return value
     axis, periods = output.layout.axis % value.ndim, evaluate(output.layout.periods, symbols)
-    if not periods:
-        raise Error(f"The bundle does not say where the last row of {output.name!r} lies.")
+    periods = periods or value.shape[axis] // rows or 1
     before, after = value.shape[:axis], value.shape[axis + 1 :]
     span = value.shape[axis] // (periods * rows)
     last = value.reshape(*before, periods, rows, span, *after)[along(axis + 1, rows - 1, None)]

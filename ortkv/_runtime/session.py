@@ -144,7 +144,8 @@ class ExactSession:
         arrays, library = self._inputs.accept(input_feed)
         try:
             primed, queried = partition(self.manifest, arrays, anchors)
-            if not self.manifest.chunking.exact and _any_empty(queried):
+            chunking = self.manifest.chunking
+            if (chunking.needs_rows or not chunking.exact) and _any_empty(queried):
                 raise ShapeError("There are no queries, which the original graph does not accept.")
             read = self._primer.read(primed)
             cache = self._recent.get(read.digest, lambda: self._prime(read, run_options))

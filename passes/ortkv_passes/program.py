@@ -186,6 +186,7 @@ class Program:
     notes: Sequence[str] = ()
     grown: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # old: new rows, axis
     unchunkable: str | None = None  # why chunking may change the result
+    needs_rows: bool = False  # a proof took the chunked queries to have a row
     cache: Mapping[Tensor, Slot] = field(default_factory=dict)  # by the query graph's input
     controls: Mapping[str, Tensor] = field(default_factory=dict)
     measures: Mapping[Atom, Measure] = field(default_factory=dict)  # on the query side

@@ -74,3 +74,13 @@ def test_slices_at_every_kind_of_bound(source):
     options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
     compiled.original = cpu_session(model, options)
     compiled.check(random_feeds(model, A=5, Q=2))
+
+
+def test_a_slice_from_minus_zero_takes_every_row():
+    body = """
+        x = Concat<axis=1>(a, q)  h = MatMul(x, w0)
+        count = Shape<start=1, end=2>(q)  back = Neg(count)  y = Slice(h, back, i99, i1)
+    """
+    compiled = Compiled(graph(body)).check_lengths()
+    feeds = random_feeds(compiled.model, A=3, Q=0)
+    assert compiled.session.run(None, feeds)[0].shape == (1, 3, 8)

@@ -35,7 +35,7 @@ def describe(program: Program) -> Manifest:
         cache=tuple(_cache_tensor(program, x, slot) for x, slot in program.cache.items()),
         outputs=tuple(_output(program, output) for output in program.outputs),
         chunking=schema.Chunking(
-            not program.unchunkable, program.unchunkable, program.bytes_per_row
+            not program.unchunkable, program.unchunkable, program.bytes_per_row, program.needs_rows
         ),
         boundary=schema.Boundary(None, *boundary)
         if isinstance(boundary, tuple)

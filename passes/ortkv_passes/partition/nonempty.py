@@ -16,4 +16,5 @@ def guard_nonempty(program: Program) -> Program:
         total = dims.total(map(dims.of, atoms))
         if total not in chunked and not any(set(other) < set(atoms) for other in used):
             guards.append(Guard.on_lengths(graph, "Greater", total, 0, f"{total} is not 0"))
-    return replace(program, guards=guards)
+    needs_rows = any(dims.total(map(dims.of, atoms)) in chunked for atoms in used)
+    return replace(program, guards=guards, needs_rows=needs_rows)
