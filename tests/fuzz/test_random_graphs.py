@@ -20,7 +20,7 @@ seeds = st.integers(0, 2**32)
 
 @pytest.mark.parametrize("mode", MODES)
 @quick
-@given(seed=seeds, target=st.sampled_from(["onnxruntime", "portable"]))
+@given(seed=seeds, target=st.sampled_from(["onnxruntime", "portable", "cuda"]))
 def test_a_bundle_equals_its_original(mode, seed, target):
     rng = random.Random(seed)
     check(generate(rng, mode), rng, target)

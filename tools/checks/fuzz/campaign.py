@@ -8,16 +8,20 @@ Graph N is a function of N alone, so a failure is repeated, with its graph, by -
 
 import argparse
 import gc
-import multiprocessing
 import random
 import traceback
 from collections import Counter
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from multiprocessing import get_context
 
 import onnx
 import onnxruntime
 
 from tools.checks.fuzz.differential import MODES, check, generate
 from tools.measure import counts
+
+TARGETS = ["portable", "cuda", "onnxruntime", "cuda", *["onnxruntime"] * 3]
+_BLOCK = 1000  # graphs for which a worker lives
 
 
 def run(number: int, show: bool = False) -> Counter[str]:
@@ -27,10 +31,22 @@ def run(number: int, show: bool = False) -> Counter[str]:
     if show:
         print(case.mode, onnx.printer.to_text(case.model))
     try:
-        return check(case, rng, "portable" if number % 7 == 0 else "onnxruntime")[1]
+        return check(case, rng, TARGETS[number % len(TARGETS)])[1]
     except Exception as error:
         reason = traceback.format_exc() if show else f"{type(error).__name__}: {error}"[:300]
         print(f"graph {number} ({case.mode}): {reason}", flush=True)
+        return Counter(["FAILED"])
+
+
+def run_apart(numbers: range, jobs: int) -> Counter[str]:
+    """In other processes. If one dies, halve the graphs until the one that killed it is found."""
+    try:
+        with ProcessPoolExecutor(jobs, get_context("fork")) as pool:
+            return sum(pool.map(run, numbers, chunksize=10), Counter())
+    except BrokenProcessPool:
+        if middle := len(numbers) // 2:
+            return run_apart(numbers[:middle], jobs) + run_apart(numbers[middle:], jobs)
+        print(f"graph {numbers[0]}: the process died", flush=True)
         return Counter(["FAILED"])
 
 
@@ -46,8 +62,8 @@ def main() -> int:
     else:
         run(0)  # finishes the imports, which the collector then need not walk again
         gc.freeze()
-        with multiprocessing.Pool(args.jobs, maxtasksperchild=20) as pool:
-            numbers = range(args.first, args.first + args.graphs)
-            tally = sum(pool.imap_unordered(run, numbers, 50), Counter())
+        numbers = range(args.first, args.first + args.graphs)
+        blocks = (numbers[start : start + _BLOCK] for start in range(0, len(numbers), _BLOCK))
+        tally = sum((run_apart(block, args.jobs) for block in blocks), Counter())
     print(counts(tally))
     return int("FAILED" in tally)

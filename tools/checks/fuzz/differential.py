@@ -9,6 +9,7 @@ import onnx
 import ortkv
 from ortkv_format.manifest import RowLayout
 from ortkv_format.shapes import evaluate
+from tools.checks.fuzz import edges, old_and_wrapped
 from tools.checks.fuzz import random_operators as operators
 from tools.checks.fuzz.random_graphs import Axis, Builder, Value, fixed
 from tools.graphs import oracle
@@ -16,6 +17,7 @@ from tools.graphs import oracle
 TOLERANCE = 1e-4
 WIDTH = 3
 MODES = ("query", "split", "grow")
+STEPS = [*operators.ANY, *edges.ANY, *old_and_wrapped.ANY]
 
 
 @dataclass
@@ -24,11 +26,13 @@ class Case:
     mode: str
     fixed_lengths: dict  # by symbol
     parts: list  # the inputs in the order in which they are joined
+    wrapped: dict  # the kind of each input that is a sequence or an optional
 
 
 def generate(rng, mode, row_wise=False):
     """With `row_wise`, no operator mixes query rows, so everything should be cached."""
-    b = Builder(rng, rng.choice([14, 17, 18, 21]))
+    old = [] if row_wise else [11, 12, 13, *[10] * (mode != "split")]
+    b = Builder(rng, rng.choice([*old, 14, 17, 18, 18, 21, 21]), mode != "query")
     lengths = {"B": rng.randint(1, 3)} if rng.random() < 0.6 else {}
     if mode != "grow" and rng.random() < 0.4:
         lengths |= {symbol: rng.randint(2, 5) for symbol in "AQR"}
@@ -37,16 +41,17 @@ def generate(rng, mode, row_wise=False):
     b.pool.append(_start(b, mode, lengths, parts, rng.random() < 0.3))
     for _ in range(rng.randint(1, 12)):
         x = b.pool[-1] if rng.random() < 0.8 else rng.choice(b.pool)
-        step = rng.choice(operators.ROW_WISE + operators.ALONG_AXIS if row_wise else operators.ANY)
+        step = rng.choice(operators.ROW_WISE + operators.ALONG_AXIS if row_wise else STEPS)
         axes = range(x.rank)
         if step in operators.ALONG_AXIS and (row_wise or rng.random() < 0.5):
             axes = [i for i in axes if not x.axes[i].rows]
-        if axes and (y := step(b, x, rng.choice(axes))) and _entries(y) < 20_000:
+        if axes and (y := b.attempt(step, x, rng.choice(axes))) and _entries(y) < 20_000:
             b.pool.append(y)
     outputs = [b.pool[-1], *rng.sample(b.pool, rng.randint(0, 1))]
     if row_wise:
         outputs = [_unfolded(b, x) for x in outputs]
-    return Case(b.model(outputs), mode, lengths, parts)
+    lists = mode == "query" and not row_wise and b.opset > 10 and rng.random() < 0.1
+    return Case(b.model(outputs, lists and rng.choice(b.pool)), mode, lengths, parts, b.wrapped)
 
 
 def _entries(x):
@@ -80,41 +85,50 @@ def _start(b, mode, lengths, parts, one_symbol):
         zero = b.constant([0])
         pads = b.node("Concat", zero, zero, zero, zero, b.length(b.queries), zero, axis=0)
         joined = b.node("Add", joined, b.node("Pad", "a", pads))
-    first = fixed(batch) if batch != "B" else b.measured(joined, 0, "B", None, False)
-    return Value(joined, (first, b.joined, fixed(WIDTH)))
+    b.batch = fixed(batch) if batch != "B" else b.measured(joined, 0, "B", None, False)
+    return Value(joined, (b.batch, b.joined, fixed(WIDTH)))
 
 
 class Original:
-    def __init__(self, model):
-        self._session = oracle.original(model)
+    def __init__(self, model, optimize=False):
+        self._session = oracle.original(model, optimize=optimize)
 
     def __call__(self, feeds):
         """None where the graph is not defined at these lengths."""
         try:
-            values = oracle.answers(self._session, feeds)
+            values = _stacked(oracle.answers(self._session, feeds))
         except Exception:
             return None
-        return values if all(x.size and np.isfinite(x).all() for x in values.values()) else None
+        return values if all(np.isfinite(x).all() for x in values.values()) else None
+
+
+def _stacked(values):
+    return {name: np.stack(x) if isinstance(x, list) else x for name, x in values.items()}
 
 
 def assert_close(found, expected):
     for name, wanted in expected.items():
-        value = found[name]
+        value = _stacked(found)[name]
         assert value.shape == wanted.shape, f"{name}: {value.shape} for {wanted.shape}"
-        error = np.abs(value - wanted).max() / max(np.abs(wanted).max(), 1)
+        error = np.abs(value - wanted).max(initial=0) / np.abs(wanted).max(initial=1)
         assert error <= TOLERANCE, f"{name} is off by {error}"
 
 
-def _new_rows(manifest, expected, rows, batch):
-    """The part of each whole output that the manifest says `rows` last rows give."""
-    symbols = {manifest.inputs[0].query_shape[0]: batch}
+def _new_rows(manifest, expected, rows, x):
+    """The part of each whole output that the manifest says the last `rows` of x give."""
+    symbols = {manifest.inputs[0].query_shape[0]: len(x)}
     wanted = dict(expected)
     for output in manifest.outputs:
         has_old_rows = any(part.anchor_rows for part in output.parts)
         layout = output.layout or RowLayout(output.axis if has_old_rows else None, 1)
         if layout.axis is not None:
-            runs = np.split(expected[output.name], evaluate(layout.periods, symbols), layout.axis)
-            last = [run.take(range(-rows, 0), layout.axis) for run in runs]
+            whole, periods = expected[output.name], evaluate(layout.periods, symbols)
+            periods = periods or whole.shape[layout.axis] // x.shape[1] or 1
+            runs = np.split(whole, periods, layout.axis)
+            last = [
+                np.split(run, [max(run.shape[layout.axis] - rows, 0)], layout.axis)[1]
+                for run in runs
+            ]
             wanted[output.name] = np.concatenate(last, layout.axis)
     return wanted
 
@@ -134,8 +148,9 @@ def check(case, rng, target="onnxruntime"):
     try:
         bundle = ortkv.optimize(case.model, check=False, target=target, **roles)
     except ortkv.Error as error:
-        if case.mode == "grow" and "not causal" in str(error):
-            return None, Counter(["refused as not causal"])
+        for reason in ("not causal", "not supported") if case.mode == "grow" else ():
+            if reason in str(error):
+                return None, Counter([f"refused as {reason}"])
         if original(_feeds(case, rng)[0]) is None:
             return None, Counter(["not a valid graph"])
         raise
@@ -151,14 +166,22 @@ def check(case, rng, target="onnxruntime"):
                 _check_queries(case, bundle.manifest, session, original, feeds, boundary, tally)
         except ortkv.GuardError:
             tally["calls stopped by a guard"] += 1
+        except ortkv.Error as error:
+            assert "is empty" in str(error) and not bundle.manifest.chunking.exact, error
+            tally["calls with no queries refused"] += 1
+        fallbacks = session.fallbacks
         needs_boundary = case.mode == "split" and bundle.manifest.boundary is None
         values = session.run(None, feeds, **({"anchors": boundary} if needs_boundary else {}))
+        if session.fallbacks > fallbacks:  # ONNX Runtime's own fusions may be wrong
+            expected = Original(case.model, optimize=True)(feeds) or expected
         assert_close(dict(zip(expected, values, strict=True)), expected)
     return bundle.manifest, tally + Counter(["compiled"])
 
 
 def _feeds(case, rng):
     sizes = {s: case.fixed_lengths.get(s) or rng.randint(1, 3 if s == "B" else 7) for s in "BAQR"}
+    if case.mode != "grow" and "Q" not in case.fixed_lengths and rng.random() < 0.2:
+        sizes |= rng.choice([{"A": 1}, {"A": sizes["A"] + 1, "Q": 0}])  # for empty tiles
     numbers = np.random.default_rng(rng.randrange(1000))
     shapes = {name: (sizes[name.upper()], WIDTH) for name in case.parts if name != "x"}
     if case.mode != "query":
@@ -166,21 +189,28 @@ def _feeds(case, rng):
     if case.mode == "split":
         shapes["a"] = (sizes["A"], 1)
     draws = {name: numbers.normal(size=(sizes["B"], *shape)) for name, shape in shapes.items()}
-    return {name: array.astype(np.float32) for name, array in draws.items()}, sizes["A"]
+    feeds = {name: array.astype(np.float32) for name, array in draws.items()}
+    for name, kind in case.wrapped.items():
+        items = list(numbers.normal(size=(rng.randint(1, 3), 1)).astype(np.float32))
+        if kind == "sequence" or len(items) > 1:
+            feeds[name] = items if kind == "sequence" else items[0]
+    return feeds, sizes["A"]
 
 
 def _check_queries(case, manifest, session, original, feeds, boundary, tally):
-    anchors = {"a": feeds["a"]}
-    queries = {name: array for name, array in feeds.items() if name != "a"}
+    queries = {name: array for name, array in feeds.items() if name in "qrx"}
+    anchors = {name: array for name, array in feeds.items() if name not in queries}
     if case.mode == "split":
         if manifest.boundary and manifest.boundary.rows:
             boundary = manifest.boundary.rows
         anchors["x"], queries["x"] = np.split(feeds["x"], [boundary], 1)
-        if not queries["x"].size:
+        if boundary > feeds["x"].shape[1]:
             return
+    if manifest.chunking.needs_rows and not all(x.size for x in queries.values()):
+        return  # `query` gives no rows for none, and only `run` the original's answer
     cache, expected = session.prime(anchors), original(feeds)
     if case.mode == "split":
-        expected = _new_rows(manifest, expected, queries["x"].shape[1], len(feeds["x"]))
+        expected = _new_rows(manifest, expected, queries["x"].shape[1], feeds["x"])
     for chunk in (None, 1, 2, 3) if manifest.chunking.exact else (None,):
         assert_close(session.query(cache, queries, chunk), expected)
         tally["chunked calls" if chunk else "whole calls"] += 1
@@ -192,7 +222,7 @@ def _check_steps(session, original, x, rng, tally):
         stop = min(start + rng.randint(1, 4), x.shape[1])
         if (expected := original({"x": x[:, :stop]})) is None:
             return
-        expected = _new_rows(session.manifest, expected, stop - start, len(x))
+        expected = _new_rows(session.manifest, expected, stop - start, x[:, :stop])
         assert_close(session.step(cache, {"x": x[:, start:stop]}), expected)
         tally["steps"] += 1
         start = stop

@@ -80,5 +80,23 @@ def through_optional(b, x, _):
     return Value(b.node("Where", present, inside, b.node("Cos", x)), x.axes)
 
 
+def wrapped_input(b, x, _):
+    """An anchor that is a sequence, or an optional that may be left out."""
+    if b.opset < 18 or b.wrapped or b.anchors is None:
+        return None
+    tensor = helper.make_tensor_type_proto(1, [1])
+    kind = b.wrapped["w"] = b.rng.choice(["optional", "sequence"])
+    b.inputs.append(helper.make_value_info("w", getattr(helper, f"make_{kind}_type_proto")(tensor)))
+    if kind == "sequence":
+        return Value(b.node("Add", x, b.node("SequenceAt", "w", b.constant(-1))), x.axes)
+    branches = {
+        "then_branch": _branch(b, "OptionalGetElement", "w"),
+        "else_branch": _branch(b, "Identity", b.weight(1)),
+    }
+    return Value(
+        b.node("Add", x, b.node("If", b.node("OptionalHasElement", "w"), **branches)), x.axes
+    )
+
+
 # Some stop the split though they mix no rows, so none belongs among the row-wise steps.
-ANY = [inner_softmax, resize, clip, dropout, through_sequence, through_optional]
+ANY = [inner_softmax, resize, clip, dropout, through_sequence, through_optional, wrapped_input]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-from onnx import helper
+from onnx import defs, helper
 
 from tools.graphs.build import from_nodes, value_info
 
@@ -34,19 +34,51 @@ class Value:
         return len(self.axes)
 
 
+class TooOld(Exception):
+    """The graph's opset cannot spell a node."""
+
+
 class Builder:
-    def __init__(self, rng, opset):
-        self.rng, self.opset = rng, opset
+    def __init__(self, rng, opset, has_joined_input):
+        self.rng, self.opset, self.has_joined_input = rng, opset, has_joined_input
         self.numbers = np.random.default_rng(rng.randrange(1000))
         self.nodes, self.constants, self.inputs, self.pool = [], {}, [], []
+        self.wrapped = {}  # the kind of each input that is not a plain tensor
         self._ids = count()
-        self.joined = self.anchors = self.queries = None  # axes
+        self.batch = self.joined = self.anchors = self.queries = None  # axes
 
     def node(self, op, *inputs, outputs=1, **attrs):
         names = [f"v{next(self._ids)}" for _ in range(outputs)]
         given = [x.name if isinstance(x, Value) else x for x in inputs]
+        if self.opset < 14:
+            given, attrs = self._as_of_old(op, given, attrs)
         self.nodes.append(helper.make_node(op, given, names, f"{op}_{names[0]}", **attrs))
         return names[0] if outputs == 1 else names
+
+    def _as_of_old(self, op, given, attrs):
+        """Inputs that were once attributes become them."""
+        if not defs.has(op, self.opset):
+            raise TooOld
+        old, attrs = defs.get_schema(op, self.opset), dict(attrs)
+        for formal, name in list(zip(defs.get_schema(op, 14).inputs, given, strict=False))[
+            old.max_input :
+        ]:
+            attribute = "value" if formal.name == "constant_value" else formal.name
+            if name not in self.constants or attribute not in old.attributes:
+                raise TooOld
+            attrs[attribute] = self.constants[name].tolist()
+        return given[: old.max_input], attrs
+
+    def attempt(self, step, *arguments):
+        """The step's result. One that declines leaves no node behind."""
+        count = len(self.nodes)
+        try:
+            result = step(self, *arguments)
+        except TooOld:
+            result = None
+        if result is None:
+            del self.nodes[count:]
+        return result
 
     def constant(self, value, dtype=np.int64):
         name = f"c{next(self._ids)}"
@@ -96,8 +128,12 @@ class Builder:
     def input(self, name, dims):
         self.inputs.append(value_info(name, np.float32, dims))
 
-    def model(self, outputs):
+    def model(self, outputs, listed=None):
+        """`listed` is also returned in a sequence."""
         infos = [value_info(self.node("Identity", x), np.float32) for x in outputs]
+        if listed:
+            items = self.node("SequenceConstruct", listed, self.node("Neg", listed))
+            infos.append(helper.make_tensor_sequence_value_info(items, 1, None))
         return from_nodes(self.nodes, self.inputs, infos, self.constants, opset=self.opset)
 
 

@@ -196,7 +196,7 @@ def convolve_rows(b, x, _):
 
 
 def recur(b, x, _):
-    if x.rank != 3 or x.axes[1] != b.joined or (size := x.axes[2].size) is None:
+    if x.rank != 3 or x.axes[:2] != (b.batch, b.joined) or (size := x.axes[2].size) is None:
         return None
     op, gates = b.rng.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
     weights = b.weight(1, 2 * gates, size), b.weight(1, 2 * gates, 2)
@@ -339,7 +339,32 @@ def _visible(b, axis, kind):
     return b.node("Or", anchors, b.node("Equal", rows, columns)) if kind == "self" else anchors
 
 
-def attend(b, x, _, kinds=("none", "causal", "window", "lookahead", "blocks", "triangle", "self")):
+def _with_padding(b, k, keys):
+    """Keys of which some are padding and score NaN or hugely, and the mask of the real ones."""
+    score = b.reduce("ReduceMax", k, [k.rank - 1])
+    real = b.node("Greater", score, b.number(b.rng.choice([-0.213, 0.113, 9])))
+    if b.has_joined_input:  # whose rows that see no key are unspecified; each sees one in three
+        phase = b.node("Mod", b.positions(keys, k.rank - 2, k.rank), b.constant(3))
+        real = b.node("Or", real, b.node("Equal", phase, b.constant(0)))
+    divisor = b.node("Where", real, b.number(1), b.number(b.rng.choice([0, 1e-12, 1])))
+    perm = [*range(k.rank - 2), k.rank - 1, k.rank - 2]
+    return Value(b.node("Div", k, divisor), k.axes), b.node("Transpose", real, perm=perm)
+
+
+_MASKS = (
+    "none",
+    "causal",
+    "window",
+    "lookahead",
+    "blocks",
+    "triangle",
+    "self",
+    "anchors",
+    "sliced",
+)
+
+
+def attend(b, x, _, kinds=_MASKS):
     if (i := _joined_axis(b, x)) is None or x.rank < 2:
         return None
     perm = [j for j in range(x.rank) if j != i]
@@ -354,18 +379,25 @@ def attend(b, x, _, kinds=("none", "causal", "window", "lookahead", "blocks", "t
         kind = "causal"
     if kind == "sliced":
         k, v = (_rows_of(b, y, x.rank - 2, True) for y in (k, v))
+    real = None
+    if kinds is _MASKS and b.rng.random() < 0.6:
+        k, real = _with_padding(b, k, b.anchors if kind == "sliced" else b.joined)
     swapped = b.node("Transpose", k, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
     scores = b.node("Mul", b.node("MatMul", q, swapped), b.number(1.3))
     if b.rng.random() < 0.25:  # a soft cap, which hides the pattern
         scores = b.node("Tanh", scores)
-    if kind not in ("none", "sliced"):
-        visible = _visible(b, b.joined, kind)
-        hidden = b.number(b.rng.choice([-np.inf, np.finfo(np.float32).min, -1e4]))
-        if b.rng.random() < 0.5:
-            scores = b.node("Where", visible, scores, hidden)
-        else:
-            scores = b.node("Add", scores, b.node("Where", visible, b.number(0), hidden))
-    attended = b.node("MatMul", b.node("Softmax", scores, axis=-1), v)
+    visible = None if kind in ("none", "sliced") else _visible(b, b.joined, kind)
+    hidden = b.number(b.rng.choice([-np.inf, np.finfo(np.float32).min, -1e9, -1e4]))
+    if real:
+        scores = b.node("Where", real, scores, hidden)
+    if visible and b.rng.random() < 0.5:
+        scores = b.node("Where", visible, scores, hidden)
+    elif visible:
+        scores = b.node("Add", scores, b.node("Where", visible, b.number(0), hidden))
+    weights = b.node("Softmax", scores, axis=x.rank - 1)
+    if real and b.rng.random() < 0.5:
+        weights = b.node("Where", b.node("IsNaN", weights), b.number(0), weights)
+    attended = b.node("MatMul", weights, v)
     return Value(attended, (*x.axes[:-1], v.axes[-1]))
 
 
@@ -378,4 +410,15 @@ ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, 
 ROW_WISE += [fold, unfold, apart, with_summary, attend_to_earlier, attend_to_earlier]
 ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
 ALONG_AXIS += [convolve, stack, scramble, by_position, by_length]
-ANY = [*ROW_WISE, *ALONG_AXIS, one_side, attend, convolve_rows, recur, masked_pool, look_up]
+ANY = [
+    *ROW_WISE,
+    *ALONG_AXIS,
+    one_side,
+    attend,
+    attend,
+    attend,
+    convolve_rows,
+    recur,
+    masked_pool,
+    look_up,
+]
