@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnxruntime as ort
@@ -104,3 +105,12 @@ def test_without_the_library_the_error_says_how_to_name_it(library):
     bundle = ortkv.optimize(model, query=["q"], custom_ops=[library])
     with pytest.raises(ortkv.Error, match=r"(?s)Centre.*custom.ops"):
         ortkv.Session(bundle).run(None, random_feeds(model, A=5, Q=3))
+
+
+def test_the_check_has_a_library_that_only_the_options_hold_even_in_a_thread(library):
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(str(library))
+    model = with_rank(graph("c = local.Centre(a)" + CROSS.replace("(a,", "(c,")), 3)
+    with ThreadPoolExecutor(1) as pool:
+        bundle = pool.submit(ortkv.optimize, model, query="q", session_options=options).result()
+    assert bundle.manifest.report["check"]["passed"]
