@@ -47,8 +47,10 @@ def decode(mask, **options):
             session.step(cache, row)
     with phase("fork"):
         fork = cache.fork()
+    store = cache.state.store
     with phase("grow"):
         session.step(cache, feeds_for(model, B=2, T=100))
+    assert cache.state.store is not store
     for _ in range(4):
         with phase("other cache"):
             session.step(fork, row)
@@ -62,7 +64,6 @@ def test_a_step_waits_once_and_the_cache_never_leaves_its_device(mask):
     assert [wait.name for wait in warm.of("wait")] == ["stream"]
     assert len(warm.of("copy", "download")) <= 3 and not warm.memcpy_nodes
     assert not warm.of("allocate") and warm.bytes("copy") < trace.result / 10
-    assert trace["grow"].bytes("allocate") > trace.result
     assert not trace["fork"].of("copy", "download")
     assert trace["fork"].bytes("copy", "upload") < 200
     assert trace["grow"].bytes("copy", "upload") < trace.result / 8

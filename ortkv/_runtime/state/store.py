@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -37,10 +38,14 @@ class Store:
     calls: dict[Any, Any] = field(default_factory=dict, init=False)
     """Combinations of input shapes that were already checked against `symbols`."""
 
-    def __del__(self) -> None:
+    def __post_init__(self) -> None:
         if self.device.turn:  # Freeing a buffer is a command too.
-            with self.device.turn:
-                self.holders, self.idle = [], []
+            weakref.finalize(self, self.device.in_turn(_free), self.idle, self.holders)
+
+
+def _free(*owners: list[Any]) -> None:
+    for owner in owners:
+        owner.clear()
 
 
 class State(NamedTuple):
