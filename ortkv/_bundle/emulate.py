@@ -1,7 +1,7 @@
 """Gives a 16-bit graph's values on the CPU, as a GPU would round them.
 
 The CPU provider has few bfloat16 kernels, and keeps float16 results in float32 between nodes, which
-hides their rounding and their overflow.
+hides their rounding and their overflow. It can also crash as it fuses float16 nodes.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,10 @@ from ortkv._builder import Builder
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # They compute nothing, and take any type. A buffer must reach its TensorScatter as it is.
 _MOVING = {"Cast", "Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "TensorScatter"}
-_MOVING |= {"Constant", "Squeeze", "Transpose", "Unsqueeze"}
+_MOVING |= {"Constant", "Squeeze", "Unsqueeze", "BitCast"}
+# ONNX has no schema for these.
+_KEEP_THEIR_TYPE = {"MultiHeadAttention", "SimplifiedLayerNormalization", "MatMulNBits"}
+_KEEP_THEIR_TYPE |= {"Gelu", "FastGelu", "QuickGelu", "BiasGelu", "RotaryEmbedding"}
 
 
 def emulated_file(path: Path) -> bytes:
@@ -49,7 +52,8 @@ def _emulate(
         for inner in subgraphs:  # a Loop's has a condition before the node's own outputs
             results = _emulate(inner, types, opset, numbers)
             types |= dict(zip(node.output[::-1], results[::-1], strict=False))
-        computes = node.op_type not in _MOVING and not subgraphs
+        is_known = all(types.get(name) for name in (*node.input, *node.output) if name)
+        computes = is_known and node.op_type not in _MOVING and not subgraphs
         halves = [name for name in node.input if computes and types.get(name) in _HALVES]
         for name in halves:
             if name not in widened:
@@ -67,15 +71,17 @@ def _emulate(
 
 
 def _result_types(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> dict[str, int]:
-    """An operator that ONNX does not know is taken to keep its first input's type."""
+    """Those that can be told. A node with any other is left as it is."""
+    if node.op_type in _KEEP_THEIR_TYPE:
+        return {node.output[0]: types.get(node.input[0], 0)}
     given = {n: helper.make_tensor_type_proto(types.get(n, 0), None) for n in node.input if n}
     unknown = (
         onnx.defs.SchemaError,
         onnx.shape_inference.InferenceError,
         onnx.checker.ValidationError,
     )
-    with suppress(*unknown):
+    with suppress(*unknown, ValueError):
         schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
         if found := onnx.shape_inference.infer_node_outputs(schema, node, given):
             return {name: kind.tensor_type.elem_type for name, kind in found.items()}
-    return {node.output[0]: types.get(node.input[0], 0)} if node.input else {}
+    return {}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from attention_graphs import LOWEST, feeds_for, fixed, growing
+from support.graphs import graph
 
 import ortkv
 from tools.checks import cuda_trace
@@ -102,6 +103,13 @@ def test_a_prefill_allocates_in_proportion_to_its_length(mask):
         for n in (4096, 16384)
     )
     assert 0 < long.bytes("allocate") < 5 * short.bytes("allocate")
+
+
+def test_a_converted_model_with_its_batch_second_loads():
+    body = "f = Tanh(q)  t = Transpose<perm=[1,0,2]>(f)  y = MatMul(t, w0)"
+    model = graph(body, "float[1,A,8] a, float[Q,B,8] q")
+    call = traced(model, {"query": ["q"]}, {"A": 1, "B": 2, "Q": 3}, precision="float16")["call"]
+    assert runs(call, "cublas")
 
 
 @pytest.mark.long

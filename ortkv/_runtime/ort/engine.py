@@ -59,7 +59,7 @@ class Engine:
         if steps:
             attributes["providers"] = stepping(opener.providers, replays=replays)
         bundle.secure_files()
-        source = EMULATED + name if self._emulates() else name
+        source = EMULATED + name if self._emulates(name) else name
         if source in bundle.manifest.graphs or opener.borrows:
             session = opener.open(bundle.graph_path(source), **attributes)
         else:  # From memory, since a file would need a copy of the weights beside it.
@@ -67,12 +67,11 @@ class Engine:
         bundle.check_files()  # Another bundle may have been swapped in meanwhile.
         return LoadedGraph(name, session, one_stream=steps, replays=replays)
 
-    def _emulates(self) -> bool:
-        """Whether this is the CPU, and the graphs compute in 16 bits that it lacks or ignores."""
-        manifest = self.bundle.manifest
-        lacks = manifest.target == "cuda" and "bfloat16" in self._dtypes()
-        on_cpu = all(name == CPU for name, _ in self.opener.providers)
-        return on_cpu and (lacks or manifest.precision is not None)
+    def _emulates(self, name: str) -> bool:
+        """Whether a graph made for a GPU runs on the CPU, which treats 16 bits otherwise."""
+        on_cpu = all(provider == CPU for provider, _ in self.opener.providers)
+        is_original = name == "whole" and "bfloat16" not in self._dtypes()
+        return on_cpu and self.bundle.manifest.target == "cuda" and not is_original
 
     def _dtypes(self) -> set[str | None]:
         manifest = self.bundle.manifest

@@ -23,7 +23,7 @@ from .empty import pad_empty_convolutions, pad_empty_tiles
 from .halves import drop_round_trips, narrow_cache
 from .narrow import narrow_weights
 from .precision import PRECISIONS, convert_precision
-from .workarounds import keep_quantizers_apart, widen_float16_views
+from .workarounds import cast_before_transposing, keep_quantizers_apart, widen_float16_views
 
 # From here on Reshape can make an empty tensor, and Softmax has its present meaning.
 LOWEST_OPSET = 14
@@ -78,7 +78,7 @@ _CUDA = Target(
         lengths_as_shapes,
         free_of_length,
     ),
-    workarounds=(*_FOR_ANY_PROVIDER, count_on_device),
+    workarounds=(*_FOR_ANY_PROVIDER, cast_before_transposing, count_on_device),
     precisions=tuple(PRECISIONS),
     bodies={},
     package=inlined,

@@ -90,3 +90,19 @@ def _apart(result: Tensor) -> Tensor | None:
             return None
         x = x.source
     return remake(result.node, [op("Concat", result.source, axis=0), *result.node.inputs[1:]])[0]
+
+
+def cast_before_transposing(program: Program) -> Program:
+    """ONNX Runtime swaps the two itself to fuse the product, and can then not load the graph.
+
+    MatMul(Cast(transpose(x)), w)  ->  MatMul(transpose(Cast(x)), w)
+    """
+
+    def swapped(x: Tensor) -> Tensor:
+        if x.op != "Cast" or x.source.op != "transpose":
+            return x
+        return remake(x.source.node, [cast(x.source.source, x.dtype)])[0]
+
+    return program.replacing(
+        lambda x: remake(x.node, [*map(swapped, x.node.operands)])[0] if x.op == "MatMul" else None
+    )
