@@ -50,6 +50,7 @@ _OLD_FORMS = [
     ("GroupNormalization", f(2, 6, 5), f(2), f(2), {"num_groups": 2}),
     ("ImageScaler", _IMAGE, {"bias": [0.1, 0.2, 0.3]}),
     ("Loop", np.array(3), np.array(True), f(2), {"body": _LOOP, "outputs": 2}),
+    ("MeanVarianceNormalization", f(2, 3, 4), {"normalize_variance": 0}),
     ("Multinomial", f(3, 4), {"sample_size": 5}),
     ("Optional", _IMAGE, {}),
     ("OptionalGetElement OptionalHasElement", _IMAGE.view(Present), {}),

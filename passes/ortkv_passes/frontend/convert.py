@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import ModelProto, helper
+from onnx import GraphProto, ModelProto, helper
 
 from ..errors import CompileError
+from ..ir.protos import all_nodes
 from ..ir.source import Source
 from ..program import Program
 from . import upgrades, upgrades_experimental  # noqa: F401  (they register themselves)
 from .ask_runtime import foreign_types, require_old_kernels
 from .raising import Raiser
-from .walk import all_graphs, model_nodes
+from .walk import model_nodes
 
 _FIRST_OPTIONALS = 15  # Identity, which copies one into the cache, takes them only from the next
 
@@ -64,7 +65,7 @@ def raised(source: Source, opset: int) -> Source:
         return source.weights[name].value if name in source.weights and name not in fed else None
 
     try:
-        Raiser(model.graph, lambda: _dtypes(source), stored).raise_graph(model.graph, old, opset)
+        Raiser(model.graph, lambda: _typed(source), stored).raise_graph(model.graph, old, opset)
     except (LookupError, StopIteration, TypeError, ValueError, AttributeError) as error:
         raise CompileError(
             f"Cannot raise opset {old} to {opset}: {error}. Export the model again."
@@ -76,12 +77,6 @@ def raised(source: Source, opset: int) -> Source:
 
 
 def _inline(model: ModelProto) -> ModelProto:
-    # ONNX's inliner forgets the defaults of a function's attributes.
-    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for node in model_nodes(model):
-        given = {attribute.name for attribute in node.attribute}
-        missing = defaults.get((node.domain, node.op_type, node.overload), ())
-        node.attribute.extend(attribute for attribute in missing if attribute.name not in given)
     # ONNX Runtime reads a function's nodes at the model's opset, whichever the function states.
     versions = {opset.domain: opset.version for opset in model.opset_import}
     for opset in (opset for function in model.functions for opset in function.opset_import):
@@ -89,11 +84,30 @@ def _inline(model: ModelProto) -> ModelProto:
         if opset.domain not in versions:
             model.opset_import.append(opset)
         opset.version = versions.setdefault(opset.domain, opset.version)
-    return onnx.inliner.inline_local_functions(model)
+    # ONNX's inliner forgets the defaults of attributes. Whether a call in a function gives one is
+    # known only when that function's own call is gone, so the outermost go first.
+    while True:
+        _give_defaults(model)
+        called = {(n.domain, n.op_type) for f in model.functions for n in all_nodes(f.node)}
+        names = {(f.domain, f.name) for f in model.functions}
+        if not names & called or names <= called:
+            return onnx.inliner.inline_local_functions(model)
+        model = onnx.inliner.inline_selected_functions(model, sorted(names - called))
+        inner = [f for f in model.functions if (f.domain, f.name) in called]
+        del model.functions[:]
+        model.functions.extend(inner)
 
 
-def _dtypes(source: Source) -> dict[str, int]:
-    """The element type of each value, as far as inference finds it."""
+def _give_defaults(model: ModelProto) -> None:
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in model_nodes(model):
+        given = {attribute.name for attribute in node.attribute}
+        missing = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in missing if attribute.name not in given)
+
+
+def _typed(source: Source) -> GraphProto:
+    """The graph with the type of each value, as far as inference finds it."""
     model = source.without_large_weights()
     del model.graph.node[:], model.graph.value_info[:]
     model.graph.node.extend(source.nodes)
@@ -102,9 +116,4 @@ def _dtypes(source: Source) -> dict[str, int]:
         for name, kind in foreign_types(source).items()
         if kind.dtype
     )
-    found: dict[str, int] = {}
-    for graph in all_graphs(onnx.shape_inference.infer_shapes(model).graph):
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            found[value.name] = value.type.tensor_type.elem_type or found.get(value.name, 0)
-        found |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    return found
+    return onnx.shape_inference.infer_shapes(model).graph

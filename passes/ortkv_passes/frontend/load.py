@@ -40,8 +40,7 @@ def load(
     weights = _take_weights(proto, reader)
     # A copy frees the bytes of what was removed.
     source = Source(ModelProto.FromString(proto.SerializeToString()), weights, custom_ops, options)
-    if custom_ops or options:
-        _drop_overridden_functions(source)
+    _drop_overridden_functions(source)
     return source if general else replace(source, options=None)
 
 

@@ -1,6 +1,7 @@
 """Carries a graph's nodes to a later opset, by the upgrades that are registered for them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import count
 from typing import Any
@@ -12,20 +13,21 @@ from ..ir.protos import defined_names, names_read, subgraphs
 from .walk import all_graphs
 
 ADDED_AT = 14  # the opset in which an upgrade writes the nodes that it adds
+Place = tuple[tuple[int, int], ...]  # of a subgraph: at each depth, which node and which of its own
 
 
 class Edit:
     """One node that is being upgraded, and the nodes that are added around it."""
 
-    def __init__(self, node: NodeProto, raiser: "Raiser") -> None:
-        self.node, self._raiser = node, raiser
+    def __init__(self, node: NodeProto, raiser: "Raiser", place: Place) -> None:
+        self.node, self._raiser, self._place = node, raiser, place
         self.before: list[NodeProto] = []
         self.after: list[NodeProto] = []
 
     @property
     def dtype(self) -> int:
         """The element type of the first input. ONNX Runtime refuses a wrong guess at load."""
-        return self._raiser.dtypes().get(self.node.input[0]) or TensorProto.FLOAT
+        return self._raiser.dtypes(self._place).get(self.node.input[0]) or TensorProto.FLOAT
 
     def is_read(self, name: str) -> bool:
         return name in self._raiser.read
@@ -91,41 +93,54 @@ def upgrade(ops: str, version: int) -> Callable[[Upgrade], Upgrade]:
 
 
 class Raiser:
-    """Raises one graph. `dtypes` is called only if an upgrade needs an element type."""
+    """Raises one graph. `typed` gives it with inferred types, and is called only if need be."""
 
     def __init__(
         self,
         graph: GraphProto,
-        dtypes: Callable[[], Mapping[str, int]],
+        typed: Callable[[], GraphProto],
         stored: Callable[[str], np.ndarray | None],
     ) -> None:
         _, *inner = all_graphs(graph)
         local = {name for subgraph in inner for name in defined_names(subgraph)}
-        self.dtypes, self.read = cache(dtypes), set(names_read(graph)) - {""}
+        self._typed, self.dtypes = cache(typed), cache(self._dtypes)
+        self.read = set(names_read(graph)) - {""}
         self.stored = lambda name: None if name in local else stored(name)
         self._taken, self._numbers = {*defined_names(graph), *local, *self.read}, count()
+
+    def _dtypes(self, place: Place) -> ChainMap[str, int]:
+        """The element types that a subgraph sees. Its siblings may use the same names."""
+        graph = self._typed()
+        for node, index in place:
+            graph = [*subgraphs(graph.node[node])][index]
+        values = (*graph.input, *graph.value_info, *graph.output)
+        own = {v.name: dtype for v in values if (dtype := v.type.tensor_type.elem_type)}
+        own |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        return self.dtypes(place[:-1]).new_child(own) if place else ChainMap(own)
 
     def fresh(self, near: str) -> str:
         names = (f"{near} (ortkv {number})" for number in self._numbers)
         return next(name for name in names if name not in self._taken)
 
-    def raise_graph(self, graph: GraphProto, old: int, new: int) -> None:
-        for node in graph.node:
-            for inner in subgraphs(node):
-                self.raise_graph(inner, old, new)
-        nodes = self._raised(graph.node, old, new)
+    def raise_graph(self, graph: GraphProto, old: int, new: int, place: Place = ()) -> None:
+        for position, node in enumerate(graph.node):
+            for index, inner in enumerate(subgraphs(node)):
+                self.raise_graph(inner, old, new, (*place, (position, index)))
+        nodes = self._raised(graph.node, old, new, place)
         del graph.node[:]
         graph.node.extend(nodes)
 
-    def _raised(self, nodes: Iterable[NodeProto], old: int, new: int) -> list[NodeProto]:
+    def _raised(
+        self, nodes: Iterable[NodeProto], old: int, new: int, place: Place
+    ) -> list[NodeProto]:
         result = []
         for node in nodes:
-            edit = Edit(node, self)
+            edit = Edit(node, self, place)
             for version in range(old + 1, new + 1) if not node.domain else ():
                 if change := UPGRADES.get((node.op_type, version)):
                     change(edit)
             before, after = (
-                self._raised(added, ADDED_AT, new) for added in (edit.before, edit.after)
+                self._raised(added, ADDED_AT, new, place) for added in (edit.before, edit.after)
             )
             result += [*before, node, *after]
         return result
