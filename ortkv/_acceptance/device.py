@@ -10,9 +10,10 @@ import onnxruntime as ort
 
 from ortkv import _install
 from ortkv._api.bundle import Bundle
+from ortkv._api.optimize import choose_target
 from ortkv._api.session import Session
 from ortkv._errors import Error
-from ortkv._runtime.ort.providers import CPU, CUDA, normalise
+from ortkv._runtime.ort.providers import normalise
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,10 @@ class Device:
     @classmethod
     def named(cls, name: str) -> Device:
         """Makes "cpu", "cuda" or "webgpu" ready to use, or raises."""
-        if name == "cuda":
-            if reason := _install.why_no_cuda():
-                raise Error(f"CUDA is not usable here.\n{reason}")
-            return cls(CUDA, "cuda")
-        return cls(CPU) if name == "cpu" else cls(_install.load_webgpu(), "portable")
+        if name == "cuda" and (reason := _install.why_no_cuda()):
+            raise Error(f"CUDA is not usable here.\n{reason}")
+        ((provider, _),) = normalise(name, None)
+        return cls(provider, choose_target(None, None, name))
 
     def session(
         self, bundle: Bundle, options: ort.SessionOptions | None = None, **settings: Any
