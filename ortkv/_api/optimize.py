@@ -96,7 +96,7 @@ def optimize(
         graph = Path(model) if isinstance(model, str | os.PathLike) else model
         roles = parse_roles(graph, query, split, grow)
         if check:
-            _verify.prepare(session_options)
+            _verify.prepare(providers)
         bundle = _compile(graph, target=target, precision=precision, **roles, **shared, **dumping)
         report = _check(bundle, graph, providers=providers, **shared) if check else None
     add_to_report(

@@ -1,7 +1,8 @@
 """Runs a call in a child process, where it may crash, loop or exhaust its memory.
 
-The child is a fresh interpreter, kept a while for the next call. `multiprocessing` would not do:
-it imports the caller's `__main__` again, and refuses to start from a daemonic worker.
+The child is a fork, or a fresh interpreter that is kept a while for the next call.
+`multiprocessing` would not do: it imports the caller's `__main__` again, and refuses to
+start from a daemonic worker.
 """
 
 import atexit
@@ -82,7 +83,9 @@ class _Fork:
         self.stdin, self.stdout = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
         self.returncode: int | None = None
         try:
-            self.pid = os.fork()
+            # Python warns of any thread, though ONNX Runtime's idle ones hold no lock.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                self.pid = os.fork()
             if self.pid == 0:
                 child.disconnect(requests, replies)
                 child.serve_forked(reading, writing, task)

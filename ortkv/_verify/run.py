@@ -62,9 +62,9 @@ def verify(
     return report
 
 
-def prepare(session_options: onnxruntime.SessionOptions | None) -> None:
-    """Start the child of a later `verify`, so that its imports overlap with compiling."""
-    if session_options is None or not _is_safe_to_fork():
+def prepare(providers: Providers) -> None:
+    """Start the interpreter that a later `verify` needs, so that its imports overlap other work."""
+    if not _is_safe_to_fork() or normalise(providers or CPU, None)[0][0] != CPU:
         apart.warm_up()
 
 
@@ -74,21 +74,24 @@ def _is_safe_to_fork() -> bool:
 
 
 def _in_a_child(request: Request, is_small: bool) -> Report:
-    """Session options cannot be pickled or read in full, so only a fork has all of them."""
+    """A fork starts at once, and alone has the whole of session options, which do not pickle."""
     options, on_cpu = request.options, request.provider == CPU
     can_fork = apart.CAN_FORK and on_cpu  # A device's driver does not survive a fork.
-    if options is None or not (can_fork and _is_safe_to_fork()):
-        copied = replace(request, options=options and CopiedOptions.of(options))
-        keep = is_small and on_cpu and not request.custom_ops  # What a child loads stays loaded.
-        # A copy may lack a library or a weight, and then only the real options can give a verdict.
-        is_final = options is None or not can_fork
-        with nullcontext() if is_final else suppress(Error):
-            report = _until_it_ends(copied, keep=keep)
-            if options is not None:
-                report.note("The check had a copy of the session options, without their entries.")
-            has_run = report.provider is not None  # A frozen program has no interpreter to start.
-            if report.passed or (is_final and has_run) or not can_fork:
-                return report
+    if can_fork and _is_safe_to_fork():
+        if (report := _until_it_ends(request, fork=True)).provider is not None:
+            return report
+        can_fork = False  # It never reported, so an interpreter may do better.
+    copied = replace(request, options=options and CopiedOptions.of(options))
+    keep = is_small and on_cpu and not request.custom_ops  # What a child loads stays loaded.
+    # A copy may lack a library or a weight, and then only the real options can give a verdict.
+    is_final = options is None or not can_fork
+    with nullcontext() if is_final else suppress(Error):
+        report = _until_it_ends(copied, keep=keep)
+        if options is not None:
+            report.note("The check had a copy of the session options, without their entries.")
+        has_run = report.provider is not None  # A frozen program has no interpreter to start.
+        if report.passed or (is_final and has_run) or not can_fork:
+            return report
     return _until_it_ends(request, fork=True)
 
 

@@ -30,16 +30,20 @@ LOOP = """step = ReduceMin<keepdims=0>(x)  go = Constant<value=bool {1}>()
 
 @pytest.fixture
 def forked(monkeypatch):
-    """Arguments that make the check a fork, which has this test's patches."""
+    """Makes the check a fork, which has this test's patches."""
     monkeypatch.setattr(run, "_is_safe_to_fork", lambda: True)
-    return {"session_options": ort.SessionOptions()}
+
+
+@pytest.fixture
+def unforked(monkeypatch):
+    monkeypatch.setattr(run, "_is_safe_to_fork", lambda: False)
 
 
 @linux
 @pytest.mark.parametrize(("compiled", "right"), [("y = Identity(d)", True), ("y = Neg(d)", False)])
 def test_an_original_that_never_ends_is_stopped(tmp_path, monkeypatch, forked, compiled, right):
     monkeypatch.setenv("ORTKV_CHECK_SECONDS", "0.7")
-    report = verify(*centred(tmp_path, LOOP, compiled), **forked)
+    report = verify(*centred(tmp_path, LOOP, compiled))
     assert report.checked and report.passed == right
     assert "the original did not finish in 0.7 s" in report.summary()
     assert not report.summary().startswith("Passed")
@@ -54,21 +58,21 @@ def test_a_crash_of_the_original_is_survived_and_named(tmp_path, monkeypatch, fo
 
     made = centred(tmp_path)
     monkeypatch.setattr(Original, "_run_unwatched", lambda *given: crashing(*given, beyond=15))
-    summary = verify(*made, **forked).summary()
+    summary = verify(*made).summary()
     assert summary.startswith("Partly checked")
     assert "Not checked: longer invented inputs (seed 112), because the original crashed" in summary
     monkeypatch.setattr(Original, "_run_unwatched", lambda *given: crashing(*given, beyond=0))
     with pytest.raises(SampleError, match="the original crashed"):
-        verify(*made, **forked)
+        verify(*made)
     sample = {"anchors": np.ones((1, 4, 3)), "x": np.ones((1, 5, 3))}
-    report = verify(*made, sample=sample, **forked)
+    report = verify(*made, sample=sample)
     assert not report.checked and "Not checked: the sample, because" in report.summary()
 
 
 @linux
 def test_a_crash_of_the_bundle_fails_it(tmp_path, monkeypatch, forked):
     monkeypatch.setattr("ortkv._verify.calls.Calls.query", lambda *_: os.abort())
-    report = verify(*centred(tmp_path), **forked)
+    report = verify(*centred(tmp_path))
     assert report.checked and not report.passed
     assert "the bundle crashed" in report.summary()
 
@@ -114,7 +118,7 @@ def test_threads_check_at_once(tmp_path):
 
 @linux
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
-def test_a_daemonic_worker_can_check(tmp_path):
+def test_a_daemonic_worker_can_check(tmp_path, unforked):
     made = centred(tmp_path)
     worker = multiprocessing.get_context("fork").Process(
         target=lambda: os._exit(0 if verify(*made).passed else 1), daemon=True
@@ -130,7 +134,8 @@ def test_a_script_with_no_main_guard_runs_once(tmp_path):
     _, model = centred(tmp_path)
     script = tmp_path / "script.py"
     script.write_text(
-        "import ortkv\nprint('started')\n"
+        "import ortkv, threading\nprint('started')\n"
+        "threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
         f"print(ortkv.optimize({str(model)!r}, query='x').manifest.report['check']['passed'])\n"
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
@@ -154,7 +159,9 @@ def test_weights_in_the_session_options_reach_the_check(tmp_path, monkeypatch, h
 
 
 @linux
-def test_with_no_interpreter_it_forks_or_says_that_nothing_was_checked(tmp_path, monkeypatch):
+def test_with_no_interpreter_it_forks_or_says_that_nothing_was_checked(
+    tmp_path, monkeypatch, unforked
+):
     monkeypatch.setattr(apart, "_take_idle", lambda: None)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     made = centred(tmp_path)
@@ -162,6 +169,12 @@ def test_with_no_interpreter_it_forks_or_says_that_nothing_was_checked(tmp_path,
     monkeypatch.setattr(apart, "CAN_FORK", False)
     report = verify(*made)
     assert not report.checked and "could not start" in report.summary()
+
+
+@linux
+def test_a_fork_that_cannot_work_gives_way_to_an_interpreter(tmp_path, monkeypatch, forked):
+    monkeypatch.setattr(Original, "__init__", lambda *_, **__: os.abort())
+    assert verify(*centred(tmp_path)).passed
 
 
 def test_a_bad_time_limit_is_refused(tmp_path, monkeypatch):

@@ -7,7 +7,6 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from written_bundles import centred
 
@@ -34,7 +33,7 @@ def test_a_wrong_fusion_in_onnx_runtime_is_not_the_bundles_fault(tmp_path, monke
     monkeypatch.setattr(Original, "run", lambda *given: {"y": plain(*given)["y"] + 1})
     monkeypatch.setattr("ortkv._verify.run._is_safe_to_fork", lambda: True)
     made = centred(tmp_path, compiled="y = Identity(d)" if right else "y = Neg(d)")
-    report = verify(*made, session_options=ort.SessionOptions())
+    report = verify(*made)
     assert report.passed == right
     assert ("own optimisations change" in report.summary()) == right
 
