@@ -77,11 +77,13 @@ class Calls:
         for output in self._manifest.outputs:
             if (layout := output.layout) is None or len(results) == 1:
                 continue
-            if layout.axis is None or (periods := evaluate(layout.periods, symbols)) is None:
+            if layout.axis is None:
                 unstated.add(output.name)
                 continue
             # The last part has the new rows. Any before it are a prefix, the same in every step.
             *_, key = keyed_parts(output)
+            if (periods := evaluate(layout.periods, symbols)) is None:  # A run has an entry a row.
+                periods = results[0][key].shape[layout.axis] // ends[0]
             whole[key] = _join_rows([result[key] for result in results], layout.axis, periods)
         return {name: value for name, value in self._joined(whole).items() if name not in unstated}
 

@@ -74,6 +74,8 @@ def test_a_wrong_step_fails(tmp_path, fault):
         ({"axis": 0, "periods": "B"}, "[0, 1]", True),
         ({"axis": 0, "periods": "B"}, "[1, 0]", False),
         ({"axis": 0, "periods": 1}, "[0, 1]", False),
+        ({"axis": 0, "periods": None}, "[0, 1]", True),
+        ({"axis": 0, "periods": None}, "[1, 0]", False),
         (None, "[0, 1]", False),
     ],
 )
