@@ -12,11 +12,13 @@ from ortkv_passes import TARGETS
 from ortkv_passes.frontend.convert import inline_functions, raised
 from ortkv_passes.frontend.load import load
 from ortkv_passes.frontend.raising import UPGRADES
+from ortkv_passes.lower.cuda.opset import FUSED_OPSET
+from ortkv_passes.lower.targets import LOWEST_OPSET
 from ortkv_passes.program import Program
 from tools.graphs.oracle import assert_close, original
 
 OLDEST_OPSET = 7  # that ONNX Runtime promises to run
-LOWEST, HIGHEST = (bound(target.opset for target in TARGETS.values()) for bound in (min, max))
+LOWEST, HIGHEST = LOWEST_OPSET, FUSED_OPSET
 OPERATORS = sorted(op for op in schemas() if "::" not in op and min(schemas()[op]) < HIGHEST)
 UPGRADED = sorted({op for op, _ in UPGRADES} & {*OPERATORS})
 ONE_FOR_EACH_UPGRADE = {change: op for (op, _), change in UPGRADES.items() if op in OPERATORS}
