@@ -84,3 +84,9 @@ def test_a_slice_from_minus_zero_takes_every_row():
     compiled = Compiled(graph(body)).check_lengths()
     feeds = random_feeds(compiled.model, A=3, Q=0)
     assert compiled.session.run(None, feeds)[0].shape == (1, 3, 8)
+
+
+@pytest.mark.parametrize("k", [2**63 - 1, 1 - 2**63])
+def test_a_diagonal_at_the_end_of_int64(k):
+    body = f"{CROSS}  t = Trilu(a, k0)  first = Squeeze(a, i0)  e = EyeLike<k={k}>(first)"
+    Compiled(graph(body, outputs="float[] y, float[] t, float[] e", k0=k)).check_lengths([(5, 3)])

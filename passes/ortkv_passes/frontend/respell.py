@@ -16,6 +16,7 @@ from ..ir.build import build, cast, op, remake
 from ..ir.constants import as_integers, as_list, as_static, integers, iota, scalar
 from ..ir.dims import Dim
 from ..ir.graph import BOOL, FLOAT, FLOATS, INT32, INT64, Node, Tensor
+from ..ir.lengths import END
 from ..ir.marks import window, with_length
 from ..ir.registry import Registry
 from ..limits import MAX_LENGTH_TEXT
@@ -209,6 +210,11 @@ def _whole_number(x: Tensor) -> Dim | None:
     return entries[0] if entries else None
 
 
+def _is_far(offset: Dim) -> bool:
+    """Counting on from such a diagonal could overflow."""
+    return isinstance(offset, int) and abs(offset) >= END
+
+
 def _diagonals(x: Tensor, offset: Dim, comparison: str) -> Tensor:
     rows, columns = x.shape[-2:]
     shifted = views.reshape(iota(x.graph, offset, rows), (rows, 1))
@@ -218,7 +224,7 @@ def _diagonals(x: Tensor, offset: Dim, comparison: str) -> Tensor:
 @spelling("Trilu")
 def triangle(node: Node) -> Result:
     x, offset = node.operand(0), as_list(node.optional(1)) if node.optional(1) else [0]
-    if offset is None or x.dtype in (TensorProto.INT8, TensorProto.BFLOAT16):
+    if not offset or _is_far(offset[0]) or x.dtype in (TensorProto.INT8, TensorProto.BFLOAT16):
         return None
     kept = _diagonals(
         x, offset[0], "GreaterOrEqual" if node.attrs.get("upper", 1) else "LessOrEqual"
@@ -230,8 +236,10 @@ def triangle(node: Node) -> Result:
 
 @spelling("EyeLike")
 def eye(node: Node) -> Result:
-    x = node.operand(0)
-    return cast(_diagonals(x, node.attrs.get("k", 0), "Equal"), node.attrs.get("dtype", x.dtype))
+    x, offset = node.operand(0), node.attrs.get("k", 0)
+    if _is_far(offset):
+        return None
+    return cast(_diagonals(x, offset, "Equal"), node.attrs.get("dtype", x.dtype))
 
 
 @spelling("Pad")

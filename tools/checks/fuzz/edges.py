@@ -19,7 +19,10 @@ def discarded(b, x, _):
 
 def wrapping(b, x, i):
     """A length or a position in an integer type that it overflows."""
-    dtype = b.rng.choice([np.int32, np.int32, np.int64, np.int16, np.int8, np.uint8])
+    if b.opset < 12:
+        return None
+    narrow = [np.int8, np.uint8] * (b.opset >= 14)
+    dtype = b.rng.choice([np.int32, np.int32, np.int64, *narrow])
     wide = b.rng.choice([b.length(x.axes[i]), b.positions(x.axes[i], i, x.rank)])
     n = b.node("Cast", wide, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
     top = int(np.iinfo(dtype).max)
@@ -30,6 +33,58 @@ def wrapping(b, x, i):
     n = b.node(op, n, to=7) if op == "Cast" else b.node(op, n, b.constant(7, dtype))
     small = b.node("Mod", b.node("Cast", n, to=7), b.constant(11))
     return Value(b.node("Add", x, b.node("Cos", b.node("Cast", small, to=1))), x.axes)
+
+
+def on_shape(b, x, _):
+    """A short program on a tensor's lengths, with constants at the ends of their range."""
+    if b.opset < 12:
+        return None
+    n = b.node("Shape", x)
+
+    def pick(*values):
+        return b.constant([b.rng.choice(values)])
+
+    def small():
+        return pick(-7, -3, -2, 2, 3, 5)
+
+    def end():
+        return pick(-END - 1, -END, -(2**31), -9, -2, -1, 0, 1, 2, 9, 2**31 - 1, END)
+
+    def first():
+        return b.node("Gather", n, b.constant(b.rng.choice([0, -1])))
+
+    def counted():
+        ends = b.rng.sample([b.node("Mod", first(), b.constant(9)), b.constant(2)], 2)
+        return b.node("Range", *ends, b.constant(b.rng.choice([-2, -1, 1, 3])))
+
+    def triangle():
+        square = b.node("Add", n, b.node("Unsqueeze", n, b.constant([1])))
+        diagonal = b.constant(b.rng.choice([-END, -1, 0, 2, END]))
+        return b.reduce(
+            "ReduceMax", b.node("Trilu", square, diagonal, upper=b.rng.randint(0, 1)), [0], 0
+        )
+
+    replacements = [
+        lambda: b.node(b.rng.choice(["Add", "Sub", "Mul", "Div", "Mod"]), n, small()),
+        lambda: b.node("Mod", b.node("Sub", n, small()), small(), fmod=1),
+        lambda: b.node(b.rng.choice(["Add", "Sub", "Mul", "Min", "Max"]), end(), n),
+        lambda: b.node(b.rng.choice(["Neg", "Abs", "Sign"]), n),
+        lambda: b.node("Cast", b.node("Cast", n, to=b.rng.choice([2, 3, 6, 9, 12])), to=7),
+        lambda: b.node("Where", b.node(b.rng.choice(["Less", "Equal"]), n, small()), small(), n),
+    ]
+    additions = [
+        lambda: b.node("Slice", n, end(), end(), b.constant([0]), pick(-2, -1, 1, 1, 2)),
+        lambda: b.node("Slice", n, b.node("Unsqueeze", first(), b.constant([0])), end()),
+        counted,
+        triangle,
+    ]
+    for _ in range(b.rng.randint(1, 5)):
+        if b.rng.random() < 0.65:
+            n = b.rng.choice(replacements)()
+        else:
+            n = b.node("Concat", n, b.rng.choice(additions)(), axis=0)
+    digits = b.node("Cast", b.node("Mod", n, b.constant(11)), to=1)
+    return Value(b.node("Add", x, b.reduce("ReduceSum", b.node("Cos", digits), [0])), x.axes)
 
 
 def backwards(b, x, i):
@@ -86,4 +141,4 @@ def needs_rows(b, x, _):
     return Value(rows, replaced(x.axes, 2, fixed(size)))
 
 
-ANY = [discarded, wrapping, backwards, spelled_norm, needs_rows, needs_rows]
+ANY = [discarded, wrapping, on_shape, backwards, spelled_norm, needs_rows, needs_rows]
