@@ -49,10 +49,10 @@ def compile_recipe(recipe, exporter, folders):
     return Compiled(export(recipe, path, exporter=exporter))
 
 
-def exports(names, by_dynamo=None, dynamo_only=(), quick=None):
+def exports(names, by_dynamo=None, dynamo_only=(), quick=None, dynamo=pytest.mark.slow):
     """The names under TorchScript, and those `by_dynamo` under both. None stands for all.
 
-    Dynamo takes seconds, so it is left to the slow tests, as are names that are not `quick`.
+    Dynamo takes seconds, so it gets the mark `dynamo`. Names that are not `quick` are slow.
     """
     cases = [(name, "torchscript") for name in names if name not in dynamo_only]
     cases += [(name, "dynamo") for name in (names if by_dynamo is None else by_dynamo)]
@@ -61,7 +61,9 @@ def exports(names, by_dynamo=None, dynamo_only=(), quick=None):
         pytest.param(
             (name, exporter),
             id=f"{name}-{exporter}",
-            marks=[pytest.mark.slow] * (exporter == "dynamo" or name not in (quick or names)),
+            marks=dynamo
+            if exporter == "dynamo"
+            else [pytest.mark.slow] * (name not in (quick or names)),
         )
         for name, exporter in dict.fromkeys(cases)
     ]

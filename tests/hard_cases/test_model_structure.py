@@ -114,7 +114,7 @@ def test_unsorted_and_dead_nodes(opset, seed):
     assert Compiled(model).check_lengths([(5, 3)]).saved >= 0.5
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(50_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1500, pytest.param(50_000, marks=pytest.mark.long)])
 def test_a_long_chain(count):
     chain = "".join(f"h{i + 1} = {('Sin', 'Neg')[i % 2]}(h{i})\n" for i in range(count))
     model = joined(f"h0 = Tanh(h) {chain} m = Abs(h{count})")
