@@ -1,7 +1,7 @@
 """Checks an install with no extras. Run it with that environment's Python, outside the clone.
 
 The first two arguments are the kernels to expect on the CPU and on CUDA: `native` or `ONNX`.
-`demo` and then `commands` may follow.
+With --commands after them, it also runs the demo and its bundle, and asks for each extra.
 """
 
 import subprocess
@@ -35,14 +35,10 @@ def run(command: str, status: int = 0) -> str:
     return said
 
 
-def demo() -> None:
+def commands() -> None:
     run("demo . --columns 64")
     assert Path(work, "flow.png").stat().st_size
-
-
-def commands() -> None:
-    run("optimize flow.onnx -o bundle --query surface_queries --query volume_queries")
-    job = "run bundle flow-inputs.npz"
+    job = "run flow-bundle flow-inputs.npz"
     run(f"{job} -o outputs.npz")
 
     Path(work, "mesh.vtu").touch()
@@ -58,6 +54,6 @@ def commands() -> None:
         assert f'pip install ".[{extra}]"' in message, message
 
 
-with tempfile.TemporaryDirectory() as work:
-    for part in sys.argv[3:]:
-        {"demo": demo, "commands": commands}[part]()
+if "--commands" in sys.argv:
+    with tempfile.TemporaryDirectory() as work:
+        commands()

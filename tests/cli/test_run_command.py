@@ -29,7 +29,9 @@ def assert_written(expected, path="out.npz"):
     actual = np.load(path)
     assert list(actual) == list(expected)
     for name in expected:
-        np.testing.assert_allclose(actual[name], expected[name], atol=1e-6, strict=True)
+        found, wanted = actual[name], expected[name]
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
 def files():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -257,6 +258,8 @@ def test_linear(isa):
         k = rng.choice([0, 1, 7, 64, 65, 200, 385, 1100, 9601])
         n = rng.choice([0, 1, 9, 64, 70, 200, *[4200] * int(k < 100)])
         x, y_shape = normal(rng, *leading[seed % 9], k), (*leading[seed % 9], n)
+        if "ASAN_OPTIONS" in os.environ and x.size * n > 2e7:
+            continue  # These take a sanitizer a minute, and the rest have each length too.
         stored = [np.float32, np.float16, ml_dtypes.bfloat16][rng.integers(3)]
         weights = (normal(rng, k, n) / np.float32(max(k, 1) ** 0.5)).astype(stored)
         shapes = {"bias": (n,), "factor": y_shape, "residual": y_shape}
