@@ -19,12 +19,12 @@ def merge(
     points, metric, count = tokens.centred, tokens.metric, tokens.count
 
     # In a loop's body, arithmetic on a length from outside it would move to the device.
-    zeros = op.Expand(0.0, op.Shape(kept))
     leading = tokens.batch_and_heads
     head = op.Reshape(op.count_to(op.ReduceProd(leading)), op.shape(leading, 1))
     first_group = head * op.on_device(count)
 
     def totals(labels: Value) -> Value:
+        zeros = op.Expand(0.0, op.Shape(kept))  # Not shared: OpenVINO scatters in place.
         return op.ScatterElements(zeros, labels, weights, axis=2, reduction="add")
 
     def means(x: Value, labels: Value, total: Value) -> Value:
