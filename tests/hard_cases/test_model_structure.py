@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from support.graphs import CROSS, INPUTS, JOIN, Compiled, graph, joined
 
 import ortkv
+from tools.graphs.build import parse, random_weights
 from tools.graphs.oracle import assert_close, original, random_feeds
 
 
@@ -430,3 +431,20 @@ def test_the_bytes_do_not_depend_on_the_hash_seed(tmp_path):
         subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": seed}, check=True)
     for mode in ("query", "split", "grow"):
         assert digests(tmp_path / f"1-{mode}") == digests(tmp_path / f"2-{mode}")
+
+
+def test_an_operator_that_looks_up_its_subgraphs_values_by_name():
+    """The outer graph also has an `input_ids`, which the decoder's own must not meet."""
+    text = """g (int32[B,S] input_ids, int32[1] longest) => (int32[B,?] y) {
+        y = com.microsoft.GreedySearch<eos_token_id=5, pad_token_id=5, model_type=0, decoder=step (
+            int32[B,S] input_ids, int32[B,S] position_ids, int32[B,T] attention_mask,
+            float[2,B,1,P,3] past_0
+        ) => (float[B,S,6] logits, float[2,B,1,T,3] present_0) {
+            rows = Gather(table, input_ids)  logits = MatMul(rows, head)
+            keys = Unsqueeze(rows, axes)  pair = Concat<axis=0>(keys, keys)
+            present_0 = Concat<axis=3>(past_0, pair)
+        }>(input_ids, longest)
+    }"""
+    model = parse(text, {**random_weights(table=(6, 3), head=(3, 6)), "axes": [0, 2]})
+    feeds = {"input_ids": np.int32([[4, 1]]), "longest": np.int32([5])}
+    Compiled(model, query=["input_ids"]).check(feeds)
