@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 from rule_examples import schemas
-from version_examples import bare, model_and_feeds, schema_at, starting_points, variations
+from version_examples import (
+    bare,
+    is_defined,
+    model_and_feeds,
+    schema_at,
+    starting_points,
+    variations,
+)
 
 from ortkv_passes import TARGETS
 from ortkv_passes.frontend.convert import inline_functions, raised
@@ -37,6 +44,8 @@ def run(model, feeds):
 
 def compare(example, home="graph"):
     """Whether ONNX Runtime runs the example. If so, it must answer alike at each later opset."""
+    if not is_defined(example, home):
+        return False
     model, feeds = model_and_feeds(example, home)
     try:
         expected = run(model, feeds)

@@ -146,6 +146,18 @@ def _with_other_inputs(example, schema):
         yield changed(lambda x, axis=axis: x.take([], axis) if x.shape == first.shape else x)
 
 
+def is_defined(example, home):
+    """False where ONNX Runtime does not refuse a node, and yet gives it no meaning."""
+    if example.op == "AveragePool":  # the divisor of a window that exceeds its input
+        found = {a.name: a.ints or a.s for a in example.attributes}
+        lengths = np.array(example.inputs[0].shape[2:])
+        if found.get("auto_pad", b"NOTSET") == b"NOTSET":
+            lengths += np.reshape(found.get("pads", [0, 0]), (2, -1)).sum(0)
+        return (lengths >= found.get("kernel_shape", 0)).all()
+    # It crashes as it loads its own LayerNormalization in a function.
+    return not (example.op == "LayerNormalization" and home == "function" and example.version < 17)
+
+
 def bare(op, version):
     """A node that is only good for asking whether ONNX Runtime has a kernel."""
     schema = schema_at(op, version)

@@ -51,6 +51,6 @@ def mean_and_variance(edit: Edit) -> None:
     if edit.take("normalize_variance", 1):
         edit.set(axes=axes)
     else:
-        spare = edit.constant([-2, -1])  # ONNX Runtime skips the axes that the input lacks
+        spare = edit.constant([-3, -2, -1])  # ONNX Runtime skips the axes that the input lacks
         mean = edit.add("ReduceMean", edit.add("Unsqueeze", x, spare), axes=axes)
         edit.become("Sub", x, edit.add("Squeeze", mean, spare))
