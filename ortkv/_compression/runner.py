@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 
 from ortkv._builder import FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression import graph
@@ -15,6 +17,7 @@ from ortkv._runtime.ort.arrays import ELEMENT_TYPES, dtype_of, shape_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.ort.graph import LoadedGraph
+from ortkv._runtime.ort.providers import CPU
 from ortkv._twinkv import raise_for_status
 from ortkv_format.locks import Lock
 from ortkv_format.manifest import Attention
@@ -37,12 +40,6 @@ class Runner:
     ) -> dict[Attention, int]:
         if not pairs:
             return {}
-
-        def build(op: Builder) -> _Outputs:
-            kinds = {"lengths": INT64, "widths": INT64, "keep": FLOAT, "budget": INT64}
-            counts = graph.share_budget(op, *(op.input(n, kind, 1) for n, kind in kinds.items()))
-            return {"counts": (counts, (INT64, 1))}
-
         shapes = [(shape_of(keys), shape_of(values)) for keys, values in pairs.values()]
         feeds = {
             "lengths": np.array([k[2] for k, _ in shapes], np.int64),
@@ -50,7 +47,7 @@ class Runner:
             "keep": np.array([setting.keep or 1], np.float32),
             "budget": np.array([min(setting.budget or NO_BUDGET, NO_BUDGET)], np.int64),
         }
-        shared = self._run("budget", build, feeds)["counts"]
+        (shared,) = _budget_session().run(None, feeds)
         return dict(zip(pairs, shared.tolist(), strict=True))
 
     def compress(
@@ -114,6 +111,17 @@ class Runner:
         fetch = [output.name for output in loaded.session.get_outputs()]
         binding = Binding(loaded, fetch, self._engine.device, placed)
         return binding.run({name: _contiguous(x) for name, x in feeds.items()})
+
+
+@cache
+def _budget_session() -> ort.InferenceSession:
+    """On the host, whatever the provider: it takes shapes, and gives shapes."""
+    op, options = Builder(), ort.SessionOptions()
+    kinds = {"lengths": INT64, "widths": INT64, "keep": FLOAT, "budget": INT64}
+    counts = graph.share_budget(op, *(op.input(n, kind, 1) for n, kind in kinds.items()))
+    model = op.model({"counts": (counts, (INT64, 1))}).SerializeToString()
+    options.intra_op_num_threads = 1
+    return ort.InferenceSession(model, options, [CPU])
 
 
 def _as_shape(*lengths: int) -> np.ndarray:

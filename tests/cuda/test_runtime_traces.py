@@ -140,6 +140,19 @@ def test_two_chunks_are_under_way_and_their_size_follows_the_memory():
     assert memory == 40 << 30 and whole > limited == 2 * halved
 
 
+def run_told_not_to_wait():
+    (model, bundle), options = compiled(fixed, "none"), ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    session, feeds = on_cuda(bundle), feeds_for(model, B=1, A=8, Q=8)
+    session.run(None, feeds)
+    with phase("run"):
+        session.run(None, feeds, options)
+
+
+def test_a_call_is_complete_when_it_returns():
+    assert dry_cuda.run(run_told_not_to_wait)["run"].of("wait", "stream")
+
+
 def tf32(**options):
     session = on_cuda(compiled(fixed, "none")[1], **options)
     given = engine_of(session).graph("query").session.get_provider_options()
@@ -150,6 +163,11 @@ def test_tf32_is_off_unless_asked_for():
     assert (dry_cuda.run(tf32).result, dry_cuda.run(tf32, use_tf32=1).result) == ("0", "1")
 
 
+def with_no_refusal(*arguments, real=Binding.run):
+    """A status that no kernel computed holds whatever was in its memory."""
+    return {name: 0 * x if "status" in name else x for name, x in real(*arguments).items()}
+
+
 def compress(make, mask, precision, setting):
     model, bundle = compiled(make, mask, precision)
     session, feeds = on_cuda(bundle), feeds_for(model, B=2, A=512, T=512, Q=16)
@@ -157,15 +175,15 @@ def compress(make, mask, precision, setting):
         sample = {"points": feeds.pop("points")}
         cache = session.prime(feeds)
     else:
+        session.prime({}, setting)  # An empty cache takes every setting too.
         sample = feeds_for(model, B=2, T=16)
-        session.step(
-            cache := session.prime({}, Compression(float16=True) if setting.float16 else None),
-            feeds,
-        )
-    session.compress(cache, setting, sample=sample)  # Opening a graph uploads its constants.
-    with phase("compress"):
-        smaller = session.compress(cache, setting, sample=sample)
-    return cache.nbytes, {str(x.dtype) for x in smaller.tensors().values()}
+        session.step(cache := session.prime(), feeds)
+    with mock.patch.object(Binding, "run", with_no_refusal):
+        session.compress(cache, setting, sample=sample)  # Opening a graph uploads its constants.
+        with phase("compress"):
+            smaller = session.compress(cache, setting, sample=sample)
+    keys = smaller.tensors()[bundle.manifest.attention[0].keys]
+    return cache.nbytes, (keys.dtype.name, keys.shape[2])
 
 
 REPAIR = TwinKV(keep_twins=True)
@@ -183,10 +201,10 @@ SETTINGS = [
 @pytest.mark.parametrize(("make", "mask", "precision", "setting"), SETTINGS)
 def test_compression_stays_on_the_device(make, mask, precision, setting):
     trace = dry_cuda.run(compress, make, mask, precision, setting)
-    work, (size, types) = trace["compress"], trace.result
+    work, (size, keys) = trace["compress"], trace.result
     assert not work.memcpy_nodes and not work.oversized
     assert work.bytes("copy", "upload") + work.bytes("copy", "download") < size / 8
-    assert (precision or "float16") in types
+    assert keys == (precision or "float16", 256)
 
 
 def repair():

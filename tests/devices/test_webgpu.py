@@ -145,7 +145,7 @@ def test_the_fused_attention_that_it_gets_wrong_is_refused():
 
 def test_a_bundle_says_that_it_was_never_compared_there():
     unchecked = ortkv.optimize(
-        field(seed=5), providers="webgpu", check=False, **graphs.ROLES[field]
+        field(seed=5), target=None, providers="webgpu", check=False, **graphs.ROLES[field]
     )
     with pytest.warns(UserWarning, match="never compared with its original on WebGpu"):
         ortkv.Session(unchecked, "webgpu")

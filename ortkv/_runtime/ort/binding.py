@@ -79,6 +79,8 @@ class Binding:
                 return self._run_unbound(arrays, options)
             if self.graph.on_host:
                 return self._run_bound(arrays, options)
+            if options and _skips_the_wait(options):  # The guards are read as the run returns.
+                options = uncaptured(options)
             with self.graph.turn:
                 if self.graph.replays:
                     return self._run_or_replay(arrays, options)
@@ -169,6 +171,12 @@ class Binding:
 
 def _arguments(value: np.ndarray | Window) -> tuple[Any, ...]:
     return (value if isinstance(value, Window) else Window.of(value)).arguments()
+
+
+def _skips_the_wait(options: ort.RunOptions) -> bool:
+    with suppress(RuntimeError):
+        return bool(options.get_run_config_entry("disable_synchronize_execution_providers") == "1")
+    return False
 
 
 def _is_on_device(value: Any) -> bool:

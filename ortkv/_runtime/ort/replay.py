@@ -16,7 +16,7 @@ _numbers = itertools.count(1)
 
 
 def uncaptured(given: ort.RunOptions | None) -> ort.RunOptions:
-    """Options for any other run of a session that replays. Entries cannot be listed or copied."""
+    """Options for a run that is not captured. Those `given` lose their entries."""
     options = ort.RunOptions()
     for name in ("terminate", "log_severity_level", "logid") if given else ():
         setattr(options, name, getattr(given, name))
