@@ -44,10 +44,13 @@ def awkward_feeds(model, queries):
 
 
 def check_everywhere(model, monkeypatch, can_be_nan=True):
-    """On the native kernel, on the function that stands in for it, and in standard operators."""
+    """On the native kernel, on the function that stands in for it, and for the other targets."""
     compiled = Compiled(model)
     assert "CachedAttention" in compiled.operators("query")
-    sessions = [compiled.session, Compiled(model, target="portable").session]
+    sessions = [
+        compiled.session,
+        *(Compiled(model, target=t).session for t in ("portable", "cuda")),
+    ]
     monkeypatch.setenv("ORTKV_NO_NATIVE", "1")
     sessions.append(ortkv.Session(compiled.bundle, threads=1))
     for queries in (1, 40):
