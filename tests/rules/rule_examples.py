@@ -32,7 +32,7 @@ class Example:
 
     def __str__(self):
         attributes = ", ".join(helper.printable_attribute(a) for a in self.attributes)
-        shapes = [None if x is None else x.shape for x in self.inputs]
+        shapes = [getattr(x, "shape", type(x).__name__) for x in self.inputs]
         return f"{self.op}-{self.version}<{attributes[:300]}>{shapes}"
 
 

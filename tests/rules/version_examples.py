@@ -42,6 +42,7 @@ def _scan(lengths, **attributes):
 _OLD_FORMS = [
     ("Affine ParametricSoftplus ScaledTanh", _IMAGE, {"alpha": 0.7, "beta": 1.3}),
     ("BatchNormalization", f(2, 3, 4), *f(3, 3, 4), abs(f(3, 4)), {"spatial": 0}),
+    ("BatchNormalization", f(2, 3, 4), *f(3, 3), abs(f(3)), {}),
     ("ConcatFromSequence", _ITEMS, {"axis": 1}),
     ("Crop", _IMAGE, {"border": [1, 2, 0, 1]}),
     ("Crop", _IMAGE, {"border": [2, 1, 0, 0], "scale": [2, 3]}),
@@ -54,6 +55,7 @@ _OLD_FORMS = [
     ("Multinomial", f(3, 4), {"sample_size": 5}),
     ("Optional", _IMAGE, {}),
     ("OptionalGetElement OptionalHasElement", _IMAGE.view(Present), {}),
+    ("Pad", f(3, 4), {"pads": [1, 0, -1, 2], "value": 0.5}),
     ("RandomNormal RandomUniform", {"shape": [2, 3]}),
     ("Range", *(np.array(x, "f4") for x in (0.5, 4, 0.7)), {}),
     ("SequenceAt SequenceErase", _ITEMS, np.array(-1), {}),
@@ -154,8 +156,11 @@ def is_defined(example, home):
         if found.get("auto_pad", b"NOTSET") == b"NOTSET":
             lengths += np.reshape(found.get("pads", [0, 0]), (2, -1)).sum(0)
         return (lengths >= found.get("kernel_shape", 0)).all()
-    # It crashes as it loads its own LayerNormalization in a function.
-    return not (example.op == "LayerNormalization" and home == "function" and example.version < 17)
+    if example.op == "Upsample":  # ONNX Runtime 1.30 crashes on scales that are no list
+        return all(x.ndim == 1 for x in example.inputs[1:])
+    # It crashes as it loads one of its own norms in a function.
+    own = example.op.endswith("LayerNormalization") and schema_at(example.op, example.version)
+    return not (own and own.since_version == 1 and home == "function")
 
 
 def bare(op, version):
