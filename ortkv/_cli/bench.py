@@ -51,6 +51,7 @@ def command(
         raise click.UsageError("--length is for invented inputs, so it cannot go with --sample.")
     session = ortkv.Session(bundle, **opening)
     manifest = session.manifest
+    terminal.note_target(manifest.target, opening["providers"])
     timing.check_symbols(lengths, manifest.inputs)
     with models.opened(manifest.inputs, **source) as (path, feeds, _), bounded_memory():
         opening["providers"] = session.get_providers()

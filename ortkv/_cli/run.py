@@ -86,6 +86,7 @@ def command(
         raise click.UsageError("--workers needs --ray. For one process, use --threads.")
     cluster = Cluster(ray, workers) if ray else None
     loaded = ortkv.Bundle.load(bundle)
+    terminal.note_target(loaded.manifest.target, opening["providers"])
     setting = lossy.chosen(loaded, **compression)
     primed = cache_file is not None and cache_file.exists()
     entries = loaded.manifest.inputs

@@ -120,3 +120,9 @@ def _with_prefix(count: float, unit: str) -> str:
             break
         count /= 1000
     return f"{count:.4g} {prefix}{unit}"
+
+
+def note_target(target: str, device: str) -> None:
+    """Commands that take a bundle cannot choose its target, so they say when another is better."""
+    if device == "cuda" and target != "cuda":
+        note(f"Note: this bundle's target is {target}. For a GPU, compile it with --target cuda.")

@@ -78,6 +78,7 @@ def command(
     if math.isnan(max_error):
         raise click.UsageError("--max-error must be a number from 0 up.")
     loaded = ortkv.Bundle.load(bundle)
+    terminal.note_target(loaded.manifest.target, opening["providers"])
     for keep in keeps or [1]:
         for policy in policies or [None]:
             checked(loaded, ortkv.Compression(keep, policy))

@@ -146,6 +146,22 @@ def test_only_an_earlier_dump_is_cleared(cli, monkeypatch):
     assert given == [(stages, [])] * 2
 
 
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [
+        (["--precision", "float16"], "cuda"),
+        (["--device", "cuda"], "cuda"),
+        (["--device", "cuda", "--target", "portable"], "portable"),
+    ],
+)
+def test_a_device_or_a_precision_chooses_the_target(cli, monkeypatch, options, target):
+    available = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: available)
+    save_model()
+    cli(*OPTIMIZE, "--query", "points", "--no-check", *options)
+    assert ortkv.Bundle.load("bundle").manifest.target == target
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_kill_while_writing_leaves_a_whole_bundle(cli):

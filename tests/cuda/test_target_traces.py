@@ -6,7 +6,7 @@ from attention_graphs import LOWEST, feeds_for, fixed, growing
 from support.graphs import graph
 
 import ortkv
-from tools.checks import cuda_trace
+from tools.checks import cuda_trace, dry_cuda
 
 pytestmark = [pytest.mark.dry_cuda, pytest.mark.slow]
 FLASH, MEMORY_EFFICIENT = "flash_fwd", "attention_kernel_batched"
@@ -103,6 +103,41 @@ def test_a_prefill_allocates_in_proportion_to_its_length(mask):
         for n in (4096, 16384)
     )
     assert 0 < long.bytes("allocate") < 5 * short.bytes("allocate")
+
+
+def step_often(folder, feeds):
+    session = ortkv.Session(folder, [("cuda", {"enable_cuda_graph": True})])
+    cache = session.prime()
+    for name in ["warm"] * 6 + ["call"]:
+        with dry_cuda.phase(name):
+            session.step(cache, feeds)
+
+
+def test_a_masked_step_replays():
+    model, roles = growing("windowed", half=True)
+    bundle = ortkv.optimize(model, **roles, target="cuda", check=False)
+    call = dry_cuda.run(step_often, bundle.folder, feeds_for(model, B=2, T=1))["call"]
+    assert call.of("graph", "replay"), call
+    assert not call.of("launch")
+
+
+def call_on_half_the_cache(folder, feeds):
+    session = ortkv.Session(folder, providers="cuda")
+    on_cpu, (anchors, queries) = ortkv.Session(folder), session.partition(feeds)
+    on_cpu.compress(on_cpu.prime(anchors), ortkv.Compression(keep=0.5)).save(
+        folder.parent / "cache"
+    )
+    cache = session.load_cache(folder.parent / "cache")
+    with dry_cuda.phase("call"):
+        session.query(cache, queries)
+
+
+def test_flash_reads_a_compressed_cache(tmp_path):
+    model, roles = fixed("added by key", half=True)
+    folder = ortkv.optimize(model, **roles, target="cuda", check=False).save(tmp_path / "bundle")
+    call = dry_cuda.run(call_on_half_the_cache, folder, feeds_for(model, B=2, A=50, Q=3))["call"]
+    assert runs(call, FLASH), call
+    assert not call.memcpy_nodes
 
 
 def test_a_converted_model_with_its_batch_second_loads():
