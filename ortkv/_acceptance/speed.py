@@ -57,6 +57,6 @@ def _race(model: Subject, feeds: Feeds, cached: Callable[[], np.ndarray], size: 
     ours, plain = map(statistics.median, zip(*rounds, strict=True))
     if not (outcome := model.compare(cached(), feeds)).passed:
         return outcome
-    detail = f"{size}: {ours * 1e3:.3g} ms, uncached {plain * 1e3:.3g} ms, {plain / ours:.1f}x"
+    detail = f"{size}: {ours * 1e3:.2f} ms, uncached {plain * 1e3:.2f} ms, {plain / ours:.1f}x"
     figures = {"size": size, "seconds": ours, "uncached_seconds": plain}
     return Outcome(True, detail, figures | outcome.figures)

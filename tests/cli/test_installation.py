@@ -20,6 +20,16 @@ ROOT = Path(__file__).parents[2]
 needs_gpu_build = pytest.mark.skipif(not dry_cuda.library.provider(), reason="no onnxruntime-gpu")
 
 
+def dependencies():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return map(Requirement, project["dependencies"])
+
+
+def test_the_manual_lists_what_to_install_beside_ones_own_build():
+    names = [each.name for each in dependencies() if not each.name.startswith("onnxruntime")]
+    assert f"pip install {' '.join(names)}\n" in (ROOT / "docs/gpu.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("system", "machine", "build"),
     [
@@ -33,8 +43,7 @@ needs_gpu_build = pytest.mark.skipif(not dry_cuda.library.provider(), reason="no
     ],
 )
 def test_each_platform_gets_one_build(system, machine, build):
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    builds = [Requirement(line) for line in listed if line.startswith("onnxruntime")]
+    builds = [each for each in dependencies() if each.name.startswith("onnxruntime")]
     platform = {"sys_platform": system, "platform_machine": machine}
     assert [each.name for each in builds if each.marker.evaluate(platform)] == [build]
 

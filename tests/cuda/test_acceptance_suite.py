@@ -16,8 +16,9 @@ def outcomes(device, *kinds):
 
 
 def test_its_tolerances_hold_for_the_cuda_target_on_the_cpu():
-    found = outcomes(Device("CPUExecutionProvider", "cuda"), "fixed", "growing")
-    assert len(found) == 9 and all(outcome.passed for outcome in found.values()), found
+    device = Device("CPUExecutionProvider", "cuda")
+    found = outcomes(device, "fixed", "growing", "merged", "evicting")
+    assert len(found) == 15 and all(outcome.passed for outcome in found.values()), found
 
 
 @pytest.mark.dry_cuda
