@@ -72,6 +72,9 @@ def _emulate(
 
 def _result_types(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> dict[str, int]:
     """Those that can be told. A node with any other is left as it is."""
+    if node.op_type in ("Cast", "Shape"):  # also of a tensor whose type is unknown
+        stated = [attribute.i for attribute in node.attribute if attribute.name == "to"]
+        return {node.output[0]: stated[0] if stated else TensorProto.INT64}
     if node.op_type in _KEEP_THEIR_TYPE:
         return {node.output[0]: types.get(node.input[0], 0)}
     given = {n: helper.make_tensor_type_proto(types.get(n, 0), None) for n in node.input if n}

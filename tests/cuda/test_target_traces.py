@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention_graphs import LOWEST, feeds_for, fixed, growing
-from support.graphs import graph
+from support.graphs import CROSS, graph, in_float16
 
 import ortkv
 from tools.checks import cuda_trace, dry_cuda
@@ -62,6 +62,14 @@ def test_no_launch_is_over_the_limits_with_80_000_heads_or_entries(target, batch
     model, roles = fixed(half=target == "cuda", key_heads=4)
     trace = traced(model, roles, {"B": batch, "A": 3, "Q": 2}, target)
     assert not any(phase.oversized for phase in trace.phases.values())
+
+
+def test_heads_that_a_model_has_folded_into_its_batch_keep_within_the_limits():
+    model = in_float16(graph(CROSS, "float[B,A,8] a, float[B,Q,8] q"))
+    for batch in (5, 80_000):
+        call = traced(model, {"query": ["q"]}, {"B": batch, "A": 3, "Q": 2})["call"]
+        assert runs(call, FLASH) == (batch == 5)
+        assert not call.oversized
 
 
 def test_no_step_is_over_the_limits_with_80_000_heads():

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from attention_graphs import FIXED_MASKS, GROWING_MASKS, LOWEST, feeds_for, fixed, growing
-from support.graphs import graph
+from support.graphs import CROSS, graph, in_float16
 
 import ortkv
 from tools.graphs.oracle import assert_close, original, relative_error
@@ -198,3 +198,32 @@ def test_the_cpu_shows_the_overflow_that_a_gpu_would_have():
     for precision, finite in ("float16", False), ("bfloat16", True):
         (result,) = compiled(model, {"query": ["q"]}, precision=precision)[1].run(None, feeds)
         assert np.isfinite(result).all() == finite
+
+
+def test_bfloat16_runs_on_the_cpu_after_an_operator_that_onnx_does_not_know():
+    body = "n = com.microsoft.Trilu(q)  f = Tanh(n)  y = MatMul(f, w0)"
+    model, feeds = graph(body), {"a": np.ones((1, 1, 8), "f4"), "q": np.ones((1, 2, 8), "f4")}
+    session = compiled(model, {"query": ["q"]}, precision="bfloat16")[1]
+    assert_close(session.run(None, feeds), original(model).run(None, feeds), 3e-2)
+    assert session.fallbacks == 0
+
+
+@pytest.mark.parametrize("masking", ["z = Identity(s)", "z = Add(s, bias)"])
+def test_one_head_whose_batch_stands_in_for_the_heads(masking):
+    body = CROSS.replace("p = Softmax<axis=-1>(s)", f"{masking}  p = Softmax(z)")
+    model = graph(body, "float[B,A,8] a, float[B,Q,8] q, float[B,Q,A] bias")
+    bundle = check_fixed(model, {"query": ["q", "bias"]})
+    assert operators(bundle) & FUSED
+
+
+def test_steps_of_one_head_whose_batch_stands_in_for_the_heads():
+    body = """k = MatMul(x, w0)  kt = Transpose<perm=[0,2,1]>(k)  s = MatMul(x, kt)
+        shape = Shape(x)  n = Gather(shape, s1)  at = Range(s0, n, s1)  rows = Unsqueeze(at, i1)
+        causal = LessOrEqual(at, rows)  real = Cast<to=9>(mask)  keys = Unsqueeze(real, i1)
+        seen = And(causal, keys)  z = Where(seen, s, fill)  p = Softmax(z)
+        v = MatMul(x, w1)  y = MatMul(p, v)"""
+    model = in_float16(graph(body, "float[B,T,8] x, int64[B,T] mask", fill=-1e4))
+    feeds = feeds_for(model, B=3, T=sum(SIZES))
+    feeds["mask"][:, 0] = 1
+    session = compiled(model, {"grow": {"x": 1, "mask": 1}})[1]
+    assert_close(stepped(session, session.prime(), feeds), original(model).run(None, feeds)[0])

@@ -51,8 +51,6 @@ def fuse_attention(program: Program) -> Program:
             if not old.op == node.op == CACHED_ATTENTION:
                 return remade
             given = _in_model_precision(node, read_as(old.outputs[0], topology))
-            if not (standard or isinstance(given.keys.shape[1], int)):
-                return remade
             if name == "compressed" and _cache_input(given.keys) in compressible:
                 given = _as_compressed(given)
             q = views.transpose(given.queries, _SWAP_HEADS_AND_ROWS)

@@ -23,7 +23,7 @@ _HEADS_FIRST = (0, 2, 1, 3, 4, 5)
 
 def causal(q: Tensor, k: Tensor, v: Tensor, scale: float, used: Tensor | None) -> Tensor:
     """The last row sees all keys, or for each of the batch the first `used`."""
-    return op("Attention", q, k, v, None, None, None, used, is_causal=1, scale=scale)
+    return _standard(q, k, v, None, used, is_causal=1, scale=scale)
 
 
 def masked(
@@ -39,8 +39,9 @@ def masked(
         whole = (front[0] if count == 1 else q.shape[0], front[1] * groups, q.shape[2], k.shape[2])
         bias = _folded(views.broadcast(bias, whole), front)
     if not has_standard_attention(q.graph):
-        return _multi_head(_MULTI_HEAD, q, k, v, scale, bias)
-    result = op("Attention", _folded(q, k.shape), k, v, bias, None, None, used, scale=scale)
+        result = _multi_head(_MULTI_HEAD, _folded(q, k.shape), k, v, scale, bias)
+    else:
+        result = _standard(_folded(q, k.shape), k, v, bias, used, scale=scale)
     return _unfolded(result, q.shape, k.shape)
 
 
@@ -49,23 +50,51 @@ def unmasked(q: Tensor, k: Tensor, v: Tensor, scale: float, in_step: bool) -> Te
 
     A batch of unknown size gets an If, but not in a step, which could then not be replayed.
     """
-    if not isinstance(k.shape[1], int) or q.dtype == TensorProto.BFLOAT16:
+    if q.dtype == TensorProto.BFLOAT16:
         return masked(q, k, v, scale, None)
-    name = _MULTI_HEAD if in_step or fits_a_grid(k.shape[0]) else ANY_BATCH
-    return _multi_head(name, q, k, v, scale, None)
+    name = _MULTI_HEAD if in_step or fits_a_grid(k.shape[0] * _moved(k.shape)) else ANY_BATCH
+    return _unfolded(_multi_head(name, _folded(q, k.shape), k, v, scale, None), q.shape, k.shape)
+
+
+def _standard(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, used: Tensor | None, **attrs: Any
+) -> Tensor:
+    shape, keys = (*q.shape[:3], v.shape[3]), k.shape
+    operands = [x and _with_fixed_heads(x, keys) for x in (q, k, v, bias)]
+    used = used and views.repeat(used, 0, keys[0], _moved(keys))
+    return views.reshape(op("Attention", *operands, None, None, used, **attrs), shape)
 
 
 def _multi_head(
     name: str, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None
 ) -> Tensor:
-    folded, (batch, heads) = _folded(q, k.shape), k.shape[:2]
+    shape, keys = (*q.shape[:3], v.shape[3]), k.shape
+    q, k, v = (_with_fixed_heads(x, keys) for x in (q, k, v))
     stored = [*map(_by_rows, (k, v))] if k.op == v.op == "transpose" else [k, v]
-    attrs: dict[str, Any] = {"num_heads": heads, "scale": scale}
+    attrs: dict[str, Any] = {"num_heads": k.shape[1], "scale": scale}
     if name == _MULTI_HEAD:
         attrs[Note.TYPES] = (Type(q.dtype, (None,) * 3),)
-    result = op(name, _by_rows(folded), *stored, None, None, bias, **attrs)
-    result = views.reshape(result, (batch, folded.shape[2], heads, v.shape[3]))
-    return _unfolded(views.transpose(result, _SWAP), q.shape, k.shape)
+    bias = bias and _with_fixed_heads(bias, keys)
+    result = op(name, _by_rows(q), *stored, None, None, bias, **attrs)
+    result = views.reshape(result, (q.shape[0], q.shape[2], q.shape[1], shape[3]))
+    return views.reshape(views.transpose(result, _SWAP), shape)
+
+
+def _moved(keys: Shape) -> Dim:
+    """The factor of the heads that is unknown, as where a model has folded its batch into them."""
+    if isinstance(keys[1], int):
+        return 1
+    (_, count), *others = dims.terms(keys[1])
+    return keys[1] if others else dims.exact(keys[1], count)
+
+
+def _with_fixed_heads(x: Tensor, keys: Shape) -> Tensor:
+    """With that factor in the batch. The kernels take at most 1024 heads."""
+    moved = _moved(keys)
+    if moved == 1 or x.shape[:2] == (1, 1):
+        return x
+    x = views.broadcast(x, (keys[0], moved, *x.shape[2:]))
+    return views.reshape(x, (keys[0] * moved, dims.floor_divide(x.shape[1], moved), *x.shape[2:]))
 
 
 def _by_rows(x: Tensor) -> Tensor:
