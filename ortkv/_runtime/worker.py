@@ -1,5 +1,6 @@
 """Runs the query graph on one store: the cache bound, the guards read, the new rows staged."""
 
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ortkv._runtime.state.holder import Counts
 from ortkv._runtime.state.store import Store
 
 _CONTROLS = ("length", "held", "tail")
+_set_controls = struct.Struct("3q").pack_into  # Faster than assigning to the array.
 
 
 class Key(NamedTuple):
@@ -42,6 +44,7 @@ class Worker:
         for holder in store.holders:
             holder.bind(self._binding)
         self._controls = np.zeros(len(_CONTROLS), np.int64)
+        self._control_bytes = self._controls.data
         for slot, control in enumerate(_CONTROLS):
             if given := manifest.controls.get(control):
                 self._binding.hold(given, self._controls[slot, ...], changes=True)
@@ -75,7 +78,7 @@ class Worker:
         """Run on `rows` new rows, which end up in `staged`. Only spare rows may be written."""
         if rows != self._rows:
             self._stage(rows)
-        self._controls[:] = counts.length, counts.held, tail
+        _set_controls(self._control_bytes, 0, counts.length, counts.held, tail)
         values = self.run(
             self._shaped(arrays) if self._shape_controls else arrays, options, guarded
         )

@@ -187,14 +187,14 @@ def compress(make, mask, precision, setting):
 
 
 REPAIR = TwinKV(keep_twins=True)
-SETTINGS = [
-    (fixed, "added by key", "float16", Compression(0.5, "farthest", REPAIR, merge=True)),
+MORE_SETTINGS = [
     (growing, "padded", "bfloat16", Compression(0.5, "snapkv", REPAIR)),
     (growing, "padded", None, Compression(0.5, "streaming", float16=True)),
-    *(
-        pytest.param(fixed, "none", "float16", Compression(0.5, policy), marks=pytest.mark.slow)
-        for policy in BUILT_IN
-    ),
+    *((fixed, "none", "float16", Compression(0.5, policy)) for policy in BUILT_IN),
+]
+SETTINGS = [
+    (fixed, "added by key", "float16", Compression(0.5, "farthest", REPAIR, merge=True)),
+    *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_SETTINGS),
 ]
 
 
