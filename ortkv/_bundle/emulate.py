@@ -18,6 +18,8 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # They compute nothing, and take any type. A buffer must reach its TensorScatter as it is.
 _MOVING = {"Cast", "Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "TensorScatter"}
 _MOVING |= {"Constant", "Squeeze", "Unsqueeze", "BitCast"}
+_TESTS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf")
+_FIXED_TYPES = {"Shape": TensorProto.INT64, **dict.fromkeys(_TESTS, TensorProto.BOOL)}
 # ONNX has no schema for these.
 _KEEP_THEIR_TYPE = {"MultiHeadAttention", "SimplifiedLayerNormalization", "MatMulNBits"}
 _KEEP_THEIR_TYPE |= {"Gelu", "FastGelu", "QuickGelu", "BiasGelu", "RotaryEmbedding"}
@@ -72,9 +74,10 @@ def _emulate(
 
 def _result_types(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> dict[str, int]:
     """Those that can be told. A node with any other is left as it is."""
-    if node.op_type in ("Cast", "Shape"):  # also of a tensor whose type is unknown
-        stated = [attribute.i for attribute in node.attribute if attribute.name == "to"]
-        return {node.output[0]: stated[0] if stated else TensorProto.INT64}
+    if node.op_type == "Cast":  # as for the next, whatever the type of its input
+        return {node.output[0]: helper.get_node_attr_value(node, "to")}
+    if node.op_type in _FIXED_TYPES:
+        return {node.output[0]: _FIXED_TYPES[node.op_type]}
     if node.op_type in _KEEP_THEIR_TYPE:
         return {node.output[0]: types.get(node.input[0], 0)}
     given = {n: helper.make_tensor_type_proto(types.get(n, 0), None) for n in node.input if n}

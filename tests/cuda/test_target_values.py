@@ -102,6 +102,11 @@ def test_a_model_whose_operators_cuda_lacks_at_opset_24_keeps_its_own(mask):
     assert "Softmax" not in operators(bundle)
 
 
+def test_a_model_that_stays_at_the_oldest_opset():
+    model = graph(CROSS + "z = Elu(y)", "float[B,A,8] a, float[B,Q,8] q", "float[] z", opset=14)
+    assert "If" in operators(check_fixed(model, {"query": ["q"]}))
+
+
 def test_weights_that_the_original_clears_of_nan_are_guarded():
     model, roles = fixed("added by key", fill=-np.inf, clear=True)
     check_fixed(model, roles)

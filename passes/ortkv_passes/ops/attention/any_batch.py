@@ -62,7 +62,8 @@ def _body(node: Node) -> FunctionProto:
     plain += "y4 = Transpose <perm = [0, 2, 1, 3]> (y_heads) plain = Reshape (y4, together)"
     attributes = f"num_heads = {heads}, scale: float = @scale"
     fused = f"fused = com.microsoft.MultiHeadAttention <{attributes}> (Q, K, V)"
-    text = "batch = Shape <end = 1> (Q)" + fused_or_plain("Y", "batch", fused, plain)
+    text = "shape = Shape (Q) batch = Gather (shape, zero)"
+    text += fused_or_plain("Y", "batch", fused, plain)
     signature = "AnyBatchAttention <num_heads, scale> (Q, K, V)"
     return function(
         signature, text, (by_rows, str(heads), str(dtype)), node.graph.opset, "com.microsoft"
