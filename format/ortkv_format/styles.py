@@ -52,7 +52,7 @@ def with_padding(inputs: Sequence[Input], pair: Pair, leading: bool) -> Pair | N
 
     def padded(entry: Input, array: np.ndarray) -> np.ndarray:
         is_flags = array.dtype.kind != "f" and may_be_flags(entry, array)
-        if is_flags and array.shape[-1] > 2 and array.all():
+        if is_flags and array.size and array.shape[-1] > 2 and array.all():
             array = array.copy()
             array.flat[-array.shape[-1] if leading else -1] = 0
             masks.append(entry)

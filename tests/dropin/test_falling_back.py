@@ -247,3 +247,10 @@ def test_a_bad_first_call_does_not_end_the_wait():
             session.run(None, {"a": feeds["a"]})
         assert_alike(session.run(None, feeds), ort.InferenceSession(in_kelvin(0)).run(None, feeds))
     assert (session.misses, session.fallbacks) == (1, 0)
+
+
+def test_an_input_that_is_always_empty_passes_the_check():
+    text = "g (int64[0, 5] a, int64[M, 5] q) => (int64[?, 5] y) { y = Concat<axis=0>(a, q) }"
+    feeds = {"a": np.ones((0, 5), np.int64), "q": np.ones((2, 5), np.int64)}
+    session = ours(parse(text).SerializeToString(), check=True, strict=True)
+    assert_alike(session.run(None, feeds), [feeds["q"]])
