@@ -42,6 +42,7 @@ def command(
 ) -> None:
     """Time a bundle and the original MODEL side by side."""
     from ortkv._cli import models, timing
+    from ortkv._runtime.ort.providers import normalise
     from ortkv._verify.inputs import divided_sample
     from ortkv._verify.memory import bounded_memory
     from ortkv._verify.original import Original, RejectedError
@@ -54,7 +55,7 @@ def command(
     terminal.note_target(manifest.target, opening["providers"])
     timing.check_symbols(lengths, manifest.inputs)
     with models.opened(manifest.inputs, **source) as (path, feeds, _), bounded_memory():
-        opening["providers"] = session.get_providers()
+        opening["providers"] = normalise(session.get_providers(), None)  # TF32 off, as ours
         original = Original(path, **opening)
         original.require_names_of(manifest)
         with terminal.working("Timing"):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime
 from numpy.typing import ArrayLike
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv import _native
 from ortkv._errors import Error
@@ -101,13 +102,13 @@ def twinkv_repair(
 
 
 @functools.cache
-def _session(library: Path | None) -> onnxruntime.InferenceSession:
+def _session(library: Path | None) -> InferenceSession:
     options = onnxruntime.SessionOptions()
     options.enable_cpu_mem_arena = False  # The session outlives the call. Its memory should not.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if library:
         _native.register(options, cuda=False)
-    return onnxruntime.InferenceSession(MODEL_PATH, options, providers=["CPUExecutionProvider"])
+    return InferenceSession(MODEL_PATH, options, providers=["CPUExecutionProvider"])
 
 
 def _integer(name: str, value: object) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv._builder import FLOAT, FLOAT16, INT64, Builder, Signature, Value
 from ortkv._compression import graph
@@ -114,14 +115,14 @@ class Runner:
 
 
 @cache
-def _budget_session() -> ort.InferenceSession:
+def _budget_session() -> InferenceSession:
     """On the host, whatever the provider: it takes shapes, and gives shapes."""
     op, options = Builder(), ort.SessionOptions()
     kinds = {"lengths": INT64, "widths": INT64, "keep": FLOAT, "budget": INT64}
     counts = graph.share_budget(op, *(op.input(n, kind, 1) for n, kind in kinds.items()))
     model = op.model({"counts": (counts, (INT64, 1))}).SerializeToString()
     options.intra_op_num_threads = 1
-    return ort.InferenceSession(model, options, [CPU])
+    return InferenceSession(model, options, [CPU])
 
 
 def _as_shape(*lengths: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv._errors import CheckError
 from ortkv._twinkv.node import MODEL_PATH, OUTPUTS, settings
@@ -35,13 +36,13 @@ def check_kernel(library: Path, provider: str = "CUDAExecutionProvider") -> bool
     return True
 
 
-def _session(provider: str, library: Path | None = None) -> onnxruntime.InferenceSession:
+def _session(provider: str, library: Path | None = None) -> InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     if library:
         options.register_custom_ops_library(str(library))
-    session = onnxruntime.InferenceSession(MODEL_PATH, options, providers=[provider])
+    session = InferenceSession(MODEL_PATH, options, providers=[provider])
     session.disable_fallback()
     return session
 

@@ -14,6 +14,7 @@ import onnx.inliner
 import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv._bundle.emulate import emulated
 from ortkv._errors import Error, is_out_of_memory, listing
@@ -101,7 +102,7 @@ class Original:
                 )
 
     @cached_property
-    def session(self) -> onnxruntime.InferenceSession:
+    def session(self) -> InferenceSession:
         """The graph as it is."""
         with self._watch("loading"):
             if self._path is None:
@@ -143,7 +144,7 @@ class Original:
                 yield self._run(session, feeds)
 
     @cached_property
-    def _in_row_blocks(self) -> onnxruntime.InferenceSession | None:
+    def _in_row_blocks(self) -> InferenceSession | None:
         return self._rewritten(in_row_blocks)
 
     def _run(
@@ -184,7 +185,7 @@ class Original:
 
     def _rewritten(
         self, needed: Rewrite, *more: Rewrite, fused: bool = True
-    ) -> onnxruntime.InferenceSession | None:
+    ) -> InferenceSession | None:
         with self._watch("loading"), suppress(UnloadableError):
             model = self._load()
             if model.functions:
@@ -196,9 +197,7 @@ class Original:
                 return self._open_with_weights(model, fused)
         return None
 
-    def _open_with_weights(
-        self, model: onnx.ModelProto, fused: bool = True
-    ) -> onnxruntime.InferenceSession:
+    def _open_with_weights(self, model: onnx.ModelProto, fused: bool = True) -> InferenceSession:
         entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
         files = sorted({entry.value for entry in entries if entry.key == "location"})
         return self._open(model.SerializeToString(), files if self._path else [], fused)
@@ -209,7 +208,7 @@ class Original:
         files: Sequence[str] = (),
         fused: bool = True,
         is_emulated: bool = False,
-    ) -> onnxruntime.InferenceSession:
+    ) -> InferenceSession:
         # The caller's options cannot be copied, and weights added to them would stay there.
         options = self._options if self._options and not files else self._new_options()
         level = options.graph_optimization_level
@@ -220,7 +219,7 @@ class Original:
                 weights = [self._map(file) for file in files]
                 sizes = [len(buffer) for buffer in weights]
                 options.add_external_initializers_from_files_in_memory(files, weights, sizes)
-            return onnxruntime.InferenceSession(model, options, self._providers)
+            return InferenceSession(model, options, self._providers)
         except Exception as error:
             if is_out_of_memory(error):
                 raise MemoryError from error

@@ -2,6 +2,7 @@
 
 import json
 import queue
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,16 @@ def test_the_same_calls_give_the_same_answers(path):
     binding.bind_output("mean")
     session.run_with_iobinding(binding)
     assert_same(binding.copy_outputs_to_cpu(), {"mean": wanted["mean"]})
+
+
+def test_it_can_be_put_in_place_of_the_class_that_a_library_calls(path, monkeypatch):
+    wanted = expected(field, FEEDS)
+    ours = partial(ortkv.InferenceSession, strict=True, **ROLES[field])
+    monkeypatch.setattr(ort, "InferenceSession", ours)
+    session = ort.InferenceSession(path)
+    for _ in range(2):
+        assert_same(session.run(None, FEEDS), wanted)
+    assert session.hits == 1
 
 
 @pytest.mark.parametrize("graph", [field, lookup])

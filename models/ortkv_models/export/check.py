@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv_models.export.recipe import Flat
 from ortkv_models.export.variations import Variation
@@ -25,7 +26,7 @@ def check(
     options.intra_op_num_threads = torch.get_num_threads()
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = InferenceSession(path, options, providers=["CPUExecutionProvider"])
     varied: set[str] = set()
     compared = 0
     notes = []

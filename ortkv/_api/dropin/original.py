@@ -1,4 +1,8 @@
-"""The user's model in ONNX Runtime, with no cache."""
+"""The user's model in ONNX Runtime, with no cache.
+
+Here and elsewhere the session's class comes from the module that defines it, because a user may
+have put the drop-in at `onnxruntime.InferenceSession`.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv._api.dropin.request import Request
 from ortkv._errors import Error, of_both_kinds
@@ -19,7 +24,7 @@ from ortkv._runtime.ort.options import (
 from ortkv_format.borrow import borrowed
 
 
-def open_original(request: Request) -> ort.InferenceSession:
+def open_original(request: Request) -> InferenceSession:
     """As ONNX Runtime would open it, except that a provider that cannot start raises."""
     names, options = request.provider_names, request.options or ort.SessionOptions()
     prepare_providers(names)
@@ -27,7 +32,7 @@ def open_original(request: Request) -> ort.InferenceSession:
     providers = request.providers or None
     try:
         with borrowed(options, {}):
-            session = ort.InferenceSession(request.model, options, providers, **request.keywords)
+            session = InferenceSession(request.model, options, providers, **request.keywords)
     except Exception as error:  # ONNX Runtime's exceptions share no other base.
         what = f"'{request.model}'" if isinstance(request.model, Path) else "the model"
         message = f"ONNX Runtime cannot load {what}: {brief(error)}"
@@ -36,14 +41,14 @@ def open_original(request: Request) -> ort.InferenceSession:
     return session
 
 
-def discard_profile(session: ort.InferenceSession) -> None:
+def discard_profile(session: InferenceSession) -> None:
     """For a session that is dropped, and that would write its profile then."""
     if file := session.end_profiling():
         Path(file).unlink(missing_ok=True)
 
 
 def run_original(
-    session: ort.InferenceSession,
+    session: InferenceSession,
     names: Sequence[str] | None,
     feeds: Mapping[str, Any],
     options: ort.RunOptions | None,

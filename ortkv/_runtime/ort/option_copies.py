@@ -1,6 +1,7 @@
 """Copies of session options, which ONNX Runtime has no call for."""
 
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv._runtime.ort.options import config_entry
 from ortkv._runtime.ort.providers import CPU
@@ -26,11 +27,11 @@ _BEAR_ON_RESOURCES = (
 )  # fmt: skip
 
 
-def empty_session(options: ort.SessionOptions) -> ort.InferenceSession:
+def empty_session(options: ort.SessionOptions) -> InferenceSession:
     """It writes no file, and runs on the providers that the options hold, or else on the CPU."""
     with borrowed(options, _WRITE_NOTHING):
         providers = None if options.has_providers() else [CPU]
-        return ort.InferenceSession(_EMPTY_MODEL, options, providers, enable_fallback=False)
+        return InferenceSession(_EMPTY_MODEL, options, providers, enable_fallback=False)
 
 
 def full_copy(options: ort.SessionOptions) -> ort.SessionOptions:

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv import _install, _native
 from ortkv._errors import Error, listing, printable
@@ -78,7 +79,7 @@ class Opener:
         weights: Path | None = None,
         providers: list[Provider] | None = None,
         **attributes: Any,
-    ) -> ort.InferenceSession:
+    ) -> InferenceSession:
         """A session on exactly the providers that were asked for.
 
         `weights` is the folder of the external data of a model in memory. It is not for an opener
@@ -92,7 +93,7 @@ class Opener:
             options.add_session_config_entry(WEIGHTS_FOLDER, str(weights))
         try:
             with borrowed(options, {**self._chosen, **attributes}):
-                session = ort.InferenceSession(
+                session = InferenceSession(
                     model, options, providers or self.providers or None, **self._arguments
                 )
         except Exception as error:  # ONNX Runtime's exceptions share no other base.
@@ -106,7 +107,7 @@ class Opener:
         require_started(session, names)
         return session
 
-    def open_scratch(self, model: Path | bytes = PROBE, **attributes: Any) -> ort.InferenceSession:
+    def open_scratch(self, model: Path | bytes = PROBE, **attributes: Any) -> InferenceSession:
         """A session that writes no file. With the default tiny graph, it tests the providers."""
         return self.open(model, enable_profiling=False, optimized_model_filepath="", **attributes)
 
@@ -136,7 +137,7 @@ def prepare_providers(names: Iterable[str]) -> None:
         _install.load_nvidia_libraries()
 
 
-def require_started(session: ort.InferenceSession, names: Iterable[str]) -> None:
+def require_started(session: InferenceSession, names: Iterable[str]) -> None:
     """ONNX Runtime only logs that it left a provider out."""
     if dropped := [name for name in names if name not in session.get_providers()]:
         lacking = _install.why_no_cuda() if set(dropped) & set(ON_CUDA) else None

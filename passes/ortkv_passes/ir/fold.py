@@ -8,6 +8,7 @@ from functools import lru_cache, reduce
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ..limits import MAX_FOLDED, MAX_LENGTH_TEXT, MAX_TRACKED_INTEGERS
 from . import dims, views
@@ -59,7 +60,7 @@ def fold_constants(node: Node, types: Sequence[Type]) -> list[Tensor] | None:
 @lru_cache(256)  # a graph is read several times, and a session takes a millisecond to open
 def _run(model: bytes) -> list[np.ndarray] | None:
     try:
-        session = onnxruntime.InferenceSession(model, quiet_options(), ["CPUExecutionProvider"])
+        session = InferenceSession(model, quiet_options(), ["CPUExecutionProvider"])
         return session.run(None, {})
     except Exception:  # no kernel, or an error that belongs to run time: leave the node
         return None

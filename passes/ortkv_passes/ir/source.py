@@ -9,6 +9,7 @@ from functools import cached_property
 
 import onnxruntime
 from onnx import ModelProto, NodeProto, helper
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv_format.borrow import borrowed
 
@@ -48,7 +49,7 @@ class Source:
         types = {value.name: value.type for value in self.proto.graph.input}
         return {n for n, t in types.items() if n in self.weights or t.HasField("optional_type")}
 
-    def open(self, model: bytes | str, *, to_run: bool = True) -> onnxruntime.InferenceSession:
+    def open(self, model: bytes | str, *, to_run: bool = True) -> InferenceSession:
         """A session that knows the user's own operators."""
         options = self.options
         if options is None:
@@ -74,7 +75,7 @@ class Source:
 
 def open_with(
     options: onnxruntime.SessionOptions, model: bytes | str, *, to_run: bool
-) -> onnxruntime.InferenceSession:
+) -> InferenceSession:
     """A session that logs nothing and writes no file: on the options' providers, or the CPU."""
     wanted = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
     if not to_run:
@@ -82,4 +83,4 @@ def open_with(
         wanted |= {"graph_optimization_level": unoptimised, "intra_op_num_threads": 1}
     with borrowed(options, wanted):
         providers = None if options.has_providers() else ["CPUExecutionProvider"]
-        return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+        return InferenceSession(model, options, providers, enable_fallback=False)
