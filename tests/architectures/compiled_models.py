@@ -49,24 +49,18 @@ def compile_recipe(recipe, exporter, folders):
     return Compiled(export(recipe, path, exporter=exporter))
 
 
-def exports(names, by_dynamo=None, dynamo_only=(), quick=None, dynamo=pytest.mark.slow):
+def exports(names, by_dynamo=None, dynamo_only=(), quick=None):
     """The names under TorchScript, and those `by_dynamo` under both. None stands for all.
 
-    Dynamo takes seconds, so it gets the mark `dynamo`. Names that are not `quick` are slow.
+    Dynamo takes many seconds, so CI uses it only where TorchScript cannot export. Names that are
+    not `quick` are slow.
     """
-    cases = [(name, "torchscript") for name in names if name not in dynamo_only]
-    cases += [(name, "dynamo") for name in (names if by_dynamo is None else by_dynamo)]
-    cases += [(name, "dynamo") for name in dynamo_only]
-    return [
-        pytest.param(
-            (name, exporter),
-            id=f"{name}-{exporter}",
-            marks=dynamo
-            if exporter == "dynamo"
-            else [pytest.mark.slow] * (name not in (quick or names)),
-        )
-        for name, exporter in dict.fromkeys(cases)
-    ]
+    both = names if by_dynamo is None else by_dynamo
+    marks = {(name, "dynamo"): pytest.mark.long for name in both}
+    marks |= {(name, "dynamo"): pytest.mark.slow for name in dynamo_only}
+    for name in (name for name in names if name not in dynamo_only):
+        marks[name, "torchscript"] = [pytest.mark.slow] * (name not in (quick or names))
+    return [pytest.param(case, id="-".join(case), marks=mark) for case, mark in marks.items()]
 
 
 def assert_close(actual, expected, keep=...):

@@ -78,7 +78,7 @@ def test_masked_table_caches_its_training_rows(case, tmp_path_factory):
     assert table.work_left < (0.51 if attend_self else 0.3)
 
 
-@pytest.mark.parametrize("case", exports(["sam"], dynamo=pytest.mark.long))
+@pytest.mark.parametrize("case", exports(["sam"]))
 def test_sam_answers_prompts_without_its_image_encoder(case, tmp_path_factory):
     model = hub_families.build("sam")
     recipe = pretrained_recipe(model)

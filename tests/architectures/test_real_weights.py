@@ -7,7 +7,9 @@ from tools.checks.pretrained import compare
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai/whisper-tiny"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param("openai/whisper-tiny", marks=pytest.mark.long)]
+)
 def test_greedy_tokens_logits_and_cache_size(name, tmp_path):
     found = compare(name, tmp_path)
     assert found.tokens == found.their_tokens

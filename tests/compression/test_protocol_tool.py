@@ -27,7 +27,7 @@ def test_the_gate(gains, control, seconds, verdict):
     assert gate(np.array(gains), control, seconds, saved=2) == verdict
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_protocol_runs_on_fields_and_resumes(tmp_path):
     command = [sys.executable, "-m", "tools.bench.protocol", tmp_path]
     command += ["--only=fields", "--samples=2"]

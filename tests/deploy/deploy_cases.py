@@ -95,11 +95,17 @@ _LOSSY = {
 }
 # These run on the compressed graph with every key kept, so the original still gives the answers.
 _ALL_KEPT = ["flow, all kept", "mistral, all kept", "t5, all kept"]
+
+
+def _mark(name):
+    return pytest.mark.long if name in ("sam", "llama") else pytest.mark.slow
+
+
 NAMES = [
     *_WRITTEN,
     *_LOSSY,
     "flow",
-    *(pytest.param(name, marks=pytest.mark.slow) for name in [*EXPORTED, *_ALL_KEPT]),
+    *(pytest.param(name, marks=_mark(name)) for name in [*EXPORTED, *_ALL_KEPT]),
 ]
 
 

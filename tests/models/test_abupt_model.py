@@ -85,7 +85,7 @@ def test_the_shipped_graph_is_what_its_weights_export_to(tmp_path):
         np.testing.assert_allclose(made_weights[number], array, rtol=1e-6, strict=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_training_lowers_the_error(monkeypatch):
     monkeypatch.setattr(train_flow, "POINTS_A_STEP", 192)
     body = Body()

@@ -16,6 +16,7 @@ ROW_WISE = {
     "ConvTranspose": f"{JOIN}  y = ConvTranspose(t, kernel)",
     "MaxPool": f"{JOIN}  y = MaxPool<kernel_shape=[2]>(x)",
     "GlobalAveragePool": f"{JOIN}  y = GlobalAveragePool(x)",
+    "Pad": f'{JOIN}  p = Constant<value_ints=[0,0,1,0,0,2]>()  y = Pad<mode="wrap">(x, p)',
 }
 
 

@@ -12,7 +12,7 @@ from ortkv_passes.ir.build import carriers, row_labels
 from ortkv_passes.ir.fold import quiet_options
 from ortkv_passes.ir.graph import Graph, Node, Type
 from ortkv_passes.ir.registry import axes_of
-from ortkv_passes.lower.empty import NEED_ROWS
+from ortkv_passes.lower.empty import needs_rows
 from ortkv_passes.lower.targets import LOWEST_OPSET
 
 
@@ -146,9 +146,9 @@ def _check_axis(example, node, label, rows, operator):
             others = [np.delete(z, row, axis) for z in (after, y)]
             assert_same(*others, f"{claim} changes other rows")
             assert_same(single, y.take([row], axis), f"{claim} is different alone")
-    if example.op not in (*NEED_ROWS, *STAND_INS):
+    if example.op not in STAND_INS and not needs_rows(node):
         none = [x.take([], rows[i]) if i in rows else x for i, x in enumerate(example.inputs)]
-        claim = f"{example} takes no rows on axis {label!r}, or is listed in NEED_ROWS"
+        claim = f"{example} takes no rows on axis {label!r}, or `needs_rows` says so"
         for y, empty, axis in zip(whole, _must_run(operator, none, claim), places, strict=True):
             assert_same(empty, y.take([], axis), claim)
     for index, axis in rows.items() if node.axes.mutual and len(rows) > 1 else ():

@@ -67,6 +67,6 @@ def test_a_wrong_bundle_is_never_returned(monkeypatch):
 @pytest.mark.slow
 def test_a_source_is_exported_first():
     pytest.importorskip("torch")
-    bundle = ortkv.optimize("abupt-tiny")
+    bundle = ortkv.optimize("tabular")
     assert bundle.manifest.report["checked"]
     assert bundle.manifest.cache

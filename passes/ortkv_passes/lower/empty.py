@@ -18,7 +18,7 @@ from ..program import Program
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
 # The rules' test tries every other operator on no rows.
-NEED_ROWS = {
+_NEED_ROWS = {
     *_RECURRENT,
     *("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "com.microsoft::FusedConv"),
     *("AveragePool", "LpPool", "MaxPool", "com.microsoft::QLinearAveragePool"),
@@ -27,6 +27,11 @@ NEED_ROWS = {
     *("TfIdfVectorizer", "ai.onnx.ml::FeatureVectorizer"),
 }
 Places = list[tuple[int, int]]  # of one axis among a node's inputs or outputs: (index, axis)
+
+
+def needs_rows(node: Node) -> bool:
+    """Whether ONNX Runtime's kernel fails on a tensor with no rows."""
+    return node.op in _NEED_ROWS or (node.op == "Pad" and node.attrs.get("mode") == b"wrap")
 
 
 def pad_empty_tiles(program: Program) -> Program:
@@ -57,7 +62,7 @@ def _never_zero(program: Program) -> Iterator[Dim | None]:
 
 def _row_axes(node: Node) -> Iterator[tuple[Dim, Places, Places]]:
     """Each length that tiling may have changed, with its places in the inputs and the outputs."""
-    if node.op not in NEED_ROWS or node.axes is None:
+    if not needs_rows(node) or node.axes is None:
         return
     for label in row_labels(node):
         results = [(i, _place(labels, label)) for i, labels in enumerate(node.axes.outputs)]
