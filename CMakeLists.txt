@@ -58,20 +58,26 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 add_library(ortkv_ort OBJECT native/ort/operator.cpp)
-add_library(ortkv_cpu SHARED
+set(operator_sources
   native/cpu/attention.cpp native/cpu/dispatch.cpp native/cpu/library.cpp native/cpu/linear.cpp
   native/cpu/rotary.cpp native/cpu/twinkv.cpp)
+set(float_sources native/cpu/simd/kernels.cpp)
+set(integer_sources native/cpu/simd/integer_attention.cpp)
+add_library(ortkv_cpu SHARED ${operator_sources})
 target_link_libraries(ortkv_cpu PRIVATE ortkv_ort)
 install(TARGETS ortkv_cpu LIBRARY DESTINATION ortkv RUNTIME DESTINATION ortkv)
 
-function(ortkv_instruction_set name)
-  add_library(ortkv_${name} OBJECT native/cpu/simd/kernels.cpp)
-  target_compile_definitions(ortkv_${name} PRIVATE ORTKV_TABLE=${name}_kernels ORTKV_NAME="${name}")
-  target_compile_options(ortkv_${name} PRIVATE -ffp-contract=fast ${sanitized_simd} ${ARGN})
-  target_link_libraries(ortkv_cpu PRIVATE ortkv_${name})
+# Compiles the inner loops in `sources` with the remaining arguments as flags, into `library`.
+function(ortkv_instruction_set library set sources)
+  add_library(${library}_${set} OBJECT ${sources})
+  target_compile_definitions(${library}_${set} PRIVATE ORTKV_SET=${set})
+  target_compile_options(${library}_${set} PRIVATE
+    -ffp-contract=fast -fno-math-errno ${sanitized_simd} ${ARGN})
+  target_link_libraries(${library} PRIVATE ${library}_${set})
 endfunction()
 
-ortkv_instruction_set(generic) # 128-bit vectors: NEON on Arm, SSE2 on x86.
+# 128-bit vectors: NEON on Arm, SSE2 on x86.
+ortkv_instruction_set(ortkv_cpu generic "${float_sources};${integer_sources}")
 check_cxx_source_compiles([[
   #if !defined(__x86_64__) || defined(_WIN32) // MinGW does not align wide vectors on the stack.
   #error
@@ -79,8 +85,10 @@ check_cxx_source_compiles([[
   int main() {}
 ]] ORTKV_X86_VARIANTS)
 if(ORTKV_X86_VARIANTS)
-  ortkv_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  ortkv_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
+  ortkv_instruction_set(ortkv_cpu avx2 "${float_sources};${integer_sources}" -mavx2 -mfma -mf16c)
+  ortkv_instruction_set(ortkv_cpu avx512 "${float_sources}" -mavx512f -mavx512dq -mfma)
+  ortkv_instruction_set(ortkv_cpu vnni "${integer_sources}"
+    -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni -mfma)
   target_compile_definitions(ortkv_cpu PRIVATE ORTKV_X86_VARIANTS)
 endif()
 

@@ -1,9 +1,12 @@
 // CachedAttention: queries against a cache and then this call's keys, with no score matrix.
+// IntegerAttention is the same with its products in 8 or 16 bits.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/dispatch.h"
+#include "cpu/integer_attention.h"
 #include "cpu/operators.h"
 #include "cpu/workers.h"
 
@@ -18,6 +21,8 @@ constexpr int64_t kEnoughTasks = 24;
 constexpr int64_t kFewestBlocksInSpan = 4;
 // Small tiles are taken several to a task, until it has about this many pairs of a row and a key.
 constexpr int64_t kPairsInTask = 1 << 14;
+// With fewer rows to a key head, rounding its keys and values would cost more than it saves.
+constexpr int64_t kFewestIntegerRows = 64;
 
 struct KeySource {
   KeyRun first_head;
@@ -52,27 +57,86 @@ struct Attention {
   Mask<float> bias;
   Mask<bool> shown;
   Blind blind;
+
+  bool batch_shares_keys() const {
+    return std::none_of(sources, sources + 2, [](const KeySource& source) {
+      return source.key_batch_stride || source.value_batch_stride;
+    });
+  }
+
+  int64_t blocks() const {
+    return ceil_div(sources[0].first_head.count, kKeyBlock) +
+           ceil_div(sources[1].first_head.count, kKeyBlock);
+  }
+
+  // Says in `tile` where a head's keys are, and that it takes one of `spans` shares of them.
+  void aim(AttentionTile& tile, int64_t entry, int64_t kv_head, int64_t span, int64_t spans) const {
+    tile.d = d;
+    tile.dv = dv;
+    for (int run = 0; run < 2; ++run) tile.runs[run] = sources[run].of(entry, kv_head);
+    tile.first_block = blocks() * span / spans;
+    tile.end_block = blocks() * (span + 1) / spans;
+  }
+};
+
+// Every head's keys and values in integers, for the length of one call.
+class RoundedHeads {
+ public:
+  RoundedHeads(const Attention& a, const IntegerAttention& kernels, const Workers& workers)
+      : kernels_(kernels), heads_((a.batch_shares_keys() ? 1 : a.batch) * a.kv_heads) {
+    const int64_t count = heads_.size(), means = ceil_div(a.d + a.dv, kMaxLanes) * kMaxLanes;
+    const int64_t size = means + a.blocks() * kernels.block_size(a.d, a.dv);
+    const double cost = Workers::kElementCost * count * a.blocks() * kKeyBlock * (a.d + a.dv);
+    memory_ = Scratch(count * size);
+    const auto keys_of = [&](int64_t head, int64_t span, int64_t spans) {
+      AttentionTile tile;
+      a.aim(tile, head / a.kv_heads, head % a.kv_heads, span, spans);
+      return tile;
+    };
+    workers.run(count, cost, [&](int64_t head) {
+      heads_[head].means = memory_.data() + head * size;
+      heads_[head].blocks = heads_[head].means + means;
+      kernels.find_means(keys_of(head, 0, 1), heads_[head]);
+    });
+    const int64_t spans = ceil_div(a.blocks(), kFewestBlocksInSpan);
+    workers.run(count * spans, cost, [&](int64_t task) {
+      const RoundedHead& head = heads_[task / spans];
+      if (head.finite) kernels.round_blocks(keys_of(task / spans, task % spans, spans), head);
+    });
+  }
+
+  // False if the tile has numbers that are not finite. `index` counts through the batch's heads.
+  bool attend(const AttentionTile& tile, int64_t index) const {
+    const RoundedHead& head = heads_[index % heads_.size()];
+    return head.finite && kernels_.attend(tile, head);
+  }
+
+ private:
+  const IntegerAttention& kernels_;
+  std::vector<RoundedHead> heads_;
+  Scratch memory_;
 };
 
 // The heads that share a key head become rows of one tile, so that they share one read of it.
 class Tiling {
  public:
   Tiling(const Attention& attention, const Kernels& kernels) : a_(attention), kernels_(kernels) {
-    for (const KeySource& source : a_.sources) {
-      keys_ += source.first_head.count;
-      blocks_ += ceil_div(source.first_head.count, kKeyBlock);
-    }
+    for (const KeySource& source : a_.sources) keys_ += source.first_head.count;
     const bool bias_by_head = a_.bias.strides[1] != 0 && a_.bias.strides[2] == 0;
     // A bias that all the rows of a tile share is nearly free, so full tiles keep to one head.
     group_ = bias_by_head && a_.tokens >= kMaxPanel ? 1 : a_.heads / a_.kv_heads;
     tiles_per_head_ = ceil_div(a_.tokens * group_, kMaxPanel);
     tiles_ = a_.batch * (a_.heads / group_) * tiles_per_head_;
-    spans_ = std::clamp<int64_t>(blocks_ / kFewestBlocksInSpan, 1, ceil_div(kEnoughTasks, tiles_));
+    spans_ =
+        std::clamp<int64_t>(a_.blocks() / kFewestBlocksInSpan, 1, ceil_div(kEnoughTasks, tiles_));
   }
 
-  void run(const Workers& workers) {
+  void run(const Workers& workers, const IntegerAttention* integers) {
     const int64_t rows = a_.batch * a_.tokens * a_.heads;
     if (keys_ == 0) return void(std::fill_n(a_.y, rows * a_.dv, 0.0f));
+    if (integers && !a_.shown.entries && a_.tokens * a_.heads >= kFewestIntegerRows * a_.kv_heads) {
+      rounded_.emplace(a_, *integers, workers);
+    }
     if (spans_ > 1) {
       span_sums_ = Scratch(rows * spans_ * a_.dv);
       span_states_.resize(rows * spans_);
@@ -104,12 +168,8 @@ class Tiling {
 
     AttentionTile tile;
     tile.rows = static_cast<int>(std::min<int64_t>(kMaxPanel, a_.tokens * group_ - first));
-    tile.d = a_.d;
-    tile.dv = a_.dv;
     tile.scale = a_.scale;
-    for (int run = 0; run < 2; ++run) tile.runs[run] = a_.sources[run].of(batch, kv_head);
-    tile.first_block = blocks_ * span / spans_;
-    tile.end_block = blocks_ * (span + 1) / spans_;
+    a_.aim(tile, batch, kv_head, span, spans_);
     tile.bias_stride = a_.bias.strides[3];
     tile.shown_stride = a_.shown.strides[3];
     tile.blind = a_.blind;
@@ -126,7 +186,7 @@ class Tiling {
     }
     const auto is_first = [&](const float* bias) { return bias == tile.bias[0]; };
     tile.bias_by_key = tile.bias_stride && std::all_of(tile.bias, tile.bias + tile.rows, is_first);
-    kernels_.attend(tile);
+    if (!rounded_ || !rounded_->attend(tile, batch * a_.kv_heads + kv_head)) kernels_.attend(tile);
     if (spans_ == 1) return;
     for (int r = 0; r < tile.rows; ++r) span_states_[rows[r] * spans_ + span] = states[r];
   }
@@ -151,7 +211,8 @@ class Tiling {
 
   const Attention& a_;
   const Kernels& kernels_;
-  int64_t keys_ = 0, blocks_ = 0, group_, tiles_per_head_, tiles_, spans_;
+  int64_t keys_ = 0, group_, tiles_per_head_, tiles_, spans_;
+  std::optional<RoundedHeads> rounded_;
   Scratch span_sums_;
   std::vector<Softmax> span_states_;
 };
@@ -185,15 +246,14 @@ Mask<T> read_mask(const Attention& a, const Tensor& given, int64_t keys) {
 
 // Where the whole batch reads the same keys and bias, its rows can fill tiles together.
 void fold_batch(Attention& a) {
-  for (const KeySource& source : a.sources) {
-    if (source.key_batch_stride || source.value_batch_stride) return;
-  }
+  if (!a.batch_shares_keys()) return;
   if (a.bias.strides[0] || a.bias.strides[2] || a.shown.strides[0] || a.shown.strides[2]) return;
   a.tokens *= a.batch;
   a.batch = 1;
 }
 
-void run_attention(const ort::Call& call, const Kernels& kernels, float scale, Blind blind) {
+void run_attention(const ort::Call& call, const Kernels& kernels,
+                   const IntegerAttention* integers, float scale, Blind blind) {
   const Tensor q = call.input(0), k = call.input(1), v = call.input(2), bias = call.input(3);
   const Tensor k_new = call.input(4), v_new = call.input(5), length = call.input(6);
   q.require(q.rank == 4, "[B, Lq, H, D]");
@@ -229,7 +289,16 @@ void run_attention(const ort::Call& call, const Kernels& kernels, float scale, B
 
   a.y = y.data<float>();
   fold_batch(a);
-  Tiling(a, kernels).run(Workers(call.context()));
+  Tiling(a, kernels).run(Workers(call.context()), integers);
+}
+
+ort::Kernel make_kernel(const ort::Attributes& attributes, const IntegerAttention* integers) {
+  const int64_t blind = attributes.integer("blind", 0);
+  if (blind < 0 || blind > 2) throw std::invalid_argument("blind must be 0, 1 or 2");
+  return [&kernels = choose_kernels(), integers, scale = attributes.required_float("scale"),
+          blind](const ort::Call& call) {
+    run_attention(call, kernels, integers, scale, static_cast<Blind>(blind));
+  };
 }
 
 }  // namespace
@@ -247,14 +316,19 @@ ort::Operator cached_attention() {
            {"length", Element::kInt64, kOptional},
            {"shown", Element::kBool, kOptional}},
           {Element::kFloat},
-          [](const ort::Attributes& attributes) -> ort::Kernel {
-            const int64_t blind = attributes.integer("blind", 0);
-            if (blind < 0 || blind > 2) throw std::invalid_argument("blind must be 0, 1 or 2");
-            return [&kernels = choose_kernels(), scale = attributes.required_float("scale"),
-                    blind](const ort::Call& call) {
-              run_attention(call, kernels, scale, static_cast<Blind>(blind));
-            };
-          }};
+          [](const ort::Attributes& attributes) { return make_kernel(attributes, nullptr); }};
+}
+
+ort::Operator integer_attention() {
+  ort::Operator op = cached_attention();
+  op.name = "IntegerAttention";
+  op.make_kernel = [](const ort::Attributes& attributes) {
+    const int64_t bits = attributes.integer("bits", 0);
+    if (bits != 8 && bits != 16) throw std::invalid_argument("bits must be 8 or 16");
+    const IntegerAttentionKernels& kernels = ORTKV_INTEGER_TABLE(attention);
+    return make_kernel(attributes, bits == 8 ? &kernels.int8 : &kernels.int16);
+  };
+  return op;
 }
 
 }  // namespace ortkv::cpu

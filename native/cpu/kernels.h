@@ -112,7 +112,6 @@ struct LinearKernels {
 };
 
 struct Kernels {
-  const char* name;
   int panel;  // Rows that a register tile holds across its vector lanes.
   void (*find_twins)(const TwinSearch&);
   void (*attend)(const AttentionTile&);
@@ -122,8 +121,5 @@ struct Kernels {
   void (*finish_linear)(const Linear&, const Region&, const float* sums, int64_t stride);
   double (*fma_burst)(int64_t rounds);
 };
-
-// The widest set that this processor runs, and no wider than the variable ORTKV_ISA names.
-const Kernels& choose_kernels();
 
 }  // namespace ortkv::cpu

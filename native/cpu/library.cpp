@@ -1,4 +1,4 @@
-#include "cpu/kernels.h"
+#include "cpu/dispatch.h"
 #include "cpu/operators.h"
 #include "errors.h"
 #include "ortkv.h"
@@ -8,13 +8,19 @@ using namespace ortkv;
 extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                                      const ort::ApiBase* base) {
   return ort::register_operators(options, base, [] {
-    return std::vector{cpu::twinkv_repair(), cpu::cached_attention(), cpu::rotary(), cpu::linear()};
+    return std::vector{
+        cpu::twinkv_repair(),
+        cpu::cached_attention(),
+        cpu::integer_attention(),
+        cpu::rotary(),
+        cpu::linear(),
+    };
   });
 }
 
 const char* ortkv_instruction_set() {
   const char* name = nullptr;
-  const char* failure = message_if_fails([&] { name = cpu::choose_kernels().name; });
+  const char* failure = message_if_fails([&] { name = cpu::kSetNames[int(cpu::instruction_set())]; });
   return failure ? failure : name;
 }
 

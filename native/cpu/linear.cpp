@@ -1,7 +1,7 @@
 // Linear: activation(X W + bias) * factor + residual, on the weights as they are stored.
 #include <algorithm>
 
-#include "cpu/kernels.h"
+#include "cpu/dispatch.h"
 #include "cpu/operators.h"
 #include "cpu/workers.h"
 

@@ -8,6 +8,7 @@ constexpr const char* kProvider = "CPUExecutionProvider";
 
 ort::Operator twinkv_repair();
 ort::Operator cached_attention();
+ort::Operator integer_attention();
 ort::Operator rotary();
 ort::Operator linear();
 

@@ -1,7 +1,7 @@
 // Rotary: rotary position embedding in one pass.
 #include <algorithm>
 
-#include "cpu/kernels.h"
+#include "cpu/dispatch.h"
 #include "cpu/operators.h"
 #include "cpu/workers.h"
 

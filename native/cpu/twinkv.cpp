@@ -3,7 +3,7 @@
 #include <cmath>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/dispatch.h"
 #include "cpu/operators.h"
 #include "cpu/workers.h"
 #include "errors.h"

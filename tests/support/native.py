@@ -9,6 +9,7 @@ from ortkv import _native
 from tools.graphs.oracle import cpu_session, quiet_options
 
 INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
+INTEGER_SETS = ["generic", "avx2", "vnni"]
 
 
 def open_session(model, library=None, *, isa="", threads=1):

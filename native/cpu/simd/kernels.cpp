@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, as the table ORTKV_TABLE with the name ORTKV_NAME.
+// Compiled once for each instruction set, as the table ORTKV_TABLE(kernels).
 #include "cpu/kernels.h"
 
 #include "cpu/simd/few_rows.h"
@@ -74,8 +74,9 @@ constexpr LinearKernels kLinear{linear_many_rows<Stored>, linear_few_rows<Stored
 
 }  // namespace
 
-extern const Kernels ORTKV_TABLE;
-const Kernels ORTKV_TABLE{ORTKV_NAME,     kPanel,        find_twins,      attend,        rotate,
-                          kLinear<float>, kLinear<Half>, kLinear<BFloat>, finish_linear, fma_burst};
+extern const Kernels ORTKV_TABLE(kernels);
+const Kernels ORTKV_TABLE(kernels){kPanel,          find_twins,     attend,
+                                   rotate,          kLinear<float>, kLinear<Half>,
+                                   kLinear<BFloat>, finish_linear,  fma_burst};
 
 }  // namespace ortkv::cpu

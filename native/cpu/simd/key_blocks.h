@@ -39,6 +39,7 @@ enum class BiasKind {
   kInfinite,  // All -inf.
   kLowest,    // All -inf or the float minimum.
   kMixed,
+  kNan,       // Some of it.
 };
 
 BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block, int first_row, int rows) {
@@ -57,7 +58,7 @@ BiasKind classify_bias(const AttentionTile& tile, const KeyBlock& block, int fir
     for (; j + kLanes <= count; j += kLanes) see(load(bias + j));
     for (; j < count; ++j) see(splat(bias[j]));
   }
-  if (sum_of_lanes(nan) != 0) return BiasKind::kMixed;
+  if (sum_of_lanes(nan) != 0) return BiasKind::kNan;
   const float most = largest_lane(highest), least = -largest_lane(-lowest);
   if (most == -kInfinity) return BiasKind::kInfinite;
   if (most == -FLT_MAX) return BiasKind::kLowest;
@@ -85,7 +86,8 @@ ORTKV_INLINE void each_replaced(const AttentionTile& tile, const KeyBlock& block
   }
 }
 
-bool replaces_any(const AttentionTile& tile, const KeyBlock& block, int first_row, int rows) {
+inline bool replaces_any(const AttentionTile& tile, const KeyBlock& block, int first_row,
+                         int rows) {
   if (!tile.shown[0]) return false;
   for (int r = first_row; r < first_row + rows; ++r) {
     if (r > first_row && tile.shown[r] == tile.shown[r - 1]) continue;

@@ -1,8 +1,7 @@
-// Flash attention with the query rows across the lanes. Keys and values are broadcast, so their
-// widths waste no lanes, and the softmax needs no reduction across lanes.
+// Flash attention in float32, with the query rows across the lanes.
 #pragma once
 
-#include "cpu/simd/key_blocks.h"
+#include "cpu/simd/panel.h"
 
 namespace ortkv::cpu {
 namespace {
@@ -28,22 +27,11 @@ class Lookahead {
   const float *at_, *end_, *const values_, *const values_end_;
 };
 
-// One panel of a tile's rows.
 template <int Vectors>
-class Panel {
+class Panel : public PanelRows<Vectors> {
  public:
   void start(const AttentionTile& tile, int first_row) {
-    tile_ = &tile;
-    first_row_ = first_row;
-    rows_ = smaller(kWidth, tile.rows - first_row);
-    queries_ = tile.scratch + (tile.d + tile.dv + kKeyBlock) * first_row;
-    scores_ = queries_ + tile.d * kWidth;
-    sums_ = scores_ + kKeyBlock * kWidth;
-    read_columns(tile.queries, 0, tile.d, [&](int64_t f, int r, Floats feature) {
-      store(queries_ + f * kWidth + r, feature * tile.scale);
-    });
-    for (int r = 0; r < kWidth; ++r) peaks_[r] = kNoPeak, totals_[r] = 0;
-    __builtin_memset(sums_, 0, sizeof(float) * tile.dv * kWidth);
+    Rows::start(tile, first_row);
     has_peaks_ = false;
   }
 
@@ -61,7 +49,7 @@ class Panel {
         each_replaced(*tile_, block, first_row_, rows_,
                       [&](int r, int j) { scores_[j * kWidth + r] = 0; });
       }
-      if (by_row) add_row_bias(block);
+      if (by_row) Rows::add_row_bias(block);
       weigh(block);
     }
   }
@@ -80,45 +68,12 @@ class Panel {
     });
   }
 
-  void write_outputs() const {
-    for (int row = 0; row < rows_; row += kLanes) {
-      for (int64_t f = 0; f < tile_->dv; f += kLanes) {
-        Floats square[kLanes];
-        ORTKV_UNROLL
-        for (int i = 0; i < kLanes; ++i)
-          square[i] = load(sums_ + smaller(f + i, tile_->dv - 1) * kWidth + row);
-        transpose(square);
-        for (int r = row; r < smaller(row + kLanes, rows_); ++r) {
-          finish(*tile_, first_row_ + r, {peaks_[r], totals_[r]}, f, square[r - row]);
-        }
-      }
-    }
-  }
-
  private:
-  static constexpr int kWidth = Vectors * kLanes;
+  using Rows = PanelRows<Vectors>;
+  using Rows::first_row_, Rows::peaks_, Rows::queries_, Rows::rows_, Rows::scores_, Rows::sums_;
+  using Rows::kWidth, Rows::tile_, Rows::totals_;
   // How far a block's weights may outgrow the peaks before those are raised.
   static constexpr float kHeadroom = 1 << 20;
-
-  // Calls visit(i, r, vector) with element i of the rows from r on, for every i below `count`.
-  // Lanes past the last row repeat it.
-  template <class Visit>
-  ORTKV_INLINE void read_columns(const float* const* rows, int64_t offset, int64_t count,
-                                 Visit visit) const {
-    const auto row = [&](int r) ORTKV_LAMBDA { return rows[first_row_ + smaller(r, rows_ - 1)]; };
-    for (int r = 0; r < kWidth; r += kLanes) {
-      for (int64_t first = 0; first < count; first += kLanes) {
-        const int lanes = lanes_until(first, count);
-        Floats square[kLanes];
-        ORTKV_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = load_first(row(r + i) + offset + first, lanes);
-        }
-        transpose(square);
-        for (int i = 0; i < lanes; ++i) visit(first + i, r, square[i]);
-      }
-    }
-  }
 
   // Stores transform(v, vector of scores) for the block, with the keys' own bias added.
   template <class Transform>
@@ -159,27 +114,12 @@ class Panel {
     store_scores(block, [](int, Floats scores) { return scores; });
   }
 
-  void add_row_bias(const KeyBlock& block) {
-    const auto add = [&](int64_t j, int r, Floats bias) {
-      store(scores_ + j * kWidth + r, load(scores_ + j * kWidth + r) + bias);
-    };
-    if (tile_->bias_stride) return read_columns(tile_->bias, block.column, block.count, add);
-    read_columns(tile_->bias, 0, 1, [&](int64_t, int r, Floats bias) {
-      for (int j = 0; j < block.count; ++j) add(j, r, bias);
-    });
-  }
-
   // Raises the peaks, and turns the scores into weights against them.
   __attribute__((noinline)) void weigh(const KeyBlock& block) {
     float* const scores = scores_;
     Floats peaks[Vectors], totals[Vectors] = {};
-    for (int v = 0; v < Vectors; ++v) peaks[v] = load(peaks_ + v * kLanes);
-    for (int j = 0; j < block.count; ++j) {
-      ORTKV_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        peaks[v] = larger(load(scores + j * kWidth + v * kLanes), peaks[v]);
-      }
-    }
+    Rows::find_peaks(block, peaks);
+    for (int v = 0; v < Vectors; ++v) peaks[v] = larger(peaks[v], load(peaks_ + v * kLanes));
     for (int j = 0; j < block.count; ++j) {
       ORTKV_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -198,13 +138,7 @@ class Panel {
   }
 
   Floats decay_[Vectors];  // What the last block's higher peaks leave of the earlier weights.
-  float peaks_[kWidth], totals_[kWidth];
-  const AttentionTile* tile_;
-  float* queries_;         // [d, kWidth], scaled
-  float* scores_;          // [kKeyBlock, kWidth]
-  float* sums_;            // [dv, kWidth]
   const float* key_bias_;  // Of the current block, if all the rows share it.
-  int first_row_, rows_;
   bool has_peaks_, skips_;
 };
 

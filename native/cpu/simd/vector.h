@@ -13,6 +13,11 @@
 #include <immintrin.h>
 #endif
 
+// The name of a table of kernels, such as avx2_kernels. The build defines ORTKV_SET.
+#define ORTKV_PASTE(set, name) set##_##name
+#define ORTKV_TABLE_OF(set, name) ORTKV_PASTE(set, name)
+#define ORTKV_TABLE(name) ORTKV_TABLE_OF(ORTKV_SET, name)
+
 #define ORTKV_INLINE inline __attribute__((always_inline))
 #define ORTKV_LAMBDA __attribute__((always_inline))
 #define ORTKV_UNROLL _Pragma("GCC unroll 24")
@@ -180,6 +185,11 @@ ORTKV_INLINE Floats exponential(Floats x) {
   power = (((power * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
   return y < -100.0f ? Floats{} : power * (Floats)((Bits)rounded << 23);
 #endif
+}
+
+ORTKV_INLINE Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
 }
 
 constexpr int kLineFloats = 16;
