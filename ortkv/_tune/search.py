@@ -11,8 +11,9 @@ from ortkv._compression.graph import grows
 from ortkv._compression.policies import BUILT_IN
 from ortkv._compression.settings import Compression, TwinKV
 from ortkv._errors import Error
+from ortkv._loss import relative_error
 from ortkv._runtime.cache import Cache
-from ortkv._tune.workload import Workload, relative_error
+from ortkv._tune.workload import Workload
 
 _FIRST_KEEP, _OTHER_KEEPS, _FINALISTS = 0.25, (0.75, 0.5, 0.125), 3
 _ENOUGH_ROUNDS, _SHORTEST_TIMING, _LONGEST_TIMING = 5, 0.3, 3.0

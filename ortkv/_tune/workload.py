@@ -1,7 +1,6 @@
 """A user's inputs as an exact cache, queries that a policy may see, and others to judge it on."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from ortkv_format.pairs import Feeds, group_rows, grouped, is_sequence, sequence
 
 _SEEN_QUERIES, _MOST_JUDGED_QUERIES = 256, 2048
 _SEEN_ROWS, _JUDGED_ROWS, _SHORTEST_SEQUENCE = 16, 64, 8
-_MASK_SIZED = 1e9
 
 
 @dataclass(frozen=True)
@@ -62,26 +60,6 @@ def divide(session: Session, feeds: Feeds, anchors: int | None, chunk: int | Non
     sample = few if all(map(len, seen.values())) else None
     counts = " + ".join(f"{len(chosen):,}" for chosen in judged.values())
     return Workload(session, exact, sample, call, call, f"a chunk of {counts} queries")
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """Relative L2 error. For integers, booleans and text, the share of entries that differ."""
-    if isinstance(expected, list):
-        same = len(actual) == len(expected)
-        return max(map(relative_error, actual, expected), default=0.0) if same else np.inf
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    if actual.shape != expected.shape:
-        return np.inf
-    if expected.dtype.kind in "biuOSU":
-        return float(np.count_nonzero(actual != expected) / max(expected.size, 1))
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    # Masked logits would swamp the norm, and hide any error in the others.
-    hidden = ~np.isfinite(expected) | ((expected <= -_MASK_SIZED) & (actual == expected))
-    difference = np.linalg.norm(actual[~hidden] - expected[~hidden])
-    if difference == 0:
-        return 0.0
-    scale = np.linalg.norm(expected[~hidden])
-    return float(difference / scale) if scale and np.isfinite(difference) else np.inf
 
 
 def _sequence(session: Session, anchors: Feeds, feeds: Feeds) -> Workload:

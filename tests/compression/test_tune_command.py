@@ -11,9 +11,10 @@ from PIL import Image
 import ortkv
 from ortkv import Compression
 from ortkv._cli import main
+from ortkv._loss import relative_error
 from ortkv._tune import search
 from ortkv._tune.search import Trial, recommend
-from ortkv._tune.workload import divide, relative_error
+from ortkv._tune.workload import divide
 
 # Ten distinct anchors, so that a quarter of the cache can hold them all.
 ANCHORS = {"anchors": normal(1, 10, 8)[:, np.repeat(np.arange(10), [1, 9, 2, 8, 3, 7, 4, 4, 1, 1])]}
