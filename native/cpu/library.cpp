@@ -14,6 +14,7 @@ extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
         cpu::integer_attention(),
         cpu::rotary(),
         cpu::linear(),
+        cpu::integer_linear(),
     };
   });
 }

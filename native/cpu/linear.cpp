@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "cpu/dispatch.h"
+#include "cpu/linear_operands.h"
 #include "cpu/operators.h"
-#include "cpu/workers.h"
 
 namespace ortkv::cpu {
 namespace {
@@ -13,10 +13,6 @@ using ort::Tensor;
 
 constexpr int64_t kWeightsInTask = 1 << 15;  // With few rows.
 constexpr int64_t kMostSumsOverInputs = 8, kWidestSum = 4096;
-
-double cost_of(const Linear& layer) {
-  return (layer.rows + Workers::kElementCost) * layer.k * layer.n;
-}
 
 void run_many_rows(const Linear& layer, const LinearKernels& kernels, const Workers& workers) {
   const int64_t blocks = ceil_div(layer.rows, kLinearRows);
@@ -64,30 +60,15 @@ const LinearKernels& for_weights(const Kernels& kernels, const Tensor& weights) 
 }
 
 void run_linear(const ort::Call& call, const Kernels& kernels, Linear layer) {
-  const Tensor x = call.input(0), weights = call.input(1), bias = call.input(2);
-  const Tensor factor = call.input(3), residual = call.input(4);
+  const Tensor x = call.input(0), weights = call.input(1);
   x.require(x.rank >= 1, "[..., K]");
   layer.k = x.shape[x.rank - 1];
   layer.n = weights.shape[layer.transposed ? 0 : 1];
   weights.require(weights.rank == 2 && weights.shape[layer.transposed ? 1 : 0] == layer.k,
                   "[K, N], or [N, K] if transposed, with X's K");
-  if (bias.value) bias.require(bias.has_shape({layer.n}), "[N]");
-  auto shape = x.shape;
-  shape[x.rank - 1] = layer.n;
-  for (const Tensor* same : {&factor, &residual}) {
-    if (same->value) same->require(same->rank == x.rank && same->shape == shape, "that of Y");
-  }
-  const LinearKernels& chosen = for_weights(kernels, weights);
-  const Tensor y = call.output(0, shape.data(), x.rank);
-  if (y.size() == 0) return;
-
-  layer.rows = y.size() / layer.n;
-  layer.x = x.data<float>();
   layer.weights = weights.bytes;
-  layer.bias = bias.data<float>();
-  layer.factor = factor.data<float>();
-  layer.residual = residual.data<float>();
-  layer.y = y.data<float>();
+  const LinearKernels& chosen = for_weights(kernels, weights);
+  if (!bind_operands(call, x, 2, layer)) return;
   const Workers workers(call.context());
   if (layer.rows <= kFewRows) return run_few_rows(layer, kernels, chosen, workers);
   run_many_rows(layer, chosen, workers);
@@ -106,12 +87,8 @@ ort::Operator linear() {
            {"residual", Element::kFloat, kOptional}},
           {Element::kFloat},
           [](const ort::Attributes& attributes) -> ort::Kernel {
-            const int64_t activation = attributes.integer("activation", 0);
-            if (activation < 0 || activation > static_cast<int>(Activation::kSilu)) {
-              throw std::invalid_argument("unknown activation " + std::to_string(activation));
-            }
             Linear layer{};
-            layer.activation = static_cast<Activation>(activation);
+            layer.activation = activation_of(attributes);
             layer.transposed = attributes.integer("transposed", 0) != 0;
             return [&kernels = choose_kernels(), layer](const ort::Call& call) {
               run_linear(call, kernels, layer);

@@ -11,5 +11,6 @@ ort::Operator cached_attention();
 ort::Operator integer_attention();
 ort::Operator rotary();
 ort::Operator linear();
+ort::Operator integer_linear();
 
 }  // namespace ortkv::cpu

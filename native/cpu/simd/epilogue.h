@@ -41,6 +41,16 @@ ORTKV_INLINE void finish_with(const Linear layer, const Region region, const flo
   }
 }
 
+void fetch_epilogue(const Linear& layer, const Region& region) {
+  for (int64_t row = region.first_row; row < region.end_row; ++row) {
+    for (int64_t c = region.first_column; c < region.end_column; c += kLineFloats) {
+      prefetch(layer.y + row * layer.n + c);
+      if (layer.factor) prefetch(layer.factor + row * layer.n + c);
+      if (layer.residual) prefetch(layer.residual + row * layer.n + c);
+    }
+  }
+}
+
 void finish_linear(const Linear& layer, const Region& region, const float* sums, int64_t stride) {
   const auto with = [&](auto activate)
                         ORTKV_LAMBDA { finish_with(layer, region, sums, stride, activate); };

@@ -69,6 +69,20 @@ typedef int32_t Words __attribute__((vector_size(4 * kLanes), aligned(4), may_al
 ORTKV_INLINE Ints load_words(const void* at) { return *static_cast<const Words*>(at); }
 ORTKV_INLINE void store_words(void* at, Ints v) { *static_cast<Words*>(at) = v; }
 
+// Stores the lanes' low bits, Group to a word.
+template <int Group>
+ORTKV_INLINE void store_narrow(void* at, Ints v) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
+  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(1), may_alias));
+  if constexpr (Group == 4) {
+    *static_cast<Bytes*>(at) = __builtin_convertvector(v, Bytes);
+  } else {
+    *static_cast<Shorts*>(at) = __builtin_convertvector(v, Shorts);
+  }
+}
+
+ORTKV_INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+
 // Like `Tile`, on words of Group integers.
 template <int Group, int Rows, int Vectors>
 struct IntegerTile {
@@ -84,16 +98,23 @@ struct IntegerTile {
   ORTKV_INLINE void add(const Word* a, int64_t row_stride, int64_t depth_stride, const Word* b,
                         int64_t b_stride, int64_t depth) {
     for (int64_t k = 0; k < depth; ++k) {
-      Ints vectors[Vectors];
+      add(a + k * depth_stride, row_stride,
+          [&](int v) ORTKV_LAMBDA { return load_words(b + k * b_stride + v * kLanes); });
+    }
+  }
+
+  // One step of that, in which vector(v) gives b.
+  template <class Vector>
+  ORTKV_INLINE void add(const Word* a, int64_t row_stride, Vector vector) {
+    Ints vectors[Vectors];
+    ORTKV_UNROLL
+    for (int v = 0; v < Vectors; ++v) vectors[v] = vector(v);
+    ORTKV_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Ints scalar = splat(a[r * row_stride]);
       ORTKV_UNROLL
-      for (int v = 0; v < Vectors; ++v) vectors[v] = load_words(b + k * b_stride + v * kLanes);
-      ORTKV_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Ints scalar = splat(a[r * row_stride + k * depth_stride]);
-        ORTKV_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          sums[r][v] = add_products<Group>(sums[r][v], vectors[v], scalar);
-        }
+      for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = add_products<Group>(sums[r][v], vectors[v], scalar);
       }
     }
   }

@@ -64,16 +64,6 @@ __attribute__((noinline)) void multiply_tile(Scalars x, const float* panel, int6
                 ORTKV_LAMBDA { store(sums + r * kLinearColumns + v * kLanes, tile.sums[r][v]); });
 }
 
-void fetch_epilogue(const Linear& layer, const Region& region) {
-  for (int64_t row = region.first_row; row < region.end_row; ++row) {
-    for (int64_t c = region.first_column; c < region.end_column; c += kLineFloats) {
-      prefetch(layer.y + row * layer.n + c);
-      if (layer.factor) prefetch(layer.factor + row * layer.n + c);
-      if (layer.residual) prefetch(layer.residual + row * layer.n + c);
-    }
-  }
-}
-
 template <class Stored>
 void linear_many_rows(const Linear& layer, const Region& region, float* scratch) {
   float* const panels = scratch;

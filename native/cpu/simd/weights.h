@@ -21,7 +21,7 @@ ORTKV_INLINE Ints load_bits(const Stored* at) {
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)at));
 #else
-  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
+  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(1), may_alias));
   return __builtin_convertvector(*reinterpret_cast<const Shorts*>(at), Ints);
 #endif
 }

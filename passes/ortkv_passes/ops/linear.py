@@ -17,6 +17,7 @@ from .activations import ACTIVATION_TEXTS, Activation, activation_of
 from .functions import function
 
 LINEAR = "ortkv::Linear"
+EPILOGUE = ("bias", "factor", "residual")
 _PANEL = 64  # the kernel pads the columns to a multiple of this
 _FEWEST_INPUTS = 8
 _MOST_AXES = 8  # that a kernel takes
@@ -156,17 +157,24 @@ def _result(node: Node) -> Type:
 def _body(node: Node) -> FunctionProto:
     """A runtime folds the Cast, which is for weights that are stored narrow."""
     activation = Activation(node.attrs["activation"])
-    case = [name for i, name in enumerate(("bias", "factor", "residual"), 2) if node.optional(i)]
+    case = [name for i, name in enumerate(EPILOGUE, 2) if node.optional(i)]
     case += ["transposed"] * node.attrs["transposed"]
-    last = "gated" if "factor" in case else "activated"
     text = f"""
         wide = Cast <to = 1> (W)
         turned = Transpose <perm = [1, 0]> (wide)
         product = MatMul (X, {"turned" if "transposed" in case else "wide"})
+        {epilogue_text(activation, case)}
+    """
+    signature = "Linear <activation, transposed> (X, W, bias, factor, residual)"
+    return function(signature, text, (activation.name.lower(), *case), node.graph.opset)
+
+
+def epilogue_text(activation: Activation, case: Sequence[str]) -> str:
+    """A function's lines from `product` to Y. `case` names those of EPILOGUE that are given."""
+    last = "gated" if "factor" in case else "activated"
+    return f"""
         biased = Add (product, bias)
         {ACTIVATION_TEXTS[activation].replace("$", "biased" if "bias" in case else "product")}
         gated = Mul (activated, factor)
         Y = {f"Add ({last}, residual)" if "residual" in case else f"Identity ({last})"}
     """
-    signature = "Linear <activation, transposed> (X, W, bias, factor, residual)"
-    return function(signature, text, (activation.name.lower(), *case), node.graph.opset)

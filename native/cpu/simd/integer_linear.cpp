@@ -1,0 +1,134 @@
+// Linear layers whose products are in integers. One register tile serves any number of rows.
+// Compiled once for each instruction set, as the table ORTKV_TABLE(linear).
+#include "cpu/simd/epilogue.h"
+#include "cpu/simd/rounded_rows.h"
+#include "cpu/simd/weights.h"
+
+namespace ortkv::cpu {
+namespace {
+
+// Some rows of x against one panel of the weights.
+struct Strip {
+  const float* rounded;
+  int64_t row_size;
+  const Word* weights;
+  const uint8_t* blocks;
+  const float* scales;  // [kLinearColumns]
+  float* sums;          // [rows, kLinearColumns]
+};
+
+struct Int16Product {
+  using Row = WholeRow;
+
+  template <int Rows>
+  static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip strip) {
+    const float* const row_scales = strip.rounded + Row::words(layer);
+    for (int c = 0; c < kLinearColumns; c += kPanel) {
+      IntegerTile<2, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
+      tile.add(reinterpret_cast<const Word*>(strip.rounded), strip.row_size, 1, strip.weights + c,
+               kLinearColumns, layer.words);
+      tile.each([&](int r, int v) ORTKV_LAMBDA {
+        const int column = c + v * kLanes;
+        store(strip.sums + r * kLinearColumns + column,
+              to_floats(tile.sums[r][v]) * load(strip.scales + column) *
+                  row_scales[r * strip.row_size]);
+      });
+    }
+  }
+};
+
+// A weight is scale * step * (integer - zero), where the zero is in 256ths of the integers' range.
+template <int WeightBits, int RowBits>
+struct BlockProduct {
+  static constexpr int kGroup = RowBits == 8 && kHasByteProducts ? 4 : 2;
+  using Row = BlockRow<RowBits, kGroup>;
+
+  template <int Rows>
+  static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip strip) {
+    for (int i = 0; i < Rows * kLinearColumns; i += kLanes) store(strip.sums + i, Floats{});
+    for (int64_t block = 0; block < layer.block_count; ++block) {
+      for (int c = 0; c < kLinearColumns; c += kPanel) add_block<Rows>(strip, block, c);
+    }
+    for (int i = 0; i < Rows * kLinearColumns; i += kLanes) {
+      store(strip.sums + i, load(strip.sums + i) * load(strip.scales + i % kLinearColumns));
+    }
+  }
+
+ private:
+  static constexpr int kWords = kWeightBlock * WeightBits / 32;  // Of weights, in a block.
+  static constexpr int kParts = Row::kWords / kWords;
+
+  // The weights in a word that meet one word of a row. The low halves of bytes come first.
+  static ORTKV_INLINE Ints part_of(Ints words, int part) {
+    constexpr uint32_t kMask = ((1u << WeightBits) - 1) * (kGroup == 4 ? 0x01010101 : 0x00010001);
+    const int shift = kGroup == 4 ? 4 * part : part % 2 * 8 + part / 2 * 4;
+    return (Ints)((Bits)words >> shift & kMask);
+  }
+
+  template <int Rows>
+  static ORTKV_INLINE void add_block(const Strip& strip, int64_t block, int c) {
+    const float* const x = strip.rounded + block * Row::kBlockSize;
+    const Word* const weights = strip.weights + block * kWords * kLinearColumns + c;
+    IntegerTile<kGroup, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
+    _Pragma("GCC unroll 1")
+    for (int word = 0; word < kWords; ++word) {
+      ORTKV_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        tile.add(reinterpret_cast<const Word*>(x) + word * kParts + part, strip.row_size,
+                 [&](int v) ORTKV_LAMBDA {
+                   return part_of(load_words(weights + word * kLinearColumns + v * kLanes), part);
+                 });
+      }
+    }
+    ORTKV_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = c + v * kLanes;
+      const Ints pairs = load_bits(strip.blocks + 2 * (block * kLinearColumns + column));
+      const Floats steps = to_floats(pairs & 255);
+      const Floats zeros = to_floats(pairs >> 8) * ((1 << WeightBits) / 256.0f);
+      ORTKV_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const float* const row = x + r * strip.row_size;
+        float* const at = strip.sums + r * kLinearColumns + column;
+        const Floats sum = to_floats(tile.sums[r][v]) - zeros * row[Row::kSum];
+        store(at, sum * steps * row[Row::kScale] + load(at));
+      }
+    }
+  }
+};
+
+template <class Product, int MostRows>
+void multiply(const IntegerLinear& layer, const Region& region, const float* rounded) {
+  alignas(64) float sums[MostRows * kLinearColumns], scales[kLinearColumns] = {};
+  const int64_t row_size = Product::Row::size(layer);
+  for (int64_t column = region.first_column; column < region.end_column; column += kLinearColumns) {
+    const int64_t end = smaller(region.end_column, column + kLinearColumns);
+    for (int64_t c = column; c < end; c += kLanes) {
+      store(scales + (c - column), load_first(layer.scales + c, lanes_until(c, end)));
+    }
+    const Word* const weights = static_cast<const Word*>(layer.weights) + column * layer.words;
+    const uint8_t* const blocks = layer.blocks + (layer.blocks ? 2 * column * layer.block_count : 0);
+    in_pieces<MostRows>(region.first_row, region.end_row, [&](auto rows, int64_t row) {
+      const Region outputs{row, row + rows.value, column, end};
+      const float* const x = rounded + (row - region.first_row) * row_size;
+      fetch_epilogue(layer, outputs);
+      Product::template multiply<decltype(rows)::value>(
+          layer, {x, row_size, weights, blocks, scales, sums});
+      finish_linear(layer, outputs, sums, kLinearColumns);
+    });
+  }
+}
+
+template <class Product, int MostRows = kIntegerRows<kVectors>>
+constexpr IntegerProduct kProduct{Product::Row::size, Product::Row::round,
+                                  multiply<Product, MostRows>};
+
+}  // namespace
+
+// Few rows wait for memory, so there is time to give them 16 bits where the weights deserve it.
+const IntegerLinearKernels ORTKV_TABLE(linear){
+    {kProduct<BlockProduct<4, 8>>, kProduct<BlockProduct<4, 8>>},
+    {kProduct<BlockProduct<8, 16>, kFewIntegerRows>, kProduct<BlockProduct<8, 8>>},
+    {kProduct<Int16Product>, kProduct<Int16Product>}};
+
+}  // namespace ortkv::cpu

@@ -1,0 +1,1 @@
+"""Lossy operators in integers, which replace those of a compiled bundle."""
