@@ -71,13 +71,20 @@ def describe() -> dict[str, str]:
     return report
 
 
+def instruction_set() -> str | None:
+    """The one that the CPU kernels use here. None if there are no kernels."""
+    if (path := library_path()) is None:
+        return None
+    function = ctypes.CDLL(str(path)).ortkv_instruction_set
+    function.restype = ctypes.c_char_p
+    return str(function().decode())
+
+
 def _describe_library(path: Path) -> str:
     try:
-        instruction_set = ctypes.CDLL(str(path)).ortkv_instruction_set
+        return f"native, {instruction_set()} ({path})"
     except OSError as error:
         return f"cannot be loaded, so install ortkv again ({error})"
-    instruction_set.restype = ctypes.c_char_p
-    return f"native, {instruction_set().decode()} ({path})"
 
 
 def _turned_off() -> bool:

@@ -8,7 +8,8 @@ FORMAT = 2
 Length = int | str | tuple[int | str, ...] | None
 Shape = tuple[Length, ...]
 Role = Literal["anchor", "query", "split", "grow"]
-Precision = Literal["float16", "bfloat16"]
+Precision = Literal["float16", "bfloat16", "int16", "int8", "int4"]
+INTEGERS: tuple[Precision, ...] = ("int16", "int8", "int4")
 ANY_RANK: Shape = ("...",)
 
 
@@ -183,7 +184,7 @@ class Manifest:
     replayable: bool = False
     """The shapes in `query` do not depend on the rows so far, so a CUDA graph can replay it."""
     precision: Precision | None = None
-    """What the model's float32 arithmetic was converted to. Results are then not exact."""
+    """The coarsest that any float32 arithmetic was converted to. Results are then not exact."""
 
     def __post_init__(self) -> None:
         joined = (entry.role for entry in self.inputs if entry.is_joined)

@@ -8,18 +8,21 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ortkv._api.bundle import Bundle
+from ortkv._api.lossy import check_budget, converted
 from ortkv._bundle.atomic import scratch_space
 from ortkv._bundle.folder import add_to_report, discard_with, seal, temporary_folder
 from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.feeds import contents
 from ortkv._runtime.ort.options import library_paths
 from ortkv._runtime.ort.providers import CUDA, WEBGPU, Providers, normalise
+from ortkv_format.manifest import INTEGERS
 
 if TYPE_CHECKING:
     import onnx
@@ -55,15 +58,17 @@ def optimize(
     session_options: onnxruntime.SessionOptions | None = None,
     dump: str | os.PathLike[str] | None = None,
     providers: Providers = None,
+    max_error: float | None = None,
 ) -> Bundle:
     """Compile a graph that has no cache into a bundle that has one.
 
     `model` is an ONNX file, its bytes or proto, or a SOURCE to export first. Each role takes
     names, `"NAME:AXIS"` strings or a mapping from name to axis. The bundle lives in a temporary
     folder until `Bundle.save`. Raises `CheckError` if it differs from the original.
-    `target` is "onnxruntime", "cuda" or "portable". None picks "cuda" with that provider or with
-    a `precision`, and else the first. For "cuda", `precision` converts a float32 model to "float16"
-    or "bfloat16", which is lossy: the report has the measured error.
+    `target` is "onnxruntime", "cuda" or "portable". None picks by `precision` and `providers`.
+    `max_error` is lossy: each operator gets the fastest precision that keeps every output of the
+    real `sample` within that relative L2 error. `precision` says it outright: "int16", "int8" or
+    "int4", and for "cuda" "float16" or "bfloat16". The report has the measured error.
     `dump` names a folder that gets each stage of the compiler, as text and as ONNX.
     `providers` run the bundle in the check, by default on the CPU.
     """
@@ -71,6 +76,7 @@ def optimize(
     from ortkv_models import is_source
 
     target = choose_target(target, precision, providers)
+    check_budget(max_error, target, has_sample=sample is not None)
     if not isinstance(model, str | os.PathLike | bytes) and not hasattr(model, "graph"):
         raise Error(
             f"Cannot compile a {type(model).__name__}. Expected an ONNX file's path, its bytes, "
@@ -97,8 +103,16 @@ def optimize(
         roles = parse_roles(graph, query, split, grow)
         if check:
             _verify.prepare(providers)
-        bundle = _compile(graph, target=target, precision=precision, **roles, **shared, **dumping)
-        report = _check(bundle, graph, providers=providers, **shared) if check else None
+        compiled = partial(_compile, graph, target=target, **roles, **shared)
+        checked = partial(_check, model=graph, providers=providers, **shared)
+        bundle = compiled(precision=None if precision in INTEGERS else precision, **dumping)
+        if max_error is not None:
+            add_to_report(bundle, max_error=float(max_error))
+        # An exact bundle is checked before it is converted, since rounding could hide a fault.
+        report = checked(bundle) if check else None
+        lossy = converted(bundle, compiled, precision, max_error, providers, **shared)
+        if lossy is not bundle:
+            bundle, report = lossy, checked(lossy) if check else None
     add_to_report(
         bundle, checked=bool(report and report["checked"]), check=report, export_notes=notes
     )
@@ -117,12 +131,13 @@ def export(source: str, path: Path, **options: Any) -> Exported:
 
 def choose_target(target: str | None, precision: str | None, providers: Providers) -> str:
     """The target to compile for. Raises as the compiler would, but before a long export."""
-    from ortkv_passes import CompileError, find_target
+    from ortkv_passes import TARGETS, CompileError, find_target
 
     if target is None:
         first = next((name for name, _ in normalise(providers, None)), "")
         usual = {CUDA: "cuda", WEBGPU: "portable"}.get(first, "onnxruntime")
-        target = "cuda" if precision else usual
+        owners = (name for name, found in TARGETS.items() if precision in found.precisions)
+        target = next(owners, usual)
     try:
         return find_target(target, precision).name
     except CompileError as error:

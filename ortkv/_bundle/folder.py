@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -200,14 +200,23 @@ def seal(kind: type[Kind], folder: Path, manifest: Manifest, source: Path | None
 
 def with_graphs(bundle: Kind, manifest: Manifest, graphs: Mapping[str, bytes]) -> Kind:
     """A temporary copy of `bundle` that has `manifest`, and these graphs added or replaced."""
-    folder, files = temporary_folder(), {graph: f"{graph}.onnx" for graph in graphs}
+    files = {graph: f"{graph}.onnx" for graph in graphs}
+
+    def edit(folder: Path) -> Manifest:
+        for graph, name in files.items():
+            (folder / name).write_bytes(graphs[graph])
+        return replace(manifest, graphs={**manifest.graphs, **files})
+
+    return edited(bundle, edit)
+
+
+def edited(bundle: Kind, edit: Callable[[Path], Manifest]) -> Kind:
+    """A temporary copy of `bundle`. `edit` changes its folder, and gives the new manifest."""
+    folder = temporary_folder()
     try:
         with scratch_space():
             _copy_files(bundle, folder)
-            for graph, name in files.items():
-                (folder / name).write_bytes(graphs[graph])
-            manifest = replace(manifest, graphs={**manifest.graphs, **files})
-            copy = seal(type(bundle), folder, manifest, bundle._source)
+            copy = seal(type(bundle), folder, edit(folder), bundle._source)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -1,5 +1,7 @@
 """`ortkv explain`"""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -50,6 +52,9 @@ def command(bundle: str, as_json: bool) -> None:
         say("\nCache")
         rows = [_cache_row(tensor, manifest) for tensor in manifest.cache]
         say_table(["tensor", "type", "shape", "bytes", "kind"], rows)
+    if precisions := report.get("precisions"):
+        say("\nOperators that are not in float32")
+        say_table(["node", "precision"], list(precisions.items()))
     if guards := manifest.guards:
         say("\nGuards, checked on every call")
         say_table(["node", "assumes"], [(guard.node, guard.assumes) for guard in guards])
@@ -96,10 +101,25 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
         from ortkv._compression.settings import describe
 
         say(f"Stored setting, lossy and used only on request: {describe(stored.setting)}.")
-    for line in describe_checks(manifest):
+    for line in [*_describe_precision(report), *describe_checks(manifest)]:
         say(printable(line))
     for text in [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]:
         say(printable(f"Note: {text}"))
+
+
+def _describe_precision(report: dict[str, Any]) -> Iterator[str]:
+    if counts := Counter(report.get("precisions", {}).values()):
+        parts = ", ".join(f"{count} in {precision}" for precision, count in counts.most_common())
+        yield f"Lossy operators: {parts}."
+    if found := report.get("search"):
+        yield (
+            f"Chosen for an error of at most {report['max_error']:g}, and confirmed at "
+            f"{found['error']:.1e} on {found['rows']}."
+        )
+    if found and "speed_ups" in found:
+        kinds = ["a prompt", "a step"] if found["speed_ups"][1:] else ["a chunk"]
+        ratios = (f"{x:g} for {kind}" for x, kind in zip(found["speed_ups"], kinds, strict=True))
+        yield f"Speed over the exact bundle, with {found['instructions']}: {' and '.join(ratios)}."
 
 
 def _saved_share(report: dict[str, Any]) -> float | None:

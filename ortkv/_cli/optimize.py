@@ -33,12 +33,21 @@ from ortkv_format.manifest import Precision
     "--target",
     metavar="NAME",
     help="onnxruntime, for its CPU provider; cuda; or portable, which keeps to standard operators "
-    "for other runtimes. Default: cuda with --device cuda or --precision, and else the first.",
+    "for other runtimes. Default: cuda with --device cuda or a 16-bit float --precision, "
+    "and else the first.",
 )
 @click.option(
     "--precision",
     type=click.Choice(get_args(Precision)),
-    help="Convert a float32 model for the target cuda. Lossy: the check measures the error.",
+    help="Lossy: compute in integers, or for the target cuda in 16 bits. The check measures the "
+    "error.",
+)
+@click.option(
+    "--max-error",
+    type=float,
+    metavar="E",
+    help="Lossy: take the fastest precisions that keep each output of --sample within this "
+    "relative L2 error.",
 )
 @options.device
 @click.option("--no-check", is_flag=True, help="Do not compare the bundle with the original.")
@@ -50,6 +59,7 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     MODEL is an ONNX file, or a SOURCE as for `ortkv export`. Nothing is written if the bundle
     differs from the original. With no --query, --split or --grow, lists what each would save.
     """
+    from ortkv._api.lossy import check_budget
     from ortkv._api.optimize import check_dump, choose_target
     from ortkv._bundle.folder import add_to_report, check_destination
     from ortkv._cli import models
@@ -60,7 +70,8 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
         check_destination(output, model if model.is_file() else None)
     elif any(roles.values()):
         raise click.UsageError("Name the bundle's folder with -o BUNDLE.")
-    choose_target(settings["target"], settings["precision"], settings["providers"])
+    target = choose_target(settings["target"], settings["precision"], settings["providers"])
+    check_budget(settings["max_error"], target, has_sample=bool(source["sample"]))
     if settings["dump"] is not None:
         check_dump(Path(settings["dump"]), output)
     with models.opened(None, **source) as (path, feeds, exported):

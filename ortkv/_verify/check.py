@@ -78,7 +78,7 @@ class _Check:
         self._run_seconds = request.limits.invented
         self._stopped: set[str] = set()
         report.precision = self._manifest.precision
-        if report.precision and report.provider == CPU:
+        if report.precision and report.provider == CPU and self._manifest.target == "cuda":
             report.note("The CPU rounded each node's results to 16 bits. A GPU's error may differ.")
         options, libraries = request.own_options(), request.custom_ops
         self._announce("loading the models")
@@ -133,7 +133,7 @@ class _Check:
 
     def _bundle_loads(self) -> bool:
         """A bundle made for a GPU may use kernels that this provider lacks."""
-        if self._manifest.target != "cuda" and not self._manifest.precision:
+        if self._manifest.target != "cuda":
             return True
         try:
             for graph in ("prime", "query"):
@@ -236,6 +236,8 @@ class _Check:
                 return False
             else:
                 found.note("Invented values overflow in this model. Pass real ones with --sample.")
+        if label == _SAMPLE and (limit := self._manifest.report.get("max_error")):
+            found.hold_to(limit)
         self._report.extend(found, prefer_measured=label == _SAMPLE)
         return True
 

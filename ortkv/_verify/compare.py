@@ -8,7 +8,7 @@ import numpy as np
 
 FLOAT_TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
-GROSS_ERROR = {"float16": 0.1, "bfloat16": 0.3}
+GROSS_ERROR = {"float16": 0.1, "bfloat16": 0.3, "int16": 0.1, "int8": 1.0, "int4": 2.0}
 """What fails a bundle that was converted to that precision."""
 NOT_FINITE = "it is not finite where the original is"
 

@@ -8,7 +8,6 @@ import numpy as np
 from ortkv._batch_axis import add_batch_axis
 from ortkv._errors import Error, listing, suggestion
 from ortkv._runtime.ort.arrays import convert, numpy_dtype
-from ortkv._runtime.results import along
 from ortkv_format.manifest import Input, Manifest
 from ortkv_format.pairs import Feeds, Pair, divide_sample, grouped
 
@@ -40,24 +39,38 @@ def conformed(sample: Mapping[str, Any], inputs: Sequence[Input]) -> Feeds:
     return feeds
 
 
-def divided_sample(
-    manifest: Manifest, sample: Mapping[str, Any], anchors: int | None, most: int | None = None
-) -> Pair:
-    """Feeds that both the bundle and the original take, with at `most` so many chunkable rows."""
+def divided(manifest: Manifest, sample: Mapping[str, Any], anchors: int | None) -> Pair:
+    """The original's feeds as those of `prime` and of `query`."""
     feeds = conformed(sample, manifest.inputs)
     if (boundary := manifest.boundary) is not None:
         source = boundary.input
         anchors = feeds[source].shape[boundary.axis or 0] if source else boundary.rows
     elif anchors is None:
         anchors = manifest.anchors
-    prime, query = divide_sample(manifest.inputs, feeds, anchors)
+    return divide_sample(manifest.inputs, feeds, anchors)
+
+
+def divided_sample(
+    manifest: Manifest, sample: Mapping[str, Any], anchors: int | None, most: int | None = None
+) -> Pair:
+    """Feeds that both the bundle and the original take, with at `most` so many chunkable rows.
+
+    Those are spread over the sample, whose first rows may be one corner of a mesh.
+    """
+    prime, query = divided(manifest, sample, anchors)
     shapes = {entry.name: entry.shape for entry in manifest.inputs}
     for name, _, axis in grouped(manifest.inputs, query):
         rows, fixed = query[name], shape[axis] if (shape := shapes[name]) else None
         if isinstance(fixed, int):  # The bundle takes any number of rows, and the original one.
             length = fixed - (prime[name].shape[axis] if name in prime else 0)
             if rows.size and length > 0:
-                query[name] = rows.take(range(length), axis, mode="wrap")
-        elif manifest.chunking.exact:
-            query[name] = rows[along(axis, 0, most)]
+                query[name] = _spread(rows, axis, length)
+        elif manifest.chunking.exact and most and rows.shape[axis] > most:
+            query[name] = _spread(rows, axis, most)
     return prime, query
+
+
+def _spread(rows: np.ndarray, axis: int, count: int) -> np.ndarray:
+    """`count` of the rows at even steps, or all of them over and over."""
+    steps = np.arange(count) * max(rows.shape[axis], count) // count
+    return rows.take(steps, axis, mode="wrap")

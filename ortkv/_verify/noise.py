@@ -17,6 +17,7 @@ _ROUNDS_OR_CHOOSES = _QUANTISES | {
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _NOISE: dict[int, float] = {TensorProto.FLOAT: 2.0**-20, TensorProto.FLOAT16: 2.0**-10}
 _NOISE_OF_PRECISION = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
+_NOISE_OF_PRECISION |= {"int16": 2.0**-8, "int8": 2.0**-4, "int4": 2.0**-2}
 
 
 def add_noise(

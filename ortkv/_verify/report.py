@@ -15,7 +15,7 @@ class Report:
     """For each output, its worst difference and the case that gave it."""
     cases: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
-    """Cases where the bundle raised an error and the original did not."""
+    """Cases where the bundle raised an error and the original did not, or broke its budget."""
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """What was left out and why, each reading on from "Not checked: "."""
@@ -46,6 +46,15 @@ class Report:
         earlier = self.measured["errors"] if self.measured else {}
         largest = {name: max(error, earlier.get(name, 0)) for name, error in errors.items()}
         self.measured = {"inputs": inputs, "errors": earlier | largest}
+
+    def hold_to(self, max_error: float) -> None:
+        """Fail if an output's measured error is over it."""
+        for name, error in self.measured["errors"].items() if self.measured else ():
+            if not error <= max_error:
+                self.failures.append(
+                    f"On the sample, {name!r} has a relative L2 error of {error:.1e}, "
+                    f"over the bundle's max_error of {max_error:g}."
+                )
 
     def extend(self, other: "Report", prefer_measured: bool = False) -> None:
         if other.measured and (prefer_measured or not self.measured):

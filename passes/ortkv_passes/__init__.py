@@ -7,14 +7,23 @@ from .choices import survey
 from .compile import compile_model
 from .errors import CompileError, SampleNeeded
 from .frontend.options_effect import options_effect
+from .integer.convert import LEVELS, convert_graphs, level_name, switch_graphs
+from .integer.operators import CompiledGraph, Operator, find_operators
 from .lower.targets import TARGETS, find_target
 
 __all__ = [
+    "LEVELS",
     "TARGETS",
     "CompileError",
+    "CompiledGraph",
+    "Operator",
     "SampleNeeded",
     "compile_model",
+    "convert_graphs",
+    "find_operators",
     "find_target",
+    "level_name",
     "options_effect",
     "survey",
+    "switch_graphs",
 ]

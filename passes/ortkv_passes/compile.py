@@ -33,7 +33,7 @@ def compile_model(
     sample: Mapping[str, np.ndarray] | None = None,
     anchors: int | None = None,
     target: str = "onnxruntime",
-    precision: Precision | None = None,
+    precision: Precision | Mapping[str, Precision] | None = None,
     custom_ops: Sequence[str] = (),
     session_options: onnxruntime.SessionOptions | None = None,
     dump: Path | None = None,
@@ -42,7 +42,7 @@ def compile_model(
 
     `dump` is a folder for the program after each pass, up to any that fails.
     """
-    chosen = find_target(target, precision)
+    chosen = find_target(target)
     source = load(model, custom_ops, session_options)
     inputs = assign_roles(
         source, {"query": query or {}, "split": split or {}, "grow": grow or {}}, sample

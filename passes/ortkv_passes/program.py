@@ -161,7 +161,7 @@ class Target:
     bodies: Mapping[str, Callable[[Node], FunctionProto]]  # in place of the standard `BODIES`
     package: Callable[[ModelProto], ModelProto]  # keeps or inlines those functions
     preferred_opset: Callable[[Program], int] | None = None  # a later one, if the model suits it
-    precisions: Sequence[str] = ()  # that its lowerings can convert a float32 model to
+    precisions: Sequence[str] = ()  # that a float32 model can be converted to, the finest first
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class Program:
     inputs: Sequence[Input]
     sample: Feeds | None = None
     anchors: int | None = None
-    precision: schema.Precision | None = None
+    precision: schema.Precision | Mapping[str, schema.Precision] | None = None  # or by layer
     reading: Reading = field(default_factory=Reading)
     # From `read` on.
     graph: Graph = field(default_factory=lambda: Graph({}))
@@ -197,6 +197,7 @@ class Program:
     bytes_per_row: int = 0
     shape_controls: Mapping[str, Tensor] = field(default_factory=dict)
     replayable: bool = False
+    layers: Mapping[str, tuple[schema.Precision, int]] = field(default_factory=dict)  # and flops
 
     @property
     def roots(self) -> list[Tensor]:

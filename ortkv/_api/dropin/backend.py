@@ -118,6 +118,8 @@ class Backend:
             sample=sample,
             anchors=request.anchors,
             target=choose_target(None, None, [provider]),
+            precision=request.precision,
+            max_error=request.max_error,
             check=request.check,
             providers=[(CUDA, {"device_id": index})] if provider == CUDA else None,
             custom_ops=request.libraries,

@@ -48,6 +48,7 @@ def key_of(request: Request, sources: Sources) -> str:
         "roles": request.roles,
         "sample": request.sample and digest(request.sample),
         "anchors": request.anchors and int(request.anchors),
+        "lossy": [request.precision, request.max_error and float(request.max_error)],
         "check": bool(request.check),
         "providers": request.provider_names or ["CPUExecutionProvider"],
         "disabled": request.keywords.get("disabled_optimizers") or [],

@@ -12,8 +12,11 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkv._api.dropin.interface import Interface
+from ortkv._api.lossy import check_budget
+from ortkv._api.optimize import choose_target
 from ortkv._errors import Error, listing, of_both_kinds, suggestion
 from ortkv._runtime.ort.providers import Provider
+from ortkv_format.manifest import Precision
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _OWN_KEYWORDS = [
@@ -26,6 +29,8 @@ _OWN_KEYWORDS = [
     "custom_ops",
     "recent_bytes",
     "strict",
+    "precision",
+    "max_error",
 ]
 
 
@@ -42,6 +47,8 @@ class Request:
     check: bool
     libraries: list[str]
     recent_bytes: int
+    precision: Precision | None
+    max_error: float | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, ort.SessionOptions | None):
@@ -50,6 +57,10 @@ class Request:
             raise Error(f"`anchors` must be a number of rows, not {self.anchors!r}.")
         if not isinstance(self.recent_bytes, int | float | np.number):
             raise Error(f"`recent_bytes` must be a number of bytes, not {self.recent_bytes!r}.")
+        if self.precision or self.max_error is not None:
+            target = choose_target(None, None, self.provider_names)
+            choose_target(target, self.precision, None)
+            check_budget(self.max_error, target, has_sample=self.sample is not None)
         if self.roles["split"] and self.roles["grow"]:
             raise Error("`split` and `grow` cannot be combined. A growing cache does both jobs.")
         counts = Counter(name for named in self.roles.values() for name in named)

@@ -33,6 +33,7 @@ from ortkv._runtime.ort.options import FATAL_ONLY, brief, library_paths
 from ortkv._runtime.ort.providers import Providers, normalise
 from ortkv._runtime.session import RECENT_BYTES
 from ortkv_format.locks import Lock
+from ortkv_format.manifest import Precision
 
 Result = TypeVar("Result")
 _FITS_AN_ORTVALUE = {f"tensor({n.replace('_', '')})" for n in (*ELEMENT_TYPES, "float", "double")}
@@ -63,6 +64,8 @@ class InferenceSession(ort.InferenceSession):
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         recent_bytes: int = RECENT_BYTES,
         strict: bool = False,
+        precision: Precision | None = None,
+        max_error: float | None = None,
         **kwargs: Any,
     ) -> None:
         self._strict, self._lock = strict, Lock()
@@ -79,6 +82,8 @@ class InferenceSession(ort.InferenceSession):
             check=check,
             libraries=library_paths(custom_ops),
             recent_bytes=recent_bytes,
+            precision=precision,
+            max_error=max_error,
         )
         self._start(request)
         # Libraries read these two from ONNX Runtime's sessions, to find the model.

@@ -1,5 +1,6 @@
 """Opens ONNX Runtime sessions with the providers and options that bundles need."""
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -106,6 +107,12 @@ class Opener:
             ) from error
         require_started(session, names)
         return session
+
+    def overriding(self, **attributes: Any) -> "Opener":
+        """One whose sessions have these attributes of `SessionOptions` too."""
+        other = copy.copy(self)
+        other._chosen = self._chosen | attributes
+        return other
 
     def open_scratch(self, model: Path | bytes = PROBE, **attributes: Any) -> InferenceSession:
         """A session that writes no file. With the default tiny graph, it tests the providers."""

@@ -47,7 +47,7 @@ def describe(program: Program) -> Manifest:
         controls={key: names[x] for key, x in program.controls.items()},
         shape_controls={key: names[x] for key, x in program.shape_controls.items()},
         replayable=program.replayable,
-        precision=program.precision,
+        precision=_coarsest(program),
         attention=tuple(program.attention),
         report=_report(program),
     )
@@ -141,6 +141,13 @@ def _output(program: Program, output: Output) -> schema.Output:
     )
 
 
+def _coarsest(program: Program) -> schema.Precision | None:
+    if not isinstance(program.precision, Mapping):
+        return program.precision
+    used = (precision for precision, _ in program.layers.values())
+    return max(used, key=program.target.precisions.index, default=None)
+
+
 def _report(program: Program) -> dict[str, Any]:
     """What `explain` shows: the work moved into `prime`, the cache, and what stopped the split."""
     lengths, notes = typical_lengths(program), list(dict.fromkeys(program.notes))
@@ -152,6 +159,10 @@ def _report(program: Program) -> dict[str, Any]:
         notes.append(f"{len(program.stops) - _MAX_STOPS} more nodes stopped the split.")
     shapes = [x.known_shape or () for spec in program.inputs for x in spec.tensors]
     used = {atom for shape in shapes for dim in shape for atom in dims.leaves(dim)}
+    layers = {
+        "precisions": {name: precision for name, (precision, _) in program.layers.items()},
+        "layer_flops": {name: flops for name, (_, flops) in program.layers.items()},
+    }
     return {
         "flops": dict(program.flops),
         "lengths": {atom.text: costs.value(dims.of(atom)) for atom in sorted(used)},
@@ -161,4 +172,4 @@ def _report(program: Program) -> dict[str, Any]:
             for origin, reason in program.stops[:_MAX_STOPS]
         ],
         "notes": notes,
-    }
+    } | (layers if program.layers else {})

@@ -6,10 +6,13 @@ that meet.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 from onnx import TensorProto, helper
+
+from ortkv_format.manifest import Precision
 
 from ..ir import dims
 from ..ir.build import cast, remake
@@ -19,7 +22,9 @@ from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
 from ..ir.weights import INLINE_BYTES, Weight
 from ..ops.attention.cached import CACHED_ATTENTION, CachedOperands
+from ..partition.work import typical_lengths
 from ..program import Program
+from ..rules.cost import Costs
 from .halves import narrowed, rounded
 from .narrow import NarrowWeight
 from .storage import stored_values
@@ -83,25 +88,35 @@ PRECISIONS = {
 
 
 def convert_precision(program: Program) -> Program:
-    """Compute layers and attention in the precision that was asked for, if any was.
+    """Compute layers and attention in the precision that was asked for, for all or for each.
 
     MatMul(x, w)  ->  Cast(MatMul(Cast(x, float16), w in float16), float32)
 
     Coordinates, angles, norms, sums and masks stay float32, as do the inputs and outputs.
     """
-    if program.precision is None:
+    if not (asked := program.precision):
         return program
-    arithmetic, flow = PRECISIONS[program.precision](), _Flow(program)
+    arithmetics = {name: make() for name, make in PRECISIONS.items()}
+    flow, costs = _Flow(program), Costs(typical_lengths(program))
+    layers: dict[str, tuple[Precision, int]] = {}
 
     def visit(node: Node, remade: Sequence[Tensor]) -> Sequence[Tensor]:
         x = remade[0]
         if x.op != node.op or x.dtype != FLOAT or x.is_constant or node in flow.angles:
             return remade
-        follows = [*map(arithmetic.has_made, _followed(x.node))]
-        chosen = flow.is_layer(node) or (follows and all(follows))
-        return [result] if chosen and (result := arithmetic.computed(x.node)) else remade
+        if not flow.is_layer(node):
+            made = (a for a in arithmetics.values() if all(map(a.has_made, _followed(x.node))))
+            arithmetic = next(made, None) if _followed(x.node) else None
+            return [result] if arithmetic and (result := arithmetic.computed(x.node)) else remade
+        name = node.origin.name or f"{node.origin.op} {node.origin.position}"
+        precision = asked if isinstance(asked, str) else asked.get(name)
+        if not precision or not (result := arithmetics[precision].computed(x.node)):
+            return remade
+        on_each_call = costs.flops([node]) if x.on_queries else 0
+        layers[name] = precision, max(on_each_call, layers.get(name, (precision, 0))[1])
+        return [result]
 
-    return program.rewritten(lambda roots: Rewrite().run(roots, visit))
+    return replace(program.rewritten(lambda roots: Rewrite().run(roots, visit)), layers=layers)
 
 
 def _followed(node: Node) -> list[Tensor]:

@@ -2,6 +2,8 @@
 
 from onnx import TensorProto
 
+from ortkv_format.manifest import INTEGERS
+
 from ..errors import CompileError
 from ..ir.graph import FLOAT, HALVES
 from ..ops.attention.bodies import flash_body
@@ -43,6 +45,7 @@ _CPU = Target(
     weight_types=(TensorProto.BFLOAT16, TensorProto.FLOAT16),
     lowerings=(fuse_rotary, expose_norms, fuse_linear, narrow_weights),
     workarounds=(*_FOR_ANY_PROVIDER, widen_float16_views),
+    precisions=INTEGERS,  # `integer/` converts the finished graphs
     bodies={CACHED_ATTENTION: flash_body},
     package=with_overloads,
 )
@@ -91,10 +94,10 @@ def find_target(name: str, precision: str | None = None) -> Target:
     if name not in TARGETS:
         raise CompileError(f"Unknown target {name!r}. Expected {' or '.join(map(repr, TARGETS))}.")
     if precision is not None and precision not in TARGETS[name].precisions:
-        if precision in _CUDA.precisions:
+        owners = {p: target.name for target in TARGETS.values() for p in target.precisions}
+        if precision in owners:
             raise CompileError(
-                f"The precision {precision!r} needs the target 'cuda', not {name!r}."
+                f"The precision {precision!r} needs the target {owners[precision]!r}, not {name!r}."
             )
-        expected = " or ".join(map(repr, PRECISIONS))
-        raise CompileError(f"Unknown precision {precision!r}. Expected {expected}.")
+        raise CompileError(f"Unknown precision {precision!r}. Expected {', '.join(owners)}.")
     return TARGETS[name]

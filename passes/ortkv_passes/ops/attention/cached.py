@@ -12,10 +12,12 @@ from ...ir.marks import Mark
 from ...ir.registry import RESULTS
 from ...ir.stage import Stage
 from ...program import Program
+from ...rules.cost import MULTIPLICATIONS
 from .neutral import ATTENTION, result_type
 
 CACHED_ATTENTION = "ortkv::CachedAttention"
 RESULTS[CACHED_ATTENTION] = result_type
+MULTIPLICATIONS[CACHED_ATTENTION] = MULTIPLICATIONS[ATTENTION]
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
 _TOKENS = 2
 
