@@ -15,23 +15,41 @@ struct Strip {
   const uint8_t* blocks;
   const float* scales;  // [kLinearColumns]
   float* sums;          // [rows, kLinearColumns]
+  Region outputs;
+  // From a row to the row of x that this thread rounds next, or 0, and this panel's share of that.
+  int64_t ahead, first_input, end_input;
 };
+
+// Starts to fetch what a row needs later. Products call it between their steps, since a burst of
+// requests would stall them.
+ORTKV_INLINE void fetch_for(const IntegerLinear& layer, const Strip& strip, int64_t index) {
+  const int64_t row = strip.outputs.first_row + index, column = strip.outputs.first_column;
+  fetch_epilogue(layer, {row, row + 1, column, column + kLinearColumns});
+  if (!strip.ahead) return;
+  const float* const x = layer.x + (row + strip.ahead) * layer.k;
+  for (int64_t i = strip.first_input; i < strip.end_input; i += kLineFloats) prefetch_far(x + i);
+}
 
 struct Int16Product {
   using Row = WholeRow;
 
   template <int Rows>
-  static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip strip) {
+  static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip& strip) {
     const float* const row_scales = strip.rounded + Row::words(layer);
+    const float* const scales = strip.scales;
+    float* const sums = strip.sums;
     for (int c = 0; c < kLinearColumns; c += kPanel) {
       IntegerTile<2, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
-      tile.add(reinterpret_cast<const Word*>(strip.rounded), strip.row_size, 1, strip.weights + c,
-               kLinearColumns, layer.words);
+      for (int r = 0; r < Rows; ++r) {
+        const int64_t first = layer.words * r / Rows, end = layer.words * (r + 1) / Rows;
+        if (c == 0) fetch_for(layer, strip, r);
+        tile.add(reinterpret_cast<const Word*>(strip.rounded) + first, strip.row_size, 1,
+                 strip.weights + first * kLinearColumns + c, kLinearColumns, end - first);
+      }
       tile.each([&](int r, int v) ORTKV_LAMBDA {
         const int column = c + v * kLanes;
-        store(strip.sums + r * kLinearColumns + column,
-              to_floats(tile.sums[r][v]) * load(strip.scales + column) *
-                  row_scales[r * strip.row_size]);
+        store(sums + r * kLinearColumns + column,
+              to_floats(tile.sums[r][v]) * load(scales + column) * row_scales[r * strip.row_size]);
       });
     }
   }
@@ -40,14 +58,17 @@ struct Int16Product {
 // A weight is scale * step * (integer - zero), where the zero is in 256ths of the integers' range.
 template <int WeightBits, int RowBits>
 struct BlockProduct {
-  static constexpr int kGroup = RowBits == 8 && kHasByteProducts ? 4 : 2;
+  static constexpr int kGroup =
+      RowBits == 8 && (WeightBits == 4 ? kHasSmallByteProducts : kHasByteProducts) ? 4 : 2;
   using Row = BlockRow<RowBits, kGroup>;
 
   template <int Rows>
-  static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip strip) {
+  static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip& strip) {
     for (int i = 0; i < Rows * kLinearColumns; i += kLanes) store(strip.sums + i, Floats{});
     for (int64_t block = 0; block < layer.block_count; ++block) {
+      if (block < Rows) fetch_for(layer, strip, block);
       for (int c = 0; c < kLinearColumns; c += kPanel) add_block<Rows>(strip, block, c);
+      __asm__("" ::: "memory");  // Or GCC keeps a second copy of the sums on the stack.
     }
     for (int i = 0; i < Rows * kLinearColumns; i += kLanes) {
       store(strip.sums + i, load(strip.sums + i) * load(strip.scales + i % kLinearColumns));
@@ -66,7 +87,7 @@ struct BlockProduct {
   }
 
   template <int Rows>
-  static ORTKV_INLINE void add_block(const Strip& strip, int64_t block, int c) {
+  static ORTKV_INLINE void add_block(const Strip strip, int64_t block, int c) {
     const float* const x = strip.rounded + block * Row::kBlockSize;
     const Word* const weights = strip.weights + block * kWords * kLinearColumns + c;
     IntegerTile<kGroup, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
@@ -101,6 +122,8 @@ template <class Product, int MostRows>
 void multiply(const IntegerLinear& layer, const Region& region, const float* rounded) {
   alignas(64) float sums[MostRows * kLinearColumns], scales[kLinearColumns] = {};
   const int64_t row_size = Product::Row::size(layer);
+  const bool band = region.end_column - region.first_column == layer.n && region.end_row < layer.rows;
+  const int64_t ahead = band ? region.end_row - region.first_row : 0;
   for (int64_t column = region.first_column; column < region.end_column; column += kLinearColumns) {
     const int64_t end = smaller(region.end_column, column + kLinearColumns);
     for (int64_t c = column; c < end; c += kLanes) {
@@ -108,12 +131,12 @@ void multiply(const IntegerLinear& layer, const Region& region, const float* rou
     }
     const Word* const weights = static_cast<const Word*>(layer.weights) + column * layer.words;
     const uint8_t* const blocks = layer.blocks + (layer.blocks ? 2 * column * layer.block_count : 0);
+    const int64_t first_input = layer.k * column / layer.n, end_input = layer.k * end / layer.n;
     in_pieces<MostRows>(region.first_row, region.end_row, [&](auto rows, int64_t row) {
       const Region outputs{row, row + rows.value, column, end};
       const float* const x = rounded + (row - region.first_row) * row_size;
-      fetch_epilogue(layer, outputs);
       Product::template multiply<decltype(rows)::value>(
-          layer, {x, row_size, weights, blocks, scales, sums});
+          layer, {x, row_size, weights, blocks, scales, sums, outputs, ahead, first_input, end_input});
       finish_linear(layer, outputs, sums, kLinearColumns);
     });
   }

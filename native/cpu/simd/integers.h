@@ -12,6 +12,12 @@ constexpr bool kHasByteProducts = true;
 constexpr bool kHasByteProducts = false;
 #endif
 
+#ifdef __AVX2__
+constexpr bool kHasSmallByteProducts = true;  // Of unsigned bytes under 128.
+#else
+constexpr bool kHasSmallByteProducts = false;
+#endif
+
 // Adds to each lane of `sums` the two products of that lane's int16 halves. Sums wrap.
 ORTKV_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
@@ -24,11 +30,16 @@ ORTKV_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
 #endif
 }
 
-// With Group 4, `a` holds unsigned bytes and `b` signed ones, and kHasByteProducts must hold.
+// With Group 4, `a` holds unsigned bytes and `b` signed ones, if the constants above allow it.
 template <int Group>
 ORTKV_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
-#ifdef __AVX512VNNI__
+#if defined(__AVX512VNNI__)
   if constexpr (Group == 4) return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  if constexpr (Group == 4) {
+    a = (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+    b = splat(0x00010001);
+  }
 #else
   static_assert(Group == 2);
 #endif

@@ -1,4 +1,4 @@
-// Rounds the rows of a linear layer's input. A scale is NaN if what it scales is not finite.
+// Rounds the rows of a linear layer's input. One that is not finite gets a NaN scale or sum.
 #pragma once
 
 #include "cpu/integer_linear.h"
@@ -17,38 +17,47 @@ struct WholeRow {
 
   static int64_t size(const IntegerLinear& layer) { return words(layer) + kLanes / 2; }
 
-  // No sum of products leaves 32 bits, since neither rows nor columns are longer than 2**15.5.
-  // Rounding may add half the root of k to a length.
-  static float longest(int64_t k) { return 46300 - __builtin_sqrtf(static_cast<float>(k)) / 2; }
-
+  // A row's scale is found while the row before it is being rounded.
   static void round(const IntegerLinear& layer, int64_t first, int64_t end, float* to) {
-    const int64_t k = layer.k, whole = k - k % kLanes;
-    const float by_length = 1 / longest(k);
+    const int64_t k = layer.k;
+    // Neither rows nor columns are longer than 2**15.5, so no sum of products leaves 32 bits.
+    // Rounding may add half the root of k to a length.
+    const float by_length = 1 / (46300 - __builtin_sqrtf(static_cast<float>(k)) / 2);
+    float next = scale_of(layer.x + first * k, k, by_length);
     for (int64_t row = first; row < end; ++row, to += size(layer)) {
       const float* const x = layer.x + row * k;
-      const auto each = [&](auto visit) ORTKV_LAMBDA {
-        for (int64_t i = 0; i < whole; i += kLanes) visit(i, load(x + i));
-        if (whole < k) visit(whole, load_first(x + whole, lanes_until(whole, k)));
-      };
-      Floats sizes = splat(kLeastLargest), squares = Floats{};
-      each([&](int64_t i, Floats v) ORTKV_LAMBDA {
-        prefetch(x + 2 * k + i);
-        sizes = larger(magnitude(v), sizes);
-        squares += v * v;
+      const float inverse = 1 / next;
+      to[words(layer)] = next;
+      if (row + 1 < end) next = scale_of(x + k, k, by_length);
+      each(x, k, [&](int64_t i, Floats v) ORTKV_LAMBDA {
+        prefetch(x + 3 * k + i);
+        store_narrow<2>(to + i / 2, rounded(v * inverse));
       });
-      const float largest = largest_lane(sizes);
-      float unit = 1;
-      if (!(largest > 1e-12f && largest < 1e12f)) {  // The squares may have left float's range.
-        unit = largest, squares = Floats{};
-        each([&](int64_t, Floats v) ORTKV_LAMBDA { squares += (v / unit) * (v / unit); });
-      }
-      const float scale = larger(largest * (1 / 32760.0f),
-                                 __builtin_sqrtf(sum_of_lanes(squares)) * by_length * unit);
-      const float inverse = 1 / scale;
-      each([&](int64_t i, Floats v)
-               ORTKV_LAMBDA { store_narrow<2>(to + i / 2, rounded(v * inverse)); });
-      to[words(layer)] = scale;
     }
+  }
+
+ private:
+  template <class Visit>
+  static ORTKV_INLINE void each(const float* x, int64_t k, Visit visit) {
+    int64_t i = 0;
+    for (; i + kLanes <= k; i += kLanes) visit(i, load(x + i));
+    if (i < k) visit(i, load_first(x + i, lanes_until(i, k)));
+  }
+
+  static ORTKV_INLINE float scale_of(const float* x, int64_t k, float by_length) {
+    Floats sizes = splat(kLeastLargest), squares = Floats{};
+    each(x, k, [&](int64_t, Floats v) ORTKV_LAMBDA {
+      sizes = larger(magnitude(v), sizes);
+      squares += v * v;
+    });
+    const float largest = largest_lane(sizes);
+    float unit = 1;
+    if (!(largest > 1e-12f && largest < 1e12f)) {  // The squares may have left float's range.
+      unit = largest, squares = Floats{};
+      each(x, k, [&](int64_t, Floats v) ORTKV_LAMBDA { squares += (v / unit) * (v / unit); });
+    }
+    const float length = __builtin_sqrtf(sum_of_lanes(squares));
+    return larger(largest * (1 / 32760.0f), length * by_length * unit);
   }
 };
 
@@ -67,35 +76,45 @@ struct BlockRow {
   static int64_t size(const IntegerLinear& layer) { return layer.block_count * kBlockSize; }
 
   static void round(const IntegerLinear& layer, int64_t first, int64_t end, float* to) {
-    for (int64_t row = first; row < end; ++row) {
-      const float* const x = layer.x + row * layer.k;
-      int64_t i = 0;
-      for (; i + kWeightBlock <= layer.k; i += kWeightBlock, to += kBlockSize) round_block(x + i, to);
-      if (i == layer.k) continue;
-      float padded[kWeightBlock] = {};
-      __builtin_memcpy(padded, x + i, sizeof(float) * (layer.k - i));
-      round_block(padded, to);
-      to += kBlockSize;
+    constexpr int kAtOnce = kLanes * kWeightBlock;
+    for (int64_t row = first; row < end; ++row, to += size(layer)) {
+      for (int64_t i = 0; i < layer.k; i += kAtOnce) {
+        round_blocks(layer.x + row * layer.k + i, smaller<int64_t>(kAtOnce, layer.k - i),
+                     to + i / kWeightBlock * kBlockSize);
+      }
     }
   }
 
  private:
-  static ORTKV_INLINE void round_block(const float* x, float* to) {
+  // Up to kLanes blocks. Each step takes them all, so that none waits for another's result.
+  static ORTKV_INLINE void round_blocks(const float* x, int64_t inputs, float* to) {
     constexpr float kTop = (1 << (Width - 1)) - 1;
-    Floats sizes = splat(kLeastLargest), sum = Floats{};
-    ORTKV_UNROLL
-    for (int i = 0; i < kWeightBlock; i += kLanes) sizes = larger(magnitude(load(x + i)), sizes);
-    const float largest = largest_lane(sizes), inverse = kTop / largest;
-    ORTKV_UNROLL
-    for (int i = 0; i < kWeightBlock; i += kLanes) {
-      Floats v = load(x + i);
-      if constexpr (Group == 2) v = shuffle<EvenThenOdd>(v, v, kEachLane);
-      const Ints whole = rounded(v * inverse);
-      store_narrow<Group>(to + i / Group, whole);
-      sum += v * 0 + to_floats(whole);
+    const int whole = static_cast<int>(inputs / kWeightBlock), rest = inputs % kWeightBlock;
+    const int count = whole + (rest > 0);
+    float padded[kWeightBlock] = {}, largest[kLanes] = {}, inverses[kLanes];
+    if (rest) __builtin_memcpy(padded, x + whole * kWeightBlock, sizeof(float) * rest);
+    const auto each = [&](int block, auto visit) ORTKV_LAMBDA {
+      const float* const first = block < whole ? x + block * kWeightBlock : padded;
+      ORTKV_UNROLL
+      for (int i = 0; i < kWeightBlock; i += kLanes) visit(i, load(first + i));
+    };
+    for (int block = 0; block < count; ++block) {
+      Floats sizes = splat(kLeastLargest);
+      each(block, [&](int, Floats v) ORTKV_LAMBDA { sizes = larger(magnitude(v), sizes); });
+      largest[block] = largest_lane(sizes);
+      inverses[block] = kTop / largest[block];
     }
-    to[kSum] = sum_of_lanes(sum);
-    to[kScale] = largest * (1 / kTop) + to[kSum] * 0;
+    for (int block = 0; block < count; ++block, to += kBlockSize) {
+      Floats sums = Floats{};
+      each(block, [&](int i, Floats v) ORTKV_LAMBDA {
+        if constexpr (Group == 2) v = shuffle<EvenThenOdd>(v, v, kEachLane);
+        const Ints integers = rounded(v * inverses[block]);
+        store_narrow<Group>(to + i / Group, integers);
+        sums += v * 0 + to_floats(integers);
+      });
+      to[kSum] = sum_of_lanes(sums);
+      to[kScale] = largest[block] * (1 / kTop);
+    }
   }
 };
 
