@@ -160,6 +160,7 @@ class Builder:
             list(self._constants.values()),
         )
         versions = {"": OPSET} | {domain: 1 for domain, _ in self._functions}
+        versions |= {node.domain: 1 for node in self._nodes if node.domain}
         imports = [helper.make_opsetid(*entry) for entry in versions.items()]
         functions = list(self._functions.values())
         return helper.make_model(graph, opset_imports=imports, ir_version=10, functions=functions)

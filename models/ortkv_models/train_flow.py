@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from ortkv_models.abupt import ABUPT, FLOW
-from ortkv_models.built_in import abupt_recipe
+from ortkv_models.built_in import abupt_recipe, trained_flow
 from ortkv_models.export import export
 from ortkv_models.layers import Block
 from ortkv_models.potential_flow import Body, sample_feeds
 
 POINTS_A_STEP = 768
 """For each domain, over all the bodies of a batch."""
+SOFTENING = 0.4
+"""Broad attention loses less when nearby anchors are merged."""
 
 
 def train(steps: int, seed: int = 0) -> ABUPT:
@@ -26,15 +28,19 @@ def train(steps: int, seed: int = 0) -> ABUPT:
     torch.manual_seed(seed)
     model = ABUPT(FLOW)
     _fit(model, steps, rate=1.0, rng=np.random.default_rng(seed))
-    soften(model, steps * 3 // 10, np.random.default_rng(seed + 1))
+    rescale_scores(model, SOFTENING, steps * 3 // 10, np.random.default_rng(seed + 1))
     return model.eval()
 
 
-def soften(model: ABUPT, steps: int, rng: np.random.Generator) -> None:
-    """Spread each query's attention over more anchors, and fit again with Q and K held.
+def sharpened(factor: float, steps: int, seed: int = 0) -> ABUPT:
+    """The demo's model with its scores multiplied by `factor`: a harder case for compression."""
+    model = trained_flow().train()
+    rescale_scores(model, factor, steps, np.random.default_rng(seed))
+    return model.eval()
 
-    Merging nearby anchors then costs less accuracy, which suits a compressed cache.
-    """
+
+def rescale_scores(model: ABUPT, factor: float, steps: int, rng: np.random.Generator) -> None:
+    """Multiply the anchor attention's scores by `factor`, and fit again with Q and K held."""
     blocks = [
         block
         for stack in (model.physics, model.decoders)
@@ -42,7 +48,7 @@ def soften(model: ABUPT, steps: int, rng: np.random.Generator) -> None:
         if isinstance(block, Block)
     ]
     qk = [p.detach()[: 2 * FLOW.width] for block in blocks for p in block.qkv.parameters()]
-    held = [(rows, rows * 0.4**0.5) for rows in qk]
+    held = [(rows, rows * factor**0.5) for rows in qk]
     held += [
         (p.detach(), p.detach().clone()) for b in blocks for p in b.attention_norm.parameters()
     ]
@@ -128,10 +134,17 @@ def main() -> None:
     parser.add_argument("graph", type=Path, help="the ONNX file to write")
     parser.add_argument("--weights", type=Path, help="default: the graph's name with .npz")
     parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument(
+        "--sharpen",
+        type=float,
+        metavar="FACTOR",
+        help="start from the demo's weights, with the attention's scores multiplied by this",
+    )
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    save(train(options.steps), options.weights or options.graph.with_suffix(".npz"), options.graph)
+    model = sharpened(options.sharpen, options.steps) if options.sharpen else train(options.steps)
+    save(model, options.weights or options.graph.with_suffix(".npz"), options.graph)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from ortkv._runtime.session import ExactSession
 
 if TYPE_CHECKING:
     from ortkv._compression.compressor import Compressor
+    from ortkv._compression.sample import Sample
     from ortkv._compression.settings import Compression
 
 
@@ -45,9 +46,16 @@ class Session(ExactSession):
         return super().prime(feeds)
 
     def compress(
-        self, cache: Cache, setting: Compression | Literal["stored"], *, sample: Feeds | None = None
+        self,
+        cache: Cache,
+        setting: Compression | Literal["stored"],
+        *,
+        sample: Feeds | Sample | None = None,
     ) -> Cache:
-        """A smaller, lossy copy of a cache. `sample` holds queries like those to come."""
+        """A smaller, lossy copy of a cache. `sample` holds queries like those to come.
+
+        A set of keys is fitted to them. A few thousand random rows are enough.
+        """
         self._check_cache(cache)
         setting = self._compressor.checked(setting)
         return self._compressor.compress(cache, setting, sample, standing=False)

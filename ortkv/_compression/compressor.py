@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ortkv._bundle.folder import BundleFolder
+from ortkv._compression.fitting import Fitter, can_fit
 from ortkv._compression.graph import CACHED, ROLES, Method, grows, stored_type
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
+from ortkv._compression.sample import Sample
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
 from ortkv._runtime.cache import Cache
@@ -39,6 +41,7 @@ class Compressor:
     def __init__(self, engine: Engine, plan: Plan) -> None:
         self._engine, self._plan, self._runner = engine, plan, Runner(engine)
         self._manifest = manifest = engine.bundle.manifest
+        self._fitter = Fitter(manifest, plan, self._runner)
         self._fixed = [pair for pair in manifest.attention if not grows(pair)]
         self._growing = [pair for pair in manifest.attention if grows(pair)]
         self._stored = [name for pair in manifest.attention for name in (pair.keys, pair.values)]
@@ -48,9 +51,13 @@ class Compressor:
         return checked(self._engine.bundle, setting)
 
     def compress(
-        self, cache: Cache, setting: Compression, sample: Feeds | None, *, standing: bool
+        self, cache: Cache, setting: Compression, sample: Feeds | Sample | None, *, standing: bool
     ) -> Cache:
         """A smaller cache. A `budget` stands through later steps, and so may `keep`."""
+        if setting.fit and sample is None:
+            raise Error("`fit` needs queries like those to come. Pass them as `sample`.")
+        if sample is not None and not isinstance(sample, Sample):
+            sample = Sample(sample)
         if self._narrow(cache.state, self._manifest.attention):
             setting = replace(setting, float16=True)
         limits = {
@@ -61,6 +68,8 @@ class Compressor:
         stands = [name for name, limit in limits.items() if limit and self._growing]
         with cache.lock:
             state = cache.state
+            if sample is not None:
+                sample.use_with(state)
             tensors = self._tensors(state, self._manifest.attention)
             counts = self._runner.share_budget(
                 {pair: (tensors[pair.keys], tensors[pair.values]) for pair in self._fixed}, setting
@@ -78,8 +87,15 @@ class Compressor:
             if sample is None:
                 seen = {name: seen[name] for p in counts if (name := p.bias or "") in seen}
             smaller, receipts = self._run(setting, counts, tensors, seen)
-            state = self._recoded(state, whole | smaller, setting)
-            return cache.holding(state, _record(setting, stands, receipts))
+
+            def stored(changed: dict[str, Any]) -> State:
+                return self._recoded(state, whole | changed, setting)
+
+            if counts and sample is not None:
+                small, fitted = self._fitter.fit(setting, counts, sample, ready, smaller, stored)
+            else:
+                small, fitted = stored(smaller), None
+            return cache.holding(small, _record(setting, stands, receipts, fitted))
 
     def step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         """A step, and then an eviction if the cache has become too long."""
@@ -111,7 +127,7 @@ class Compressor:
         tensors = self._tensors(cache.state, self._growing)
         smaller, receipts = self._run(setting, counts, tensors, seen, rows)
         receipts.update(record["receipts"])
-        record = _record(setting, record["standing"], receipts)
+        record = _record(setting, record["standing"], receipts, record.get("fitted"))
         cache.state, cache.compression = self._recoded(cache.state, smaller, setting), record
         return outputs
 
@@ -219,11 +235,22 @@ def checked(bundle: BundleFolder, setting: object) -> Compression:
         )
     if setting.merge and all(map(grows, manifest.attention)):
         raise Error("A growing cache cannot be merged, only evicted from. Leave out `merge`.")
+    if setting.fit and not any(can_fit(manifest, pair) for pair in manifest.attention):
+        raise Error(
+            "Only a fixed set of keys can be fitted, and only if all queries see the same ones. "
+            "This bundle has none. Leave out `fit`."
+        )
     return setting
 
 
-def _record(setting: Compression, standing: list[str], receipts: Counter[str]) -> Record:
+def _record(
+    setting: Compression,
+    standing: list[str],
+    receipts: Counter[str],
+    fitted: dict[str, Any] | None = None,
+) -> Record:
     data = {**setting.to_json(), "lossy": True, "standing": standing, "receipts": receipts}
+    data["fitted"] = fitted
     record = Record(json.loads(json.dumps(data, sort_keys=True)))  # As a saved cache's would be.
     record.setting = setting
     return record

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ortkv._compression.sample import Sample
 from ortkv._errors import RunError
-from ortkv._runtime.feeds import Feeds, Inputs
+from ortkv._runtime.feeds import Inputs
 from ortkv._runtime.ort.dlpack import on_host
 from ortkv._runtime.plan import Plan
 from ortkv._runtime.state.store import State
@@ -27,23 +28,26 @@ def observed_outputs(pairs: list[Attention]) -> tuple[str, ...]:
 
 
 def observe(
-    plan: Plan, state: State, pairs: list[Attention], sample: Feeds | None
+    plan: Plan, state: State, pairs: list[Attention], sample: Sample | None
 ) -> dict[str, Any]:
     """Nothing joins the cache. With no sample, one invented row shows the masks."""
+    names = observed_outputs(pairs)
+    if sample is not None and sample.seen.keys() >= set(names):
+        return sample.seen
     inputs, known = plan.inputs, plan.calls.known_symbols(state)
     if sample is None:
         entries = [entry for entry in inputs.entries.values() if not entry.optional]
         arrays = {entry.name: _invented(entry, known, state.counts.length) for entry in entries}
     else:
-        arrays = inputs.accept(sample)[0]
+        arrays = inputs.accept(sample.feeds)[0]
         inputs.bind(arrays, known)
         if state.store.manifest.chunking.exact:
             arrays = _thinned(inputs, arrays)
+        sample.seen = plan.steps.peek(state, arrays, names, guarded=True)
+        return sample.seen
     try:
-        return plan.steps.peek(state, arrays, observed_outputs(pairs), guarded=sample is not None)
+        return plan.steps.peek(state, arrays, names, guarded=False)
     except RunError as error:
-        if sample is not None:
-            raise
         raise RunError(
             f"{error} Compression ran it on an invented row, to find the padding. "
             "Pass real queries as `sample`."

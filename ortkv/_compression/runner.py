@@ -1,7 +1,7 @@
 """Builds the compression graphs as they are needed, and runs them on a session's device."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
+from ortkv import _native
 from ortkv._builder import FLOAT, FLOAT16, INT64, Builder, Signature, Value
-from ortkv._compression import graph
+from ortkv._compression import graph, products
 from ortkv._compression.graph import CACHED, SIGNATURES, Method, signature
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
@@ -24,7 +25,8 @@ from ortkv_format.locks import Lock
 from ortkv_format.manifest import Attention
 
 NO_BUDGET = 1 << 62
-_REMEMBERED_GRAPHS = 20
+_REMEMBERED_GRAPHS = 25
+_TILE_SCORES, _FEWEST_TILE_ROWS = 1 << 18, 256
 _Outputs = dict[str, tuple[Value, Signature]]
 
 
@@ -35,6 +37,8 @@ class Runner:
         self._engine = engine
         self._graphs: list[tuple[Any, LoadedGraph]] = []  # A user's policy need not be hashable.
         self._lock = Lock()
+        on_cpu = {name for name, _ in engine.opener.providers} == {CPU}
+        self.has_kernels = on_cpu and _native.library_path() is not None
 
     def share_budget(
         self, pairs: Mapping[Attention, tuple[Any, Any]], setting: Compression
@@ -92,6 +96,33 @@ class Runner:
 
     def widen(self, x: Any) -> Any:
         return self._run("widen", _widening, {"x": x}, ["y"])["y"]
+
+    def as_float32(self, x: Any) -> Any:
+        """Keys or values of any floating type, on their device."""
+        if (kind := ELEMENT_TYPES[dtype_of(x).name]) == FLOAT:
+            return x
+
+        def build(op: Builder) -> _Outputs:
+            return {"y": (op.Cast(op.input("x", kind, 4), to=FLOAT), (FLOAT, 4))}
+
+        return self._run(("as float32", kind), build, {"x": x}, ["y"])["y"]
+
+    def in_tiles(
+        self, product: products.Product, rows: dict[str, np.ndarray], cache: dict[str, Any]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """The outputs of a graph of `products`, for a few of the `rows` at a time."""
+
+        def build(op: Builder) -> _Outputs:
+            inputs = {name: op.input(name, FLOAT, products.RANKS[name]) for name in rows | cache}
+            results = product(op, **inputs)
+            return {f"tile_{name}": (x, (FLOAT, rank)) for name, (x, rank) in results.items()}
+
+        *heads, count, _ = rows["queries"].shape
+        size = max(_TILE_SCORES // (math.prod(heads) * cache["bias"].shape[3]), _FEWEST_TILE_ROWS)
+        for start in range(0, count, size):
+            tile = {name: x[:, :, :, start : start + size] for name, x in rows.items()}
+            results = self._run(product, build, tile | cache)
+            yield {name.removeprefix("tile_"): x for name, x in results.items()}
 
     def _run(
         self,

@@ -55,6 +55,10 @@ class Compression:
     hold, and stands while a cache grows. `policy` and `merge` default to the best measured for the
     kind of cache. `rounds` of k-means go into merging: by default 5, falling to 1 for many keys.
     `float16` stores what stays in half the bytes; the arithmetic is still float32.
+
+    A merged cache is also fitted to the `sample` queries, if there are enough. `fit=False` turns
+    that off, and `fit=True` insists on a sample. `fit_steps` of gradient descent move the keys:
+    by default 16, and none for over 256 keys.
     """
 
     keep: float | None = None
@@ -64,11 +68,13 @@ class Compression:
     budget: int | None = None
     rounds: int | None = None
     float16: bool = False
+    fit: bool | None = None
+    fit_steps: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.float16, bool):
             raise Error(f"`float16` is True or False, not {self.float16!r}.")
-        refined = self.policy or self.repair or self.merge or self.rounds
+        refined = self.policy or self.repair or self.merge or self.rounds or self.fit
         if not self.evicts and (refined or not self.float16):
             raise Error("Say how much stays: Compression(keep=0.25), or Compression(budget=512).")
         if self.keep is not None:
@@ -77,6 +83,7 @@ class Compression:
             object.__setattr__(self, "keep", float(self.keep))
         _tidy_count(self, "budget", 1)
         _tidy_count(self, "rounds", 1)
+        _tidy_count(self, "fit_steps", 0)
         named = isinstance(self.policy, str) and self.policy in BUILT_IN
         if not named and not isinstance(self.policy, Policy | None):
             raise Error(
@@ -87,8 +94,9 @@ class Compression:
             object.__setattr__(self, "repair", TwinKV() if self.repair else None)
         if not isinstance(self.repair, TwinKV | None):
             raise Error(f"`repair` takes ortkv.TwinKV(...) or None, not {self.repair!r}.")
-        if not isinstance(self.merge, bool | None):
-            raise Error(f"`merge` is True, False or None, not {self.merge!r}.")
+        for name in ("merge", "fit"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise Error(f"`{name}` is True, False or None, not {value!r}.")
 
     @property
     def evicts(self) -> bool:
@@ -101,7 +109,12 @@ class Compression:
 
     @property
     def needs_queries(self) -> bool:
-        return self.policy_for(ordered=False, observed=False).needs_queries
+        return bool(self.fit) or self.policy_for(ordered=False, observed=False).needs_queries
+
+    @property
+    def fits(self) -> bool:
+        """Whether a set of keys is fitted to a sample that is large enough."""
+        return self.merge is not False if self.fit is None else self.fit
 
     def policy_for(self, *, ordered: bool, observed: bool) -> Policy:
         if self.policy is not None:
@@ -136,12 +149,13 @@ class Compression:
 
 
 def describe(data: dict[str, Any]) -> str:
-    """`Compression.to_json()` as the call that makes it."""
+    """`Compression.to_json()` as the call that makes it. A fitted cache's has `fit=True`."""
     policy, repair = data.get("policy"), data.get("repair")
     shown = {name: data.get(name) for name in Compression.__dataclass_fields__}
     if isinstance(policy, dict):
         shown["policy"] = policy.get("name") or policy.get("class")
     shown["float16"] = shown["float16"] or None
+    shown["fit"] = bool(data.get("fitted", shown["fit"])) or None
     texts = {name: repr(value) for name, value in shown.items() if value is not None}
     if repair:
         usual = asdict(TwinKV())

@@ -23,13 +23,19 @@ from ortkv._compression.observe import hides_by_bias
 from ortkv._compression.portable import portable
 from ortkv._compression.runner import NO_BUDGET
 from ortkv._compression.settings import Compression
+from ortkv._errors import Error
 from ortkv_format.encodings import graph_for, lossy_encodings
 from ortkv_format.manifest import Attention, StoredCompression
 
 
 def with_compression(bundle: Kind, setting: Compression) -> Kind:
     """A copy of the bundle with compress.onnx, and with the graph that reads its results."""
-    model, entry = _graph(bundle, checked(bundle, setting))
+    if (setting := checked(bundle, setting)).fit:
+        raise Error(
+            "A stored setting cannot be fitted: compress.onnx only chooses and merges keys. "
+            "Leave out `fit`, or fit a cache in Python and save that."
+        )
+    model, entry = _graph(bundle, setting)
     graphs = {"compress": model.SerializeToString()}
     if entry.graph not in bundle.manifest.graphs:
         graphs[entry.graph] = bundle.derived_graph(entry.graph)
