@@ -7,6 +7,7 @@ option(ORTKV_STRICT "Make warnings, a missing compiler and a failed CUDA build e
 option(ORTKV_CUDA "Build the CUDA library if nvcc is found" ON)
 option(ORTKV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ORTKV_HOST_CUDA "Also build the CUDA sources for the host, for the tests" OFF)
+option(ORTKV_EMULATE "Build the x86 integer kernels on emulated intrinsics, for the tests" OFF)
 set(ORTKV_CUDA_ARCHITECTURES "75;80;90" CACHE STRING "Ascending. The last is also kept as PTX.")
 
 macro(ortkv_skip reason)
@@ -67,27 +68,34 @@ add_library(ortkv_cpu SHARED ${operator_sources})
 target_link_libraries(ortkv_cpu PRIVATE ortkv_ort)
 install(TARGETS ortkv_cpu LIBRARY DESTINATION ortkv RUNTIME DESTINATION ortkv)
 
-# Compiles the inner loops in `sources` with the remaining arguments as flags, into `library`.
-function(ortkv_instruction_set library set sources)
-  add_library(${library}_${set} OBJECT ${sources})
-  target_compile_definitions(${library}_${set} PRIVATE ORTKV_SET=${set})
-  target_compile_options(${library}_${set} PRIVATE
+# Compiles the inner loops in `sources`, with the remaining arguments as flags.
+function(ortkv_instruction_set set sources)
+  add_library(ortkv_${set} OBJECT ${sources})
+  target_compile_definitions(ortkv_${set} PRIVATE ORTKV_SET=${set})
+  target_compile_options(ortkv_${set} PRIVATE
     -ffp-contract=fast -fno-math-errno ${sanitized_simd} ${ARGN})
-  target_link_libraries(${library} PRIVATE ${library}_${set})
+  target_link_libraries(ortkv_cpu PRIVATE ortkv_${set})
 endfunction()
 
 # 128-bit vectors: NEON on Arm, SSE2 on x86.
-ortkv_instruction_set(ortkv_cpu generic "${float_sources};${integer_sources}")
+ortkv_instruction_set(generic "${float_sources};${integer_sources}")
 check_cxx_source_compiles([[
   #if !defined(__x86_64__) || defined(_WIN32) // MinGW does not align wide vectors on the stack.
   #error
   #endif
   int main() {}
 ]] ORTKV_X86_VARIANTS)
-if(ORTKV_X86_VARIANTS)
-  ortkv_instruction_set(ortkv_cpu avx2 "${float_sources};${integer_sources}" -mavx2 -mfma -mf16c)
-  ortkv_instruction_set(ortkv_cpu avx512 "${float_sources}" -mavx512f -mavx512dq -mfma)
-  ortkv_instruction_set(ortkv_cpu vnni "${integer_sources}"
+if(ORTKV_EMULATE)
+  set(emulated -I${PROJECT_SOURCE_DIR}/tests/native/emulated -Wno-psabi -Wno-ignored-attributes
+    -Og -D__AVX2__)
+  ortkv_instruction_set(avx2 "${integer_sources}" ${emulated})
+  ortkv_instruction_set(vnni "${integer_sources}" ${emulated} -D__AVX512DQ__ -D__AVX512VNNI__)
+  target_compile_options(ortkv_generic PRIVATE -Og)
+  target_compile_definitions(ortkv_cpu PRIVATE ORTKV_X86_VARIANTS ORTKV_EMULATED)
+elseif(ORTKV_X86_VARIANTS)
+  ortkv_instruction_set(avx2 "${float_sources};${integer_sources}" -mavx2 -mfma -mf16c)
+  ortkv_instruction_set(avx512 "${float_sources}" -mavx512f -mavx512dq -mfma)
+  ortkv_instruction_set(vnni "${integer_sources}"
     -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni -mfma)
   target_compile_definitions(ortkv_cpu PRIVATE ORTKV_X86_VARIANTS)
 endif()

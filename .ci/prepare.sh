@@ -40,6 +40,10 @@ build_native() {
   cmake --build "build/$1" --parallel "$(nproc)" >/dev/null
 }
 
+build_emulated() {
+  build_native emulated -DORTKV_EMULATE=ON -DORTKV_CUDA=OFF -DORTKV_HOST_CUDA=OFF
+}
+
 build_sanitized() {
   build_native sanitized -DORTKV_SANITIZE=ON -DORTKV_CUDA=OFF
 }

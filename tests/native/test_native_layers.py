@@ -24,7 +24,7 @@ ROWS = [1, 1, 2, 3, 5, 8, 11, 13, 17, 33, 64, 70]
 def session(isa, op_type, names, threads, attributes):
     types = {name: np.zeros(0, {"length": "i8", "shown": "?"}.get(name, "f4")) for name in names}
     model = node_model(op_type, types, {"Y": np.dtype("f4")}, **dict(attributes))
-    if op_type == "CachedAttention":
+    if op_type.endswith("Attention"):
         ports = ("Q", "K", "V", "bias", "K_new", "V_new", "length", "shown")
         model.graph.node[0].input[:] = [port if port in names else "" for port in ports]
     return open_session(model, cpu_library(isa), isa=isa, threads=threads)
