@@ -28,19 +28,25 @@ def train(steps: int, seed: int = 0) -> ABUPT:
     torch.manual_seed(seed)
     model = ABUPT(FLOW)
     _fit(model, steps, rate=1.0, rng=np.random.default_rng(seed))
-    rescale_scores(model, SOFTENING, steps * 3 // 10, np.random.default_rng(seed + 1))
+    softened = _scaled_scores(model, SOFTENING)
+    _fit(model, steps * 3 // 10, rate=0.3, rng=np.random.default_rng(seed + 1), held=softened)
     return model.eval()
 
 
 def sharpened(factor: float, steps: int, seed: int = 0) -> ABUPT:
-    """The demo's model with its scores multiplied by `factor`: a harder case for compression."""
+    """The demo's model with its scores multiplied by `factor`: a harder case for compression.
+
+    Its geometry is cut off, or it would learn to do without the anchors.
+    """
     model = trained_flow().train()
-    rescale_scores(model, factor, steps, np.random.default_rng(seed))
+    cut = model.perceiver.output.weight.detach()
+    held = [(cut, torch.zeros_like(cut)), *_scaled_scores(model, factor)]
+    _fit(model, steps, rate=0.3, rng=np.random.default_rng(seed), held=held)
     return model.eval()
 
 
-def rescale_scores(model: ABUPT, factor: float, steps: int, rng: np.random.Generator) -> None:
-    """Multiply the anchor attention's scores by `factor`, and fit again with Q and K held."""
+def _scaled_scores(model: ABUPT, factor: float) -> list[tuple[Tensor, Tensor]]:
+    """Weights, and the values to hold them at, that multiply the anchors' scores by `factor`."""
     blocks = [
         block
         for stack in (model.physics, model.decoders)
@@ -52,7 +58,7 @@ def rescale_scores(model: ABUPT, factor: float, steps: int, rng: np.random.Gener
     held += [
         (p.detach(), p.detach().clone()) for b in blocks for p in b.attention_norm.parameters()
     ]
-    _fit(model, steps, rate=0.3, rng=rng, held=held)
+    return held
 
 
 def _fit(
