@@ -15,19 +15,21 @@ struct Strip {
   const uint8_t* blocks;
   const float* scales;  // [kLinearColumns]
   float* sums;          // [rows, kLinearColumns]
-  Region outputs;
-  // From a row to the row of x that this thread rounds next, or 0, and this panel's share of that.
-  int64_t ahead, first_input, end_input;
+  // The same rows of the piece of work that this thread should get next.
+  int64_t next_row, next_column;
+  // The rows of x that it should round next, if any, and this panel's share of their inputs.
+  const float* next_x;
+  int64_t next_inputs;
 };
 
-// Starts to fetch what a row needs later. Products call it between their steps, since a burst of
+// Starts to fetch what one row will need. Products call it between their steps, since a burst of
 // requests would stall them.
-ORTKV_INLINE void fetch_for(const IntegerLinear& layer, const Strip& strip, int64_t index) {
-  const int64_t row = strip.outputs.first_row + index, column = strip.outputs.first_column;
+ORTKV_INLINE void fetch_next(const IntegerLinear& layer, const Strip& strip, int64_t index) {
+  const int64_t row = strip.next_row + index, column = strip.next_column;
   fetch_epilogue(layer, {row, row + 1, column, column + kLinearColumns});
-  if (!strip.ahead) return;
-  const float* const x = layer.x + (row + strip.ahead) * layer.k;
-  for (int64_t i = strip.first_input; i < strip.end_input; i += kLineFloats) prefetch_far(x + i);
+  for (int64_t i = 0; i < strip.next_inputs; i += kLineFloats) {
+    prefetch_far(strip.next_x + index * layer.k + i);
+  }
 }
 
 struct Int16Product {
@@ -42,7 +44,7 @@ struct Int16Product {
       IntegerTile<2, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
       for (int r = 0; r < Rows; ++r) {
         const int64_t first = layer.words * r / Rows, end = layer.words * (r + 1) / Rows;
-        if (c == 0) fetch_for(layer, strip, r);
+        if (c == 0) fetch_next(layer, strip, r);
         tile.add(reinterpret_cast<const Word*>(strip.rounded) + first, strip.row_size, 1,
                  strip.weights + first * kLinearColumns + c, kLinearColumns, end - first);
       }
@@ -66,7 +68,7 @@ struct BlockProduct {
   static __attribute__((noinline)) void multiply(const IntegerLinear& layer, const Strip& strip) {
     for (int i = 0; i < Rows * kLinearColumns; i += kLanes) store(strip.sums + i, Floats{});
     for (int64_t block = 0; block < layer.block_count; ++block) {
-      if (block < Rows) fetch_for(layer, strip, block);
+      if (block < Rows) fetch_next(layer, strip, block);
       for (int c = 0; c < kLinearColumns; c += kPanel) add_block<Rows>(strip, block, c);
       __asm__("" ::: "memory");  // Or GCC keeps a second copy of the sums on the stack.
     }
@@ -118,26 +120,63 @@ struct BlockProduct {
   }
 };
 
+// GELU(sums + bias) in place, as exactly as 16 bits can tell: the minimax polynomial for Phi is
+// within 2e-5 of it. The steps of several vectors alternate, to hide their latency.
+void add_bias_and_gelu(float* sums, int rows, const float* bias) {
+  constexpr int kTogether = 4;
+  constexpr float kTerms[] = {-5.24515853e-09f, 2.23988025e-07f, -5.62033711e-06f, 9.3583687e-05f,
+                              -0.00111094699f,  0.00982859265f,  -0.0663723573f,   0.398921847f};
+  for (int i = 0; i < rows * kLinearColumns; i += kTogether * kLanes) {
+    Floats x[kTogether], series[kTogether];
+    const auto each = [](auto visit) ORTKV_LAMBDA { Tile<1, kTogether>::each(visit); };
+    each([&](int, int v) ORTKV_LAMBDA {
+      x[v] = load(sums + i + v * kLanes) + load(bias + i % kLinearColumns + v * kLanes);
+      series[v] = splat(5.41774195e-11f);
+    });
+    ORTKV_UNROLL
+    for (const float term : kTerms) {
+      each([&](int, int v) ORTKV_LAMBDA { series[v] = series[v] * (x[v] * x[v]) + term; });
+    }
+    each([&](int, int v) ORTKV_LAMBDA {
+      const Floats phi = smaller(larger(series[v] * x[v] + 0.5f, Floats{}), splat(1.0f));
+      store(sums + i + v * kLanes, x[v] * phi);
+    });
+  }
+}
+
+void copy_columns(const float* from, int64_t first, int64_t end, float* to) {
+  for (int64_t c = first; c < end; c += kLanes) {
+    store(to + (c - first), load_first(from + c, lanes_until(c, end)));
+  }
+}
+
 template <class Product, int MostRows>
 void multiply(const IntegerLinear& layer, const Region& region, const float* rounded) {
-  alignas(64) float sums[MostRows * kLinearColumns], scales[kLinearColumns] = {};
-  const int64_t row_size = Product::Row::size(layer);
-  const bool band = region.end_column - region.first_column == layer.n && region.end_row < layer.rows;
-  const int64_t ahead = band ? region.end_row - region.first_row : 0;
+  alignas(64) float sums[MostRows * kLinearColumns];
+  alignas(64) float scales[kLinearColumns] = {}, bias[kLinearColumns] = {};
+  const bool gelu = layer.activation == Activation::kGelu;
+  Linear epilogue = layer;
+  if (gelu) epilogue.activation = Activation::kNone, epilogue.bias = nullptr;
+  const int64_t height = region.end_row - region.first_row;
+  const bool band = region.end_column - region.first_column == layer.n;
+  Strip strip{};
+  strip.row_size = Product::Row::size(layer), strip.scales = scales, strip.sums = sums;
   for (int64_t column = region.first_column; column < region.end_column; column += kLinearColumns) {
     const int64_t end = smaller(region.end_column, column + kLinearColumns);
-    for (int64_t c = column; c < end; c += kLanes) {
-      store(scales + (c - column), load_first(layer.scales + c, lanes_until(c, end)));
-    }
-    const Word* const weights = static_cast<const Word*>(layer.weights) + column * layer.words;
-    const uint8_t* const blocks = layer.blocks + (layer.blocks ? 2 * column * layer.block_count : 0);
-    const int64_t first_input = layer.k * column / layer.n, end_input = layer.k * end / layer.n;
+    const int64_t first_input = band ? layer.k * column / layer.n : 0;
+    copy_columns(layer.scales, column, end, scales);
+    if (gelu && layer.bias) copy_columns(layer.bias, column, end, bias);
+    strip.weights = static_cast<const Word*>(layer.weights) + column * layer.words;
+    if (layer.blocks) strip.blocks = layer.blocks + 2 * column * layer.block_count;
+    strip.next_column = end < layer.n ? end : 0;
+    strip.next_inputs = band && region.end_row < layer.rows ? layer.k * end / layer.n - first_input : 0;
     in_pieces<MostRows>(region.first_row, region.end_row, [&](auto rows, int64_t row) {
-      const Region outputs{row, row + rows.value, column, end};
-      const float* const x = rounded + (row - region.first_row) * row_size;
-      Product::template multiply<decltype(rows)::value>(
-          layer, {x, row_size, weights, blocks, scales, sums, outputs, ahead, first_input, end_input});
-      finish_linear(layer, outputs, sums, kLinearColumns);
+      strip.rounded = rounded + (row - region.first_row) * strip.row_size;
+      strip.next_row = end < layer.n ? row : row + height;
+      strip.next_x = layer.x + (row + height) * layer.k + first_input;
+      Product::template multiply<decltype(rows)::value>(layer, strip);
+      if (gelu) add_bias_and_gelu(sums, rows.value, bias);
+      finish_linear(epilogue, {row, row + rows.value, column, end}, sums, kLinearColumns);
     });
   }
 }
