@@ -41,7 +41,8 @@ ORTKV_INLINE void finish_with(const Linear layer, const Region region, const flo
   }
 }
 
-void fetch_epilogue(const Linear& layer, const Region& region) {
+// Inline, because GCC drops a call to a function that only prefetches.
+ORTKV_INLINE void fetch_epilogue(const Linear& layer, const Region& region) {
   for (int64_t row = region.first_row; row < region.end_row; ++row) {
     for (int64_t c = region.first_column; c < region.end_column; c += kLineFloats) {
       prefetch(layer.y + row * layer.n + c);
