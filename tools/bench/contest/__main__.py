@@ -29,7 +29,7 @@ def prepared(workload: str, args: argparse.Namespace) -> tuple[Any, Path, str, l
     """The contenders' module, their files, a title and their names. Files are made only once."""
     if workload in decoders.MODELS:
         module, folder, title = decoders, args.out / workload, decoders.MODELS[workload]
-        arguments, unable = [workload], [] if workload == "smollm2" else [decoders.GENAI]
+        arguments, unable = [workload], decoders.unable(workload)
     else:
         peer = (args.peer or Path(fields.__file__).with_name("own_model.py")).resolve()
         module, folder = fields, args.out / f"{peer.stem}-{workload}-{args.queries}"
@@ -44,8 +44,8 @@ def prepared(workload: str, args: argparse.Namespace) -> tuple[Any, Path, str, l
             (folder / "exported").touch()
         if not (folder / "bundle").exists():
             pool.submit(module.compile_bundle, folder).result()
-    if decoders.GENAI in names:
-        decoders.prepare_genai(folder, args.out / "genai")
+        for name in names if module is decoders else ():
+            pool.submit(decoders.prepare_contender, folder, name).result()
     return module, folder, title, names
 
 
@@ -59,14 +59,14 @@ def contest(workload: str, args: argparse.Namespace) -> report.Result:
     rows: dict[str, dict[str, Any]] = {name: {"prime": [], "chunk": []} for name in names}
     workers, expected = [], None
     for name in names:
-        paths = [args.out / "genai"] if name == decoders.GENAI else []
+        paths = decoders.packages_of(folder, name)
         workers.append(worker := Worker(module.__name__, name, folder, args.threads, paths))
         job = ["load", "prime", *["chunk"] * args.chunks]
         rows[name]["whole"] = sum(worker.ask(command) or 0 for command in job)
         outputs = worker.ask("outputs")
         expected = expected or outputs
         rows[name] |= {"memory": worker.ask("memory"), "error": error_of(outputs, expected)}
-        if not rows[name]["error"] <= _TOLERANCE:
+        if name not in decoders.LOSSY and not rows[name]["error"] <= _TOLERANCE:
             raise SystemExit(f"{name} differs from {names[0]} by {rows[name]['error']:.1e}.")
     for turn in range(args.rounds):
         for command in ("prime", "chunk"):

@@ -1,22 +1,29 @@
-"""The contenders on a decoder. Priming reads the prompt, and a chunk is some greedy steps."""
+"""The contenders on a decoder. Priming reads the prompt, and a chunk is some greedy steps.
+
+Where some are lossy, each also reads English text, a prompt and then a token at a time. Its error
+is the mean KL divergence of its next token's distribution from that of the baseline, in float32.
+"""
 
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
+from tools.bench.contest import decoder_rivals
 from tools.bench.contest.worker import Job
 
 STEPS = 32
 BASELINE, GENAI, WIDE = "transformers", "onnxruntime-genai", "ortkv, weights stored as float32"
+GENAI_PRECISIONS = {GENAI: "fp32", f"{GENAI}, int4": "int4"}
+LLAMA_KINDS = {f"llama.cpp, {kind}": kind for kind in ("f16", "Q8_0", "Q4_0")}
+ORTKV_PRECISIONS = {f"ortkv, {precision}": precision for precision in ("int8", "int4")}
+LOSSY = {*GENAI_PRECISIONS, *LLAMA_KINDS, *ORTKV_PRECISIONS} - {GENAI}
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilgpt2": "distilbert/distilgpt2",
@@ -25,6 +32,13 @@ MODELS = {
 }
 _CONTEXT = 512
 _SPEECH_CONTEXT = 128  # whisper has 448 positions in all
+_SCORED = 256  # tokens of text, after its first _CONTEXT
+_TOPICS = ("objects", "naming")  # of Python's language reference, which ships with it
+
+
+def unable(model: str) -> list[str]:
+    """The contenders that sit this model out."""
+    return [] if model == "smollm2" else [GENAI, *LOSSY]
 
 
 def prepare(folder: Path, model: str) -> None:
@@ -47,6 +61,24 @@ def prepare(folder: Path, model: str) -> None:
     np.savez(folder / "anchors.npz", **anchors)
     np.save(folder / "prompt.npy", rng.integers(config.vocab_size // 2, size=(1, context)))
     np.savez(folder / "sample.npz", **exported.sample)
+    if not unable(model):
+        _prepare_text(folder, name)
+
+
+def _prepare_text(folder: Path, name: str) -> None:
+    """Its tokens, and the baseline's probabilities before each of those that are scored."""
+    from pydoc_data.topics import topics
+
+    import torch
+    import transformers
+
+    text = " ".join(word for topic in _TOPICS for word in topics[topic].split())
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids[: _CONTEXT + _SCORED]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    with torch.inference_mode():
+        logits = model(torch.tensor([tokens]), logits_to_keep=_SCORED).logits[0]
+    logits.double().softmax(-1).float().numpy().tofile(folder / "probabilities.bin")
+    np.save(folder / "text.npy", [tokens])
 
 
 def compile_bundle(folder: Path) -> None:
@@ -59,20 +91,29 @@ def compile_bundle(folder: Path) -> None:
     ortkv.optimize(model, grow=grow, sample=sample).save(folder / "bundle")
 
 
-def prepare_genai(folder: Path, packages: Path) -> None:
-    """It pins an onnxruntime of its own, so it goes in a folder that only its process reads."""
-    if not packages.exists():
-        install = ["-m", "pip", "install", "-q", "--target", packages, "onnxruntime-genai"]
-        subprocess.run([sys.executable, *install], check=True)
-    if not (folder / "genai" / "genai_config.json").exists():
-        from huggingface_hub import snapshot_download
+def prepare_contender(folder: Path, name: str) -> None:
+    """Makes the files that only this one needs, unless they are there."""
+    import ortkv
 
-        files = ["*.json", "*.txt", "model.safetensors"]
-        source = snapshot_download((folder / "name").read_text(), allow_patterns=files)
-        build = ["-m", "onnxruntime_genai.models.builder", "-p", "fp32", "-e", "cpu", "-i", source]
-        build += ["-o", folder / "genai", "-c", folder / "genai-cache"]
-        variables = os.environ | {"PYTHONPATH": str(packages)}
-        subprocess.run([sys.executable, *build], env=variables, check=True, stdout=sys.stderr)
+    if name in GENAI_PRECISIONS:
+        decoder_rivals.prepare_genai(folder, *packages_of(folder, name), GENAI_PRECISIONS[name])
+    elif name in LLAMA_KINDS:
+        decoder_rivals.prepare_llama(folder, *packages_of(folder, name), LLAMA_KINDS[name])
+    elif (precision := ORTKV_PRECISIONS.get(name)) and not (folder / precision).exists():
+        sample = dict(np.load(folder / "sample.npz"))
+        options = {"grow": dict.fromkeys(sample, 1), "sample": sample, "precision": precision}
+        ortkv.optimize(folder / "model.onnx", **options).save(folder / precision)
+
+
+def packages_of(folder: Path, name: str) -> list[Path]:
+    """Where a contender's own libraries are."""
+    rivals = {"genai": GENAI_PRECISIONS, "llama": LLAMA_KINDS}
+    return [folder.parent / rival for rival, names in rivals.items() if name in names]
+
+
+def error_of(outputs: list[list[float]], expected: list[list[float]]) -> float:
+    """The mean KL divergence, which is the cross-entropy over the baseline's own."""
+    return max(0.0, float(np.mean(outputs[-1]) - np.mean(expected[-1])))
 
 
 def _greedy(folder: Path, start: Callable[[], object], step: Callable[[Any], Any]) -> Job:
@@ -89,7 +130,19 @@ def _greedy(folder: Path, start: Callable[[], object], step: Callable[[Any], Any
             tokens.append(int(logits.argmax()))
         return [logits, tokens]
 
-    return Job(prime, chunk)
+    def cross_entropies() -> list[float]:
+        text, found = np.load(folder / "text.npy"), []
+        start()
+        step(text[:, :_CONTEXT])
+        with (folder / "probabilities.bin").open("rb") as file:
+            for token in text[0, _CONTEXT:]:
+                logits = step(np.array([[token]])).astype(np.float64)
+                logits -= logits.max()
+                wanted = np.fromfile(file, np.float32, len(logits))
+                found.append(float(np.log(np.exp(logits).sum()) - wanted @ logits))
+        return found
+
+    return Job(prime, chunk, scores=cross_entropies if (folder / "text.npy").exists() else None)
 
 
 def _transformers(folder: Path, threads: int) -> Job:
@@ -123,10 +176,10 @@ def _transformers(folder: Path, threads: int) -> Job:
     return _greedy(folder, start, step)
 
 
-def _genai(folder: Path, threads: int) -> Job:
+def _genai(precision: str, folder: Path, threads: int) -> Job:
     import onnxruntime_genai as genai
 
-    config = genai.Config(str(folder / "genai"))
+    config = genai.Config(str(folder / f"genai-{precision}"))
     options = {"decoder": {"session_options": {"intra_op_num_threads": threads}}}
     config.overlay(json.dumps({"model": options}))
     model, generator = genai.Model(config), []
@@ -143,31 +196,44 @@ def _genai(folder: Path, threads: int) -> Job:
     return _greedy(folder, start, step)
 
 
-def _ortkv(bundle: str) -> Callable[[Path, int], Job]:
-    def load(folder: Path, threads: int) -> Job:
-        import ortkv
+def _llama(kind: str, folder: Path, threads: int) -> Job:
+    import llama_cpp
 
-        session, cache = ortkv.Session(folder / bundle, threads=threads), []
-        anchors = dict(np.load(folder / "anchors.npz"))
-        ids, *masks = (entry.name for entry in session.manifest.inputs if entry.role == "grow")
-        for graph in ("prime", "query"):
-            session._engine.graph(graph)
+    options = {"n_threads": threads, "n_threads_batch": threads, "n_ctx": 2 * _CONTEXT}
+    model = llama_cpp.Llama(str(folder / f"{kind}.gguf"), flash_attn=True, verbose=False, **options)
+    shape = (model.n_vocab(),)
 
-        def start() -> None:
-            cache[:] = [session.prime(anchors)]
+    def step(tokens: np.ndarray) -> np.ndarray:
+        model.eval(tokens[0].tolist())
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), shape).copy()
 
-        def step(tokens: np.ndarray) -> np.ndarray:
-            feeds = {ids: tokens} | dict.fromkeys(masks, np.ones_like(tokens))
-            return session.step(cache[0], feeds, last=True)["logits"][0, -1]
+    return _greedy(folder, model.reset, step)
 
-        return _greedy(folder, start, step)
 
-    return load
+def _ortkv(bundle: str, folder: Path, threads: int) -> Job:
+    import ortkv
+
+    session, cache = ortkv.Session(folder / bundle, threads=threads), []
+    anchors = dict(np.load(folder / "anchors.npz"))
+    ids, *masks = (entry.name for entry in session.manifest.inputs if entry.role == "grow")
+    for graph in ("prime", "query"):
+        session._engine.graph(graph)
+
+    def start() -> None:
+        cache[:] = [session.prime(anchors)]
+
+    def step(tokens: np.ndarray) -> np.ndarray:
+        feeds = {ids: tokens} | dict.fromkeys(masks, np.ones_like(tokens))
+        return session.step(cache[0], feeds, last=True)["logits"][0, -1]
+
+    return _greedy(folder, start, step)
 
 
 CONTENDERS = {
     BASELINE: _transformers,
-    GENAI: _genai,
-    WIDE: _ortkv("wide"),
-    "ortkv": _ortkv("bundle"),
+    **{name: partial(_genai, precision) for name, precision in GENAI_PRECISIONS.items()},
+    **{name: partial(_llama, kind) for name, kind in LLAMA_KINDS.items()},
+    WIDE: partial(_ortkv, "wide"),
+    "ortkv": partial(_ortkv, "bundle"),
+    **{name: partial(_ortkv, precision) for name, precision in ORTKV_PRECISIONS.items()},
 }

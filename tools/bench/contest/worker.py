@@ -22,6 +22,8 @@ class Job(NamedTuple):
     chunk: Callable[[], Sequence[Any]]
     primes: bool = True
     """False where `prime` only reads a cache that something else made."""
+    scores: Callable[[], Sequence[float]] | None = None
+    """One more output to compare, from work that is not timed."""
 
 
 class Worker:
@@ -66,7 +68,8 @@ def _serve(module: str, name: str, folder: str, threads: str) -> None:
         if command == "prime" and not job.primes:
             answer = None
         elif command == "outputs":
-            answer = [np.asarray(output).ravel().tolist() for output in outputs]
+            compared = [*outputs, job.scores()] if job.scores else outputs
+            answer = [np.asarray(output).ravel().tolist() for output in compared]
         elif command == "memory":
             status = Path("/proc/self/status").read_text()
             answer = int(status.split("VmHWM:")[1].split()[0]) * 1024
