@@ -257,7 +257,7 @@ void run_attention(const ort::Call& call, const Kernels& kernels,
   const Tensor q = call.input(0), k = call.input(1), v = call.input(2), bias = call.input(3);
   const Tensor k_new = call.input(4), v_new = call.input(5), length = call.input(6);
   q.require(q.rank == 4, "[B, Lq, H, D]");
-  k.require(k.rank == 4 && k.shape[1] > 0 && q.shape[2] % k.shape[1] == 0,
+  k.require(k.rank == 4 && (k.shape[1] ? q.shape[2] % k.shape[1] : q.shape[2]) == 0,
             "[B or 1, Hk, C, D] with Hk dividing Q's H");
   Attention a{};
   a.batch = q.shape[0];

@@ -13,6 +13,7 @@ from .frontend.read import read
 from .frontend.readings import first_readings, further_readings
 from .ir.topology import Topology
 from .lower.compressed import add_compressed_graph
+from .lower.empty import pad_empty_batches
 from .lower.unread import drop_unread_cache
 from .ops.attention.cached import attend_in_place
 from .ops.attention.recognise import recognise_attention
@@ -46,6 +47,7 @@ def passes(target: Target) -> list[Pass]:
         cut,
         prune,
         count_work,
+        pad_empty_batches,
         attend_in_place,
         add_compressed_graph,
         *target.lowerings,

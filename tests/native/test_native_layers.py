@@ -47,7 +47,9 @@ def assert_close(actual, expected):
 
 def attention(q, k, v, bias=0.0, shown=True):
     """q is [B, Lq, H, D], k and v are [B, Hk, Lk, *]. Rows that see nothing give zeros."""
-    k, v = (np.repeat(x.astype(np.float64), q.shape[2] // x.shape[1], axis=1) for x in (k, v))
+    k, v = (
+        np.repeat(x.astype(np.float64), q.shape[2] // (x.shape[1] or 1), axis=1) for x in (k, v)
+    )
     scores = np.where(shown, SCALE * q.transpose(0, 2, 1, 3) @ k.transpose(0, 1, 3, 2), 0) + bias
     weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=LOWEST))
     totals = weights.sum(axis=3, keepdims=True)
@@ -190,7 +192,9 @@ class TestSpecialValues:
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"rows": 0}, {"keys": 0}, {"d": 0}, {"dv": 0}, {"batch": 0, "kv_batch": 0}], ids=str
+    "sizes",
+    [{"rows": 0}, {"keys": 0}, {"d": 0}, {"dv": 0}, {"batch": 0, "kv_batch": 0}, {"kv_heads": 0}],
+    ids=str,
 )
 def test_empty_axes(isa, sizes):
     q, k, v = tensors(**{"rows": 3, "keys": 5} | sizes)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.graphs import graph
+from support.graphs import Compiled, graph
 
 from ortkv_passes import TARGETS
 from ortkv_passes.emit.dump import write_steps
@@ -16,7 +16,7 @@ from ortkv_passes.ir.stage import Stage, known_at
 from ortkv_passes.lower.empty import pad_empty_convolutions
 from ortkv_passes.program import EntryPoint, Program
 from tools.graphs.build import random_weights
-from tools.graphs.oracle import assert_close, original
+from tools.graphs.oracle import answers, assert_close, original, random_feeds
 
 
 def test_a_convolution_over_old_rows_always_has_one():
@@ -34,3 +34,15 @@ def test_a_convolution_over_old_rows_always_has_one():
     assert padded.run(None, none)[0].shape == (1, 8, 0)
     with pytest.raises(Exception, match="Invalid input shape"):
         plain.run(None, none)
+
+
+def test_a_causal_convolution_may_have_no_anchor_rows():
+    body = """rest = Slice(a, i1, end, i1)  x = Concat<axis=1>(rest, q)
+        front = Constant<value_ints=[0,1,0,0,0,0]>()  later = Pad(x, front)
+        t = Transpose<perm=[0,2,1]>(later)  y = Conv<pads=[2,0]>(t, kernel)"""
+    compiled = Compiled(graph(body, end=np.int64([2**63 - 1]), **random_weights(kernel=(8, 8, 3))))
+    assert "Conv" in compiled.operators("prime")
+    for anchors, queries in [(3, 2), (1, 2), (3, 0)]:
+        feeds = random_feeds(compiled.model, A=anchors, Q=queries)
+        found = compiled.session.query(compiled.session.prime({"a": feeds["a"]}), {"q": feeds["q"]})
+        assert_close(found, answers(compiled.original, feeds))

@@ -21,7 +21,7 @@ ROW_WISE = {
 
 
 def test_only_a_tile_that_may_be_empty_is_padded():
-    before, after = around(pad_empty_tiles, graph(ROW_WISE["Conv"], **WEIGHTS))
+    before, after = around(pad_empty_tiles, graph(ROW_WISE["MaxPool"], **WEIGHTS))
     assert (ops(after, "prime") - ops(before, "prime"))["concat"] == 1
     assert ops(after, "query") == ops(before, "query")  # A chunk has a row.
 

@@ -4,7 +4,8 @@ The original never shows them one, since it has anchors and queries together.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 
 from ..ir import dims, views
 from ..ir.build import carriers, cast, op, remake, row_labels
@@ -12,8 +13,8 @@ from ..ir.dims import Atom, Dim
 from ..ir.graph import FLOAT, Node, Tensor
 from ..ir.marks import window, with_length
 from ..ir.rewrite import Rewrite
-from ..ir.stage import Stage
 from ..ir.topology import Topology
+from ..ops.attention.neutral import ATTENTION
 from ..program import Program
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
@@ -42,7 +43,7 @@ def pad_empty_tiles(program: Program) -> Program:
     whole: dict[str, set[Dim]] = defaultdict(set)
     for node in Topology(program.original).nodes:
         whole[node.op].update(length for length, _, _ in _row_axes(node))
-    never_zero = [atom for n in _never_zero(program) if n and (atom := dims.as_atom(n))]
+    never_zero = _never_zero(program)
 
     def visit(_: Node, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         node = outputs[0].node
@@ -52,29 +53,31 @@ def pad_empty_tiles(program: Program) -> Program:
     return program.rewritten(lambda roots: Rewrite().run(roots, visit))
 
 
-def _never_zero(program: Program) -> Iterator[Dim | None]:
+def _never_zero(program: Program) -> list[Atom]:
     """`prime` refuses empty anchors, and a chunk or a step has a row."""
+    lengths: list[Dim | None] = []
     for spec in program.inputs:
-        yield program.rows.new if spec.role == "grow" else spec.chunked_rows
+        lengths.append(program.rows.new if spec.role == "grow" else spec.chunked_rows)
         if spec.anchors and spec.role != "grow":
-            yield from spec.anchors.known_shape or ()
+            lengths += spec.anchors.known_shape or ()
+    return [atom for n in lengths if n and (atom := dims.as_atom(n))]
 
 
 def _row_axes(node: Node) -> Iterator[tuple[Dim, Places, Places]]:
     """Each length that tiling may have changed, with its places in the inputs and the outputs."""
     if not needs_rows(node) or node.axes is None:
         return
-    for label in row_labels(node):
-        results = [(i, _place(labels, label)) for i, labels in enumerate(node.axes.outputs)]
-        length = node.outputs[0].shape[results[0][1]]
-        inputs = [(i, a) for i, a in carriers(node, label) if node.operand(i).shape[a] == length]
-        yield length, inputs, results
+    yield from (_axis(node, label) for label in row_labels(node))
     if node.op in _RECURRENT:  # The last state is then wrong, and a guard says so.
         yield node.operand(0).shape[0], [(0, 0)], [(0, 0)]
 
 
-def _place(labels: Sequence[Hashable], label: Hashable) -> int:
-    return list(labels).index(label)
+def _axis(node: Node, label: Hashable) -> tuple[Dim, Places, Places]:
+    assert node.axes is not None
+    results = [(i, list(labels).index(label)) for i, labels in enumerate(node.axes.outputs)]
+    length = node.outputs[0].shape[results[0][1]]
+    inputs = [(i, a) for i, a in carriers(node, label) if node.operand(i).shape[a] == length]
+    return length, inputs, results
 
 
 def _may_be_zero(length: Dim, whole: set[Dim], never_zero: list[Atom]) -> bool:
@@ -99,24 +102,46 @@ def _padded(node: Node, axes: list[tuple[Dim, Places, Places]]) -> list[Tensor]:
     return outputs
 
 
-def pad_empty_convolutions(program: Program) -> Program:
-    """ONNX Runtime refuses a convolution with no rows, and a first step has no old ones.
+def pad_empty_batches(program: Program) -> Program:
+    """Fused attention needs a batch and a head, which a slice of the inputs' rows may not leave.
 
-    Conv(old)  ->  slice(Conv(old, pads + 1), all but the last row)
+    Attention(q, k, v)  ->  slice(Attention(concat(q, zeros), ...), 0:n)
     """
-    return program.replacing(_with_spare_rows)
+
+    def padded(x: Tensor) -> Tensor | None:
+        if x.op != ATTENTION or x.node.axes is None:
+            return None
+        labels = zip(x.node.axes.outputs[0][:2], x.shape, strict=False)
+        axes = [_axis(x.node, label) for label, n in labels if label and _is_cut_short(n)]
+        return _padded(x.node, axes)[0] if axes else None
+
+    return program.replacing(padded)
 
 
-def _with_spare_rows(x: Tensor) -> Tensor | None:
-    attrs, stage = x.node.attrs, x.graph.lengths.stage
-    if x.op != "Conv" or x.on_queries or attrs.get("auto_pad", b"NOTSET") != b"NOTSET":
+def _is_cut_short(length: Dim) -> bool:
+    """It is 0 for the shortest inputs. A count of windows is too, but no model runs on none."""
+    ones = dict.fromkeys(dims.leaves(length), 1)
+    counts_windows = any(atom.kind == "div" for atoms, _ in dims.terms(length) for atom in atoms)
+    return dims.nonnegative(-dims.substitute(length, ones)) and not counts_windows
+
+
+def pad_empty_convolutions(program: Program) -> Program:
+    """ONNX Runtime refuses a convolution that gives no rows, as of a first step's old ones.
+
+    Conv(tile)  ->  slice(Conv(tile, pads + 1), all but the last row)
+    """
+    originals = (node.outputs[0] for node in Topology(program.original).nodes if node.op == "Conv")
+    whole = {length for x in originals for length in (x.known_shape or ())[2:]}
+    may_be_zero = partial(_may_be_zero, whole=whole, never_zero=_never_zero(program))
+    return program.replacing(partial(_with_spare_rows, may_be_zero))
+
+
+def _with_spare_rows(may_be_zero: Callable[[Dim], bool], x: Tensor) -> Tensor | None:
+    attrs = x.node.attrs
+    if x.op != "Conv" or attrs.get("auto_pad", b"NOTSET") != b"NOTSET":
         return None
-    axes = [
-        axis
-        for axis, dim in enumerate(x.known_shape or ())
-        if axis > 1 and stage(dim) is Stage.OLD_ROWS and not dims.nonnegative(dim - 1)
-    ]
-    if not axes:
+    axes = [axis for axis, dim in enumerate(x.known_shape or ()) if axis > 1 and may_be_zero(dim)]
+    if not axes or max(attrs.get("strides", ()), default=1) > 1:  # Tiles have a stride of 1.
         return None
     count = x.rank - 2
     pads = list(attrs.get("pads", (0,) * 2 * count))
