@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 Job = Callable[[], object]
 
@@ -20,6 +21,13 @@ def best_seconds(
             job()
             best[index] = min(best[index], clock() - start)
     return best
+
+
+def processor() -> str:
+    """Its name, with the numbers that tell apart those that a virtual machine calls alike."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    return f"{info.get('model name')} (family {info.get('cpu family')}, model {info.get('model')})"
 
 
 def peak_bytes(usage: resource.struct_rusage | None = None) -> int:

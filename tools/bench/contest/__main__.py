@@ -20,6 +20,7 @@ import numpy as np
 from tools.bench.contest import decoders, fields, report
 from tools.bench.contest.worker import Worker
 from tools.bench.peak import peak_gflops, read_bandwidth
+from tools.measure import processor
 
 _SETTLE_SECONDS = 0.25  # for the last contender's threads to stop spinning
 _TOLERANCE = 1e-4
@@ -44,12 +45,12 @@ def prepared(workload: str, args: argparse.Namespace) -> tuple[Any, Path, str, l
             (folder / "exported").touch()
         if not (folder / "bundle").exists():
             pool.submit(module.compile_bundle, folder).result()
-        for name in names if module is decoders else ():
-            pool.submit(decoders.prepare_contender, folder, name).result()
+        for name in names:
+            pool.submit(module.prepare_contender, folder, name).result()
     return module, folder, title, names
 
 
-def error_of(outputs: list[list[float]], expected: list[list[float]]) -> float:
+def largest_difference(outputs: list[list[float]], expected: list[list[float]]) -> float:
     pairs = zip(map(np.array, outputs), map(np.array, expected), strict=True)
     return float(np.max([abs(got - want).max() / abs(want).max() for got, want in pairs]))
 
@@ -57,7 +58,7 @@ def error_of(outputs: list[list[float]], expected: list[list[float]]) -> float:
 def contest(workload: str, args: argparse.Namespace) -> report.Result:
     module, folder, title, names = prepared(workload, args)
     rows: dict[str, dict[str, Any]] = {name: {"prime": [], "chunk": []} for name in names}
-    workers, expected = [], None
+    workers, expected, is_lossy = [], None, bool(module.LOSSY.intersection(names))
     for name in names:
         paths = decoders.packages_of(folder, name)
         workers.append(worker := Worker(module.__name__, name, folder, args.threads, paths))
@@ -65,9 +66,11 @@ def contest(workload: str, args: argparse.Namespace) -> report.Result:
         rows[name]["whole"] = sum(worker.ask(command) or 0 for command in job)
         outputs = worker.ask("outputs")
         expected = expected or outputs
-        rows[name] |= {"memory": worker.ask("memory"), "error": error_of(outputs, expected)}
-        if name not in decoders.LOSSY and not rows[name]["error"] <= _TOLERANCE:
-            raise SystemExit(f"{name} differs from {names[0]} by {rows[name]['error']:.1e}.")
+        difference = largest_difference(outputs, expected)
+        if name not in module.LOSSY and not difference <= _TOLERANCE:
+            raise SystemExit(f"{name} differs from {names[0]} by {difference:.1e}.")
+        error = module.error_of(outputs, expected) if is_lossy else difference
+        rows[name] |= {"memory": worker.ask("memory"), "error": error}
     for turn in range(args.rounds):
         for command in ("prime", "chunk"):
             for worker in workers[:: -1 if turn % 2 else 1]:
@@ -79,6 +82,7 @@ def contest(workload: str, args: argparse.Namespace) -> report.Result:
     settings = {key: getattr(args, key) for key in ("threads", "rounds", "chunks")}
     steps = decoders.STEPS if module is decoders else 1
     result = {"title": title, "baseline": module.BASELINE, "steps": steps, "contenders": rows}
+    result |= {"measure": module.MEASURE if is_lossy else None, "processor": processor()}
     return result | limits | settings
 
 

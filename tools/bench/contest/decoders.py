@@ -24,6 +24,7 @@ GENAI_PRECISIONS = {GENAI: "fp32", f"{GENAI}, int4": "int4"}
 LLAMA_KINDS = {f"llama.cpp, {kind}": kind for kind in ("f16", "Q8_0", "Q4_0")}
 ORTKV_PRECISIONS = {f"ortkv, {precision}": precision for precision in ("int8", "int4")}
 LOSSY = {*GENAI_PRECISIONS, *LLAMA_KINDS, *ORTKV_PRECISIONS} - {GENAI}
+MEASURE = "KL divergence"
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilgpt2": "distilbert/distilgpt2",

@@ -6,23 +6,44 @@ import json
 import os
 import runpy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ortkv._loss import relative_error
 from tools.bench.contest.worker import Job
 
 # Past this, a graph that builds the anchors' score matrices needs over 10 GB.
 MOST_ANCHORS_UNFUSED = 8192
 PLAIN, SLIM = "ONNX Runtime, no cache", "onnxslim, no cache"
 BASELINE = "hand-written, PyTorch"
+AUTOCAST, OPENVINO_DEFAULT = f"{BASELINE}, bfloat16 autocast", "hand-written, OpenVINO's default"
+BUDGETS = {f"ortkv, max_error={budget}": budget for budget in (0.001, 0.005, 0.02)}
+LOSSY = {AUTOCAST, OPENVINO_DEFAULT, *BUDGETS}
+MEASURE = "relative L2 error"
 
 
 def compile_bundle(folder: Path) -> None:
     import ortkv
 
     ortkv.optimize(folder / "model.onnx", query=list(_feeds(folder)[1])).save(folder / "bundle")
+
+
+def prepare_contender(folder: Path, name: str) -> None:
+    """A bundle is chosen on other points than those that it is judged on."""
+    import ortkv
+
+    if (budget := BUDGETS.get(name)) and not (folder / str(budget)).exists():
+        anchors, queries = _feeds(folder)
+        sample = anchors | {name: np.roll(points, 1, -1) for name, points in queries.items()}
+        options = {"query": list(queries), "sample": sample, "max_error": budget, "check": False}
+        ortkv.optimize(folder / "model.onnx", **options).save(folder / str(budget))
+
+
+def error_of(outputs: list[list[float]], expected: list[list[float]]) -> float:
+    return max(map(relative_error, outputs, map(np.array, expected)))
 
 
 def prepare(folder: Path, peer: Path, anchors: int, queries: int) -> None:
@@ -72,11 +93,13 @@ def _onnxruntime(path: Path, threads: int) -> Callable[[dict[str, np.ndarray]], 
     return lambda feeds: session.run(None, feeds)
 
 
-def _openvino(path: Path, threads: int) -> Callable[[dict[str, np.ndarray]], list[Any]]:
+def _openvino(
+    path: Path, threads: int, exact: bool = True
+) -> Callable[[dict[str, np.ndarray]], list[Any]]:
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    settings |= {"ENABLE_HYPER_THREADING": True, "KV_CACHE_PRECISION": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"} if exact else {}
     model = openvino.Core().compile_model(path, "CPU", settings)
     names = {port.any_name for port in model.inputs}
     return lambda feeds: model({n: feeds[n] for n in names}, share_inputs=True).to_tuple()
@@ -102,7 +125,7 @@ def _hand_exported(engine: Callable[[Path, int], Any]) -> Callable[[Path, int], 
     return load
 
 
-def _pytorch(folder: Path, threads: int) -> Job:
+def _pytorch(folder: Path, threads: int, autocast: bool = False) -> Job:
     import torch
 
     torch.set_num_threads(threads)
@@ -110,21 +133,29 @@ def _pytorch(folder: Path, threads: int) -> Job:
     anchors, queries = ([*map(torch.from_numpy, feeds.values())] for feeds in _feeds(folder))
 
     @torch.inference_mode()
+    @torch.autocast("cpu", torch.bfloat16, autocast)
     def prime() -> None:
         cache.clear()
         cache.extend(model.prime(*anchors))
 
-    return Job(prime, torch.inference_mode()(lambda: model.query(*queries, *cache)))
+    @torch.inference_mode()
+    @torch.autocast("cpu", torch.bfloat16, autocast)
+    def chunk() -> list[Any]:
+        return [output.float() for output in model.query(*queries, *cache)]
+
+    return Job(prime, chunk)
 
 
-def _ortkv(*, file_order: bool = True, native: bool = True) -> Callable[[Path, int], Job]:
+def _ortkv(
+    bundle: str = "bundle", *, file_order: bool = True, native: bool = True
+) -> Callable[[Path, int], Job]:
     def load(folder: Path, threads: int) -> Job:
         import ortkv
         from ortkv._runtime.ort.engine import Engine
 
         os.environ["ORTKV_NO_NATIVE"] = "0" if native else "1"
         Engine.file_order = file_order
-        session, cache = ortkv.Session(folder / "bundle", threads=threads), []
+        session, cache = ortkv.Session(folder / bundle, threads=threads), []
         anchors, queries = _feeds(folder)
         for graph in ("prime", "query"):  # or their first calls would include loading
             session._engine.graph(graph)
@@ -142,9 +173,12 @@ CONTENDERS = {
     PLAIN: _uncached("model.onnx"),
     SLIM: _uncached("slim.onnx"),
     BASELINE: _pytorch,
+    AUTOCAST: partial(_pytorch, autocast=True),
     "hand-written, ONNX Runtime": _hand_exported(_onnxruntime),
     "hand-written, OpenVINO": _hand_exported(_openvino),
+    OPENVINO_DEFAULT: _hand_exported(partial(_openvino, exact=False)),
     "ortkv, no native kernels": _ortkv(native=False),
     "ortkv, ONNX Runtime's node order": _ortkv(file_order=False),
     "ortkv": _ortkv(),
+    **{name: _ortkv(str(budget)) for name, budget in BUDGETS.items()},
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from tools import measure
 
 Result = dict[str, Any]
+_EXACT = 1e-5
 
 
 def speed_ups(result: Result, name: str, key: str) -> list[float]:
@@ -28,7 +30,7 @@ def table(result: Result) -> str:
         "prime, s",
         "job, s",
         "peak MB",
-        "error",
+        result["measure"] or "largest difference",
     ]
     rows = []
     for name, row in result["contenders"].items():
@@ -40,29 +42,42 @@ def table(result: Result) -> str:
             f"{median(row['prime']):.2f}" if primes else "not run",
             f"{row['whole']:.1f}" if primes else "not run",
             f"{row['memory'] / 1e6:.0f}",
-            f"{row['error']:.0e}" if row["error"] else "0",
+            f"{row['error']:.1e}" if row["error"] else "0",
         ]
         rows.append(cells)
     limits = f"{result['gflops']:.0f} GFLOP/s and {result['bandwidth']:.0f} GB/s"
     counts = f"{result['rounds']} rounds; a whole job has {result['chunks'] * steps} {unit}s"
-    footer = f"Limits: {limits} on {result['threads']} threads. {counts}."
+    footer = f"{result['processor']}: {limits} on {result['threads']} threads. {counts}."
     return f"### {result['title']}\n\n{measure.table(header, rows)}\n\n{footer}\n"
 
 
 def chart(results: list[Result], path: Path) -> None:
+    """Speed against error, for each workload that has lossy contenders."""
     from matplotlib.figure import Figure
 
-    heights = [len(result["contenders"]) + 1 for result in results]
-    figure = Figure(figsize=(7.5, 0.27 * sum(heights) + 0.6), layout="constrained")
-    panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, result in zip(panels, results, strict=True):
-        names = list(result["contenders"])
-        ratios = [median(speed_ups(result, name, "chunk")) for name in names]
-        colours = ["#1769aa" if name == "ortkv" else "#b0bec5" for name in names]
-        axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2f", padding=3, fontsize=8)
-        axes.set_title(f"{result['title']}: speed over {result['baseline']}", loc="left", size=9)
-        axes.set(xticks=[], xlim=(0, 1.12 * max(ratios)))
-        axes.tick_params(labelsize=8, length=0)
-        axes.invert_yaxis()
-        axes.spines[:].set_visible(False)
+    if not (results := [result for result in results if result["measure"]]):
+        return
+    figure = Figure(figsize=(7.5, 3.9 * len(results)), layout="constrained")
+    for axes, result in zip(
+        figure.subplots(len(results), squeeze=False)[:, 0], results, strict=True
+    ):
+        points = {
+            name: (max(row["error"], _EXACT), median(speed_ups(result, name, "chunk")))
+            for name, row in result["contenders"].items()
+        }
+        top, last_label = 1.12 * max(speed for _, speed in points.values()), {}
+        for name, (error, speed) in sorted(points.items(), key=lambda item: item[1][1]):
+            colour = "#1769aa" if name.startswith("ortkv") else "#6b7780"
+            column = round(math.log10(error))
+            # Labels in one column keep a line apart.
+            last_label[column] = height = max(speed, last_label.get(column, -top) + 0.04 * top)
+            axes.plot(error, speed, "o", color=colour)
+            axes.text(1.15 * error, height, name, color=colour, size=8, va="center")
+        axes.set_title(f"{result['title']}, on {result['processor']}", loc="left", size=9)
+        largest = max(error for error, _ in points.values())
+        axes.set(xscale="log", xlim=(_EXACT / 1.5, 25 * largest), ylim=(0, top))
+        axes.set_xlabel(f"{result['measure']} (at the left: {_EXACT:g} or less)", size=8)
+        axes.set_ylabel(f"speed over {result['baseline']}", size=8)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
