@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ortkv._bundle.folder import BundleFolder
-from ortkv._compression.fitting import Fitter, can_fit
+from ortkv._compression.fitting import Fitter, Shrunk, can_fit
 from ortkv._compression.graph import CACHED, ROLES, Method, grows, stored_type
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
@@ -41,7 +41,6 @@ class Compressor:
     def __init__(self, engine: Engine, plan: Plan) -> None:
         self._engine, self._plan, self._runner = engine, plan, Runner(engine)
         self._manifest = manifest = engine.bundle.manifest
-        self._fitter = Fitter(manifest, plan, self._runner)
         self._fixed = [pair for pair in manifest.attention if not grows(pair)]
         self._growing = [pair for pair in manifest.attention if grows(pair)]
         self._stored = [name for pair in manifest.attention for name in (pair.keys, pair.values)]
@@ -86,16 +85,19 @@ class Compressor:
                 seen = observe(self._plan, ready, list(counts), sample)
             if sample is None:
                 seen = {name: seen[name] for p in counts if (name := p.bias or "") in seen}
-            smaller, receipts = self._run(setting, counts, tensors, seen)
 
-            def stored(changed: dict[str, Any]) -> State:
-                return self._recoded(state, whole | changed, setting)
+            def shrink(counts: dict[Attention, int]) -> Shrunk:
+                return Shrunk(counts, *self._run(setting, counts, tensors, seen))
 
-            if counts and sample is not None:
-                small, fitted = self._fitter.fit(setting, counts, sample, ready, smaller, stored)
-            else:
-                small, fitted = stored(smaller), None
-            return cache.holding(small, _record(setting, stands, receipts, fitted))
+            def stored(smaller: dict[str, Any]) -> State:
+                return self._recoded(state, whole | smaller, setting)
+
+            small, fitted = shrink(counts), None
+            if counts and sample is not None and setting.fits:
+                fitter = Fitter(self._plan, self._runner, setting, sample, ready, shrink, stored)
+                small, fitted = fitter.fit(small)
+            record = _record(setting, stands, small.receipts, fitted)
+            return cache.holding(stored(small.tensors), record)
 
     def step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         """A step, and then an eviction if the cache has become too long."""

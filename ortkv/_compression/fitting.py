@@ -1,29 +1,42 @@
 """Refits a small cache, so that its attention gives sample queries what the full one's does."""
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortkv._compression import products
-from ortkv._compression.graph import grows, is_sequence, stored_type
+from ortkv._compression.graph import CACHED, grows, is_sequence, stored_type
 from ortkv._compression.regression import Regression, Small
 from ortkv._compression.runner import Runner
 from ortkv._compression.sample import Examples, Sample, divide, is_divisible
 from ortkv._compression.settings import Compression
+from ortkv._compression.sizes import by_error
 from ortkv._compression.tokens import FAR
 from ortkv._loss import relative_error
 from ortkv._runtime.chunks import Chunked
-from ortkv._runtime.ort.arrays import dtype_of, shape_of, to_host
+from ortkv._runtime.ort.arrays import shape_of, to_host
 from ortkv._runtime.plan import Plan
 from ortkv._runtime.state.store import State
 from ortkv_format.manifest import Attention, Manifest
 from ortkv_format.pairs import group_rows
 
 _FEWEST_ROWS, _USUAL_ROWS, _ROWS_A_KEY = 64, 4096, 8
-_STEPS, _MOST_KEYS_TO_MOVE = 16, 256  # A step's cost grows with the cube of the keys.
-_ALL_ROWS = 1 << 62
+_ROWS_TO_SIZE, _ALL_ROWS = 128, 1 << 62
+_MOST_STEPS, _SQUARED_KEYS_FOR_STEPS = 16, 1 << 20  # A step costs the cube of the keys.
 Tensors = dict[str, Any]
+Counts = dict[Attention, int]
+
+
+class Shrunk(NamedTuple):
+    """Chosen or merged keys: how many each attention has, their tensors, and repair's receipts."""
+
+    counts: Counts
+    tensors: Tensors
+    receipts: Counter[str]
 
 
 def can_fit(manifest: Manifest, pair: Attention) -> bool:
@@ -37,117 +50,153 @@ def rows_to_fit(count: int) -> int:
     return max(_USUAL_ROWS, _ROWS_A_KEY * count)
 
 
+@dataclass
 class Fitter:
-    def __init__(self, manifest: Manifest, plan: Plan, runner: Runner) -> None:
-        self._manifest, self._plan, self._runner = manifest, plan, runner
-        parts = (part for output in manifest.outputs for part in output.parts)
+    """One compression's fit."""
+
+    plan: Plan
+    runner: Runner
+    setting: Compression
+    sample: Sample
+    full: State
+    """The cache to imitate, as the compressed graph reads it."""
+    shrink: Callable[[Counts], Shrunk]
+    stored: Callable[[Tensors], State]
+    """The finished state that has these tensors in place of the full ones."""
+
+    def __post_init__(self) -> None:
+        self._manifest, self._whole = self.full.store.manifest, self.full.tensors()
+        parts = (part for output in self._manifest.outputs for part in output.parts)
         self._outputs = tuple(dict.fromkeys(p.name for p in parts if p.graph == "query"))
 
-    def fit(
-        self,
-        setting: Compression,
-        counts: dict[Attention, int],
-        sample: Sample,
-        full: State,
-        smaller: Tensors,
-        stored: Callable[[Tensors], State],
-    ) -> tuple[State, dict[str, Any] | None]:
-        """The fitted state with its measurements, or else that of `smaller` with None.
-
-        `smaller` has `counts` keys, chosen from `full`. `stored` makes a state of such tensors.
-        """
-        plain, manifest = stored(smaller), self._manifest
+    def fit(self, plain: Shrunk) -> tuple[Shrunk, dict[str, Any] | None]:
+        """The best fit and its measurements, or `plain` and None where no fit is better."""
+        seen = self.sample.seen
         counts = {
             pair: count
-            for pair, count in counts.items()
-            if can_fit(manifest, pair)
-            and shape_of(sample.seen[pair.queries or ""])[1] >= _FEWEST_ROWS
+            for pair, count in plain.counts.items()
+            if can_fit(self._manifest, pair)
+            and shape_of(seen[pair.queries or ""])[1] >= _FEWEST_ROWS
         }
-        if not counts or not setting.fits:
+        if not counts:
             return plain, None
-        arrays = self._plan.inputs.accept(sample.feeds)[0]
-        rows, judged = divide(manifest, arrays, rows_to_fit(max(counts.values())))
-        whole, fitted, attentions = full.tensors(), dict(smaller), 0
-        if unseen := [pair for pair in counts if pair not in sample.examples]:
-            for pair, queries in self._queries(plain, rows, unseen).items():
-                sample.examples[pair] = self._examples(pair, queries, whole)
-        for pair, count in counts.items():
-            if len(examples := sample.examples[pair]) >= max(_FEWEST_ROWS, count):
-                fitted |= self._fitted(setting, pair, examples, whole | smaller)
-                attentions += 1
-        if not attentions:
+        arrays = self.plan.inputs.accept(self.sample.feeds)[0]
+        rows, judged = divide(self._manifest, arrays, rows_to_fit(max(counts.values())))
+        self._gather_examples(plain, rows, counts)
+        pairs = [p for p, n in counts.items() if len(self.sample.examples.get(p, ())) >= n]
+        if not pairs:
             return plain, None
-        state = stored(fitted)
-        sample.expected = sample.expected or self._peek(full, judged, self._outputs)
-        error, before = (self._error(x, judged, sample.expected) for x in (state, plain))
-        if not error < before < np.inf:
+        if self._sizes_apart(pairs):
+            even = self._fitted(plain, pairs, steps=0)
+            resized = self.shrink(plain.counts | self._sizes(even, pairs, rows))
+            fits = [even, self._fitted(resized, pairs, self.setting.fit_steps)]
+        else:
+            fits = [self._fitted(plain, pairs, self.setting.fit_steps)]
+        expected = self.sample.expected or self._peek(self.full, judged, self._outputs)
+        self.sample.expected = expected
+        before, *errors = (
+            self._error(self.stored(x.tensors), judged, expected) for x in (plain, *fits)
+        )
+        if not (error := min(errors)) < before < np.inf:
             return plain, None
-        return state, {"attentions": attentions, "error": error, "error_before": before}
+        measured = {"attentions": len(pairs), "error": error, "error_before": before}
+        return fits[errors.index(error)], measured
 
-    def _queries(
-        self, state: State, arrays: Tensors, pairs: list[Attention]
-    ) -> dict[Attention, np.ndarray]:
+    def _gather_examples(self, small: Shrunk, arrays: Tensors, counts: Counts) -> None:
         """The small cache makes nearly the queries that the full one would, at far less cost."""
-        inputs, pieces = self._manifest.inputs, [arrays]
-        if is_divisible(self._manifest) and (size := self._plan.default_chunk):
+        names = {pair: pair.queries or "" for pair in counts if pair not in self.sample.examples}
+        if not names:
+            return
+        inputs, pieces, state = self._manifest.inputs, [arrays], self._with(small.tensors)
+        if is_divisible(self._manifest) and (size := self.plan.default_chunk):
             most = max([1, *group_rows(inputs, arrays).values()])
             chunked = Chunked(inputs, arrays, range(0, most, size))
             pieces = [chunked.feeds(start) for start in chunked.starts]
-        names = {pair: pair.queries or "" for pair in pairs}
         seen = [self._peek(state, piece, tuple(names.values())) for piece in pieces]
-        return {p: np.concatenate([piece[n] for piece in seen], 1) for p, n in names.items()}
+        for pair, name in names.items():
+            queries = np.concatenate([piece[name] for piece in seen], 1)
+            if queries.shape[1] >= counts[pair]:
+                self.sample.examples[pair] = self._examples(pair, queries)
 
-    def _examples(self, pair: Attention, queries: np.ndarray, whole: Tensors) -> Examples:
+    def _examples(self, pair: Attention, queries: np.ndarray) -> Examples:
         """In random order, with the scale in the queries, and without rows that are not finite."""
-        keys, values = (self._runner.as_float32(whole[n]) for n in (pair.keys, pair.values))
+        whole, runner = self._whole, self.runner
         order = np.random.default_rng(0).permutation(queries.shape[1])
         order = order[np.isfinite(queries).all((0, 2, 3))[order]]
         scaled = queries[:, order].astype(np.float32, copy=False) * np.float32(pair.scale)
-        by_reader = _by_reader(scaled.transpose(0, 2, 1, 3), shape_of(keys))
+        by_reader = _by_reader(scaled.transpose(0, 2, 1, 3), shape_of(whole[pair.keys]))
         callers = queries.shape[0], queries.shape[2]
         if len(order) < _FEWEST_ROWS:
-            return Examples(by_reader[:, :, :, :0], by_reader[:, :, :, :0], callers)
-        log_counts = to_host(whole[pair.log_counts or ""])
-        bias = _bias(pair, whole, callers) + log_counts[:, :, None]
-        product = products.attend_natively if self._runner.has_kernels else products.attend
-        cache = {"keys": keys, "values": values, "bias": bias}
-        tiles = self._runner.in_tiles(product, {"queries": by_reader}, cache)
+            return Examples(by_reader, by_reader, callers)[:0]
+        cache = {
+            "keys": runner.as_float32(whole[pair.keys]),
+            "values": runner.as_float32(whole[pair.values]),
+            "bias": _bias(pair, whole, callers) + to_host(whole[pair.log_counts or ""])[:, :, None],
+        }
+        product = products.attend_natively if runner.has_kernels else products.attend
+        tiles = runner.in_tiles(product, {"queries": by_reader}, cache)
         return Examples(by_reader, np.concatenate([tile["results"] for tile in tiles], 3), callers)
 
-    def _fitted(
-        self, setting: Compression, pair: Attention, examples: Examples, tensors: Tensors
-    ) -> Tensors:
-        names = pair.keys, pair.values, pair.log_counts or ""
-        start = Small(*(to_host(tensors[name]).astype(np.float32) for name in names))
-        steps = setting.fit_steps
-        if steps is None:
-            steps = _STEPS * (start.keys.shape[2] <= _MOST_KEYS_TO_MOVE)
-        if pair.ordered:  # A query's own key shares the softmax, so the cache's weight must stay.
-            steps = 0
-        declared = dtype_of(tensors[pair.keys])
-        dtype = stored_type(self._manifest, setting) or declared
+    def _fitted(self, small: Shrunk, pairs: list[Attention], steps: int | None) -> Shrunk:
+        tensors = dict(small.tensors)
+        for pair in pairs:
+            names = pair.keys, pair.values, pair.log_counts or ""
+            given = [to_host(tensors[name]) for name in names]
+            examples = self.sample.examples[pair]
+            bias = _bias(pair, self._whole | tensors, examples.callers)
+            regression = Regression(self.runner, bias, partial(self._rounded, dtype=given[0].dtype))
+            start = Small(*(x.astype(np.float32) for x in given))
+            with np.errstate(all="ignore"):  # A fit that overflows loses to `start`.
+                fit = regression.fit(start, examples, _steps(pair, small.counts[pair], steps))
+            tensors |= {n: x.astype(y.dtype) for n, x, y in zip(names, fit, given, strict=True)}
+        return small._replace(tensors=tensors)
 
-        def rounded(x: np.ndarray) -> np.ndarray:
-            return x.astype(dtype, copy=False).astype(np.float32, copy=False)
+    def _rounded(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        narrow = x.astype(stored_type(self._manifest, self.setting) or dtype, copy=False)
+        return narrow.astype(np.float32, copy=False)
 
-        bias = _bias(pair, tensors, examples.callers)
-        with np.errstate(all="ignore"):  # A fit that overflows loses to `start`.
-            keys, values, counts = Regression(self._runner, bias, rounded).fit(
-                start, examples, steps
-            )
-        return dict(
-            zip(names, (keys.astype(declared), values.astype(declared), counts), strict=True)
-        )
+    def _sizes_apart(self, pairs: list[Attention]) -> bool:
+        wanted = self.setting.keep is not None and self.setting.fit_steps != 0
+        return wanted and len(pairs) > 1 and is_divisible(self._manifest)
+
+    def _sizes(self, even: Shrunk, pairs: list[Attention], arrays: Tensors) -> Counts:
+        """An attention's error is how far the outputs move when it alone is made whole again."""
+        few, whole = self._first_rows(arrays, _ROWS_TO_SIZE), self._whole
+        outputs = self._peek(self._with(even.tensors), few, self._outputs)
+        errors, widths, most = [], [], []
+        for pair in pairs:
+            own = {getattr(pair, role) for role in CACHED}
+            others = {name: x for name, x in even.tensors.items() if name not in own}
+            errors.append(self._error(self._with(others), few, outputs))
+            batch, heads, length, width = shape_of(whole[pair.keys])
+            widths.append(batch * heads * (width + shape_of(whole[pair.values])[3]))
+            rows = len(self.sample.examples[pair])
+            most.append(min(length - 1, self.setting.budget or length, rows // 2))
+        counts = by_error([even.counts[pair] for pair in pairs], errors, widths, most)
+        return dict(zip(pairs, counts, strict=True))
+
+    def _with(self, tensors: Tensors) -> State:
+        return self.full.recoded(self.full.store.encodings, tensors)
 
     def _error(self, state: State, arrays: Tensors, expected: Tensors) -> float:
         actual = self._peek(state, arrays, self._outputs)
         return max((relative_error(actual[name], x) for name, x in expected.items()), default=0.0)
 
     def _peek(self, state: State, arrays: Tensors, names: tuple[str, ...]) -> Tensors:
-        if is_divisible(self._manifest):  # A group with no rows is given one.
-            arrays = Chunked(self._manifest.inputs, arrays, range(0, 1, _ALL_ROWS)).feeds(0)
-        values = self._plan.steps.peek(state, arrays, names, guarded=True)
+        if is_divisible(self._manifest):
+            arrays = self._first_rows(arrays, _ALL_ROWS)
+        values = self.plan.steps.peek(state, arrays, names, guarded=True)
         return {name: to_host(values[name]) for name in names}
+
+    def _first_rows(self, arrays: Tensors, count: int) -> Tensors:
+        """A group that has no rows is given one."""
+        return Chunked(self._manifest.inputs, arrays, range(0, 1, count)).feeds(0)
+
+
+def _steps(pair: Attention, count: int, asked: int | None) -> int:
+    if pair.ordered:  # A query's own key shares the softmax, so the cache's weight must stay.
+        return 0
+    return min(_MOST_STEPS, _SQUARED_KEYS_FOR_STEPS // count**2) if asked is None else asked
 
 
 def _by_reader(x: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:

@@ -58,7 +58,7 @@ class Compression:
 
     A merged cache is also fitted to the `sample` queries, if there are enough. `fit=False` turns
     that off, and `fit=True` insists on a sample. `fit_steps` of gradient descent move the keys:
-    by default 16, and none for over 256 keys.
+    by default 16, falling to 0 for many keys. With 0 only the values are fitted, which is quickest.
     """
 
     keep: float | None = None
