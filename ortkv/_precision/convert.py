@@ -34,7 +34,8 @@ def outright(bundle: BundleFolder, precision: str) -> Choice:
 
     def of(operator: Operator) -> str:
         if not operator.is_attention:
-            return precision
+            # No later layer averages out the error of one that gives an output.
+            return "int8" if precision == "int4" and operator.gives_an_output else precision
         # A decoder's keys have a few huge features, and its steps are too short to gain.
         reads_fixed_keys = operator.nodes[0][1].input[1] in fixed
         return "int8" if reads_fixed_keys and precision != "int16" else "int16"

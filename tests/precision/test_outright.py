@@ -93,3 +93,9 @@ def test_a_cache_is_carried_to_a_converted_copy_and_steps_on():
 def test_integers_need_the_default_target(target):
     with pytest.raises(ortkv.Error, match="needs the target 'onnxruntime'"):
         ortkv.optimize(model(), query="h", target=target, precision="int8")
+
+
+def test_the_layer_that_gives_an_output_keeps_eight_bits():
+    bundle = ortkv.optimize(model(), query="h", precision="int4", check=False)
+    precisions = bundle.manifest.report["precisions"]
+    assert precisions["last"] == "int8" and "int4" in precisions.values()
