@@ -109,10 +109,10 @@ def optimize(
         if max_error is not None:
             add_to_report(bundle, max_error=float(max_error))
         # An exact bundle is checked before it is converted, since rounding could hide a fault.
-        report = checked(bundle) if check else None
+        report = checked(bundle=bundle) if check else None
         lossy = converted(bundle, compiled, precision, max_error, providers, **shared)
         if lossy is not bundle:
-            bundle, report = lossy, checked(lossy) if check else None
+            bundle, report = lossy, checked(bundle=lossy) if check else None
     add_to_report(
         bundle, checked=bool(report and report["checked"]), check=report, export_notes=notes
     )

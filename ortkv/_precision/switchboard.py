@@ -72,7 +72,8 @@ class Switchboard:
             starts.append(time.time_ns())
             call()
         graph = engine_of(self._session).graph(self._cache.state.store.graph).session
-        origin, runs = graph.get_profiling_start_time_ns(), defaultdict(lambda: defaultdict(float))
+        origin = graph.get_profiling_start_time_ns()
+        runs: dict[tuple[str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for event in json.loads(Path(graph.end_profiling()).read_bytes()):
             run = bisect_left(starts, origin + 1000 * (event["ts"] + event["dur"] / 2)) - 1
             if event["name"].endswith("_kernel_time") and run >= 0:

@@ -92,7 +92,8 @@ class _Editor:
         outer, name = graph.model.graph, self._names.numbered
 
         def add(op: str, x: str, number: int) -> str:
-            outer.initializer.append(numpy_helper.from_array(np.int64(number), name("number")))
+            value = np.array(number, np.int64)
+            outer.initializer.append(numpy_helper.from_array(value, name("number")))
             outer.node.append(helper.make_node(op, [x, outer.initializer[-1].name], [name(op)]))
             return outer.node[-1].output[0]
 
