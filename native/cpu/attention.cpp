@@ -1,5 +1,6 @@
 // CachedAttention: queries against a cache and then this call's keys, with no score matrix.
-// IntegerAttention is the same with its products in 8 or 16 bits.
+// CausalAttention is the same with one more input, which makes a mask for each row needless.
+// IntegerAttention is that with its products in 8 or 16 bits.
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -26,7 +27,7 @@ constexpr int64_t kFewestIntegerRows = 64;
 
 struct KeySource {
   KeyRun first_head;
-  int64_t key_batch_stride, key_head_stride, value_batch_stride, value_head_stride;
+  int64_t key_batch_stride, key_head_stride, value_batch_stride, value_head_stride;  // Bytes.
 
   KeyRun of(int64_t batch, int64_t head) const {
     KeyRun run = first_head;
@@ -42,9 +43,12 @@ template <class T>
 struct Mask {
   const T* entries;
   int64_t strides[4];  // Batch, head, token, key.
+  int64_t sharers = 1;  // Heads that take one of its own.
 
   const T* row(int64_t batch, int64_t head, int64_t token) const {
-    return entries ? entries + batch * strides[0] + head * strides[1] + token * strides[2] : nullptr;
+    if (!entries) return nullptr;
+    if (sharers > 1) head /= sharers;
+    return entries + batch * strides[0] + head * strides[1] + token * strides[2];
   }
 };
 
@@ -56,6 +60,7 @@ struct Attention {
   KeySource sources[2];
   Mask<float> bias;
   Mask<bool> shown;
+  const int64_t* last;  // Of the keys that each token sees. The masks then have no token stride.
   Blind blind;
 
   bool batch_shares_keys() const {
@@ -63,6 +68,8 @@ struct Attention {
       return source.key_batch_stride || source.value_batch_stride;
     });
   }
+
+  int64_t keys() const { return sources[0].first_head.count + sources[1].first_head.count; }
 
   int64_t blocks() const {
     return ceil_div(sources[0].first_head.count, kKeyBlock) +
@@ -120,9 +127,9 @@ class RoundedHeads {
 // The heads that share a key head become rows of one tile, so that they share one read of it.
 class Tiling {
  public:
-  Tiling(const Attention& attention, const Kernels& kernels) : a_(attention), kernels_(kernels) {
-    for (const KeySource& source : a_.sources) keys_ += source.first_head.count;
-    const bool bias_by_head = a_.bias.strides[1] != 0 && a_.bias.strides[2] == 0;
+  Tiling(const Attention& attention, const FloatAttention& kernels)
+      : a_(attention), kernels_(kernels), keys_(a_.keys()) {
+    const bool bias_by_head = a_.bias.strides[1] && !a_.bias.strides[2] && a_.bias.sharers == 1;
     // A bias that all the rows of a tile share is nearly free, so full tiles keep to one head.
     group_ = bias_by_head && a_.tokens >= kMaxPanel ? 1 : a_.heads / a_.kv_heads;
     tiles_per_head_ = ceil_div(a_.tokens * group_, kMaxPanel);
@@ -172,6 +179,7 @@ class Tiling {
     a_.aim(tile, batch, kv_head, span, spans_);
     tile.bias_stride = a_.bias.strides[3];
     tile.shown_stride = a_.shown.strides[3];
+    tile.later = a_.last ? keys_ : 0;
     tile.blind = a_.blind;
     tile.partial = spans_ > 1 ? states : nullptr;
     tile.scratch = scratch;
@@ -182,6 +190,7 @@ class Tiling {
       tile.outputs[r] = (spans_ > 1 ? span_sums_.data() : a_.y) + (rows[r] * spans_ + span) * a_.dv;
       tile.bias[r] = a_.bias.row(batch, head, token);
       tile.shown[r] = a_.shown.row(batch, head, token);
+      if (a_.last) tile.seen[r] = std::clamp<int64_t>(a_.last[token], -1, keys_ - 1) + 1;
       if (++head == first_head + group_) head = first_head, ++token;
     }
     const auto is_first = [&](const float* bias) { return bias == tile.bias[0]; };
@@ -210,50 +219,91 @@ class Tiling {
   }
 
   const Attention& a_;
-  const Kernels& kernels_;
-  int64_t keys_ = 0, group_, tiles_per_head_, tiles_, spans_;
+  const FloatAttention& kernels_;
+  int64_t keys_, group_, tiles_per_head_, tiles_, spans_;
   std::optional<RoundedHeads> rounded_;
   Scratch span_sums_;
   std::vector<Softmax> span_states_;
 };
 
+Storage storage_of(const Tensor& x) {
+  if (x.element == Element::kFloat) return Storage::kFloats;
+  if (x.element == Element::kHalf) return Storage::kHalves;
+  if (x.element == Element::kInt8) return Storage::kBytes;
+  throw std::invalid_argument(std::string(x.name) + " must be float32, float16 or int8");
+}
+
+// Of the numbers that a row stands for.
+int64_t width_of(const Tensor& x) { return x.shape[3] - row_bytes(storage_of(x), 0); }
+
 KeySource rows_of(const Tensor& k, const Tensor& v, int64_t count) {
-  return {{k.data<float>(), v.data<float>(), count},
-          k.broadcast_stride(0),
-          k.broadcast_stride(1),
-          v.broadcast_stride(0),
-          v.broadcast_stride(1)};
+  const Storage storage = storage_of(k);
+  if (storage_of(v) != storage) throw std::invalid_argument("K and V must have one type");
+  const int64_t size = row_bytes(storage, 1) - row_bytes(storage, 0);
+  return {{k.data<char>(), v.data<char>(), count, storage},
+          k.broadcast_stride(0) * size,
+          k.broadcast_stride(1) * size,
+          v.broadcast_stride(0) * size,
+          v.broadcast_stride(1) * size};
 }
 
 void check_keys(const Attention& a, const Tensor& k, const Tensor& v) {
   const auto fits = [&](const Tensor& x, int64_t width) {
-    return x.has_shape({x.shape[0] == 1 ? 1 : a.batch, a.kv_heads, k.shape[2], width});
+    return x.has_shape({x.shape[0] == 1 ? 1 : a.batch, a.kv_heads, k.shape[2], x.shape[3]}) &&
+           width_of(x) == width && width >= 0;
   };
   k.require(fits(k, a.d), "[B or 1, Hk, rows, D] with Q's B and D and K's Hk");
   v.require(fits(v, a.dv), "[B or 1, Hk, rows, Dv] with Q's B, V's Dv and its keys' Hk and rows");
 }
 
 template <class T>
-Mask<T> read_mask(const Attention& a, const Tensor& given, int64_t keys) {
+Mask<T> read_mask(const Attention& a, const Tensor& given, bool causal) {
   Mask<T> mask{};
   if (!given.value) return mask;
-  given.require(given.broadcasts_to({a.batch, a.heads, a.tokens, keys}),
-                "rank 4, broadcastable to [B, H, Lq, length + Ln]");
+  if (causal) {
+    if (given.shape[1] == a.kv_heads && a.heads) mask.sharers = a.heads / a.kv_heads;
+    given.require(given.broadcasts_to({a.batch, a.heads / mask.sharers, 2, a.keys()}) &&
+                      given.has_shape({given.shape[0], given.shape[1], 2, a.keys()}),
+                  "[B or 1, H or Hk or 1, 2, length + Ln]");
+  } else {
+    given.require(given.broadcasts_to({a.batch, a.heads, a.tokens, a.keys()}),
+                  "rank 4, broadcastable to [B, H, Lq, length + Ln]");
+  }
   mask.entries = given.data<T>();
   for (size_t axis = 0; axis < 4; ++axis) mask.strides[axis] = given.broadcast_stride(axis);
+  if (causal) mask.strides[2] = 0, mask.strides[3] = 1;
   return mask;
+}
+
+// Points the attention at a float32 copy of its cache's rows in use, and returns the memory.
+Scratch widen_cache(Attention& a, const FloatAttention& kernels, const Workers& workers) {
+  const KeySource stored = a.sources[0];
+  const int64_t count = stored.first_head.count, size = count * (a.d + a.dv);
+  const bool shared = !stored.key_batch_stride && !stored.value_batch_stride;
+  const int64_t heads = (shared ? 1 : a.batch) * a.kv_heads;
+  Scratch memory(heads * size);
+  workers.run(heads, Workers::kElementCost * heads * size, [&](int64_t head) {
+    const KeyRun run = stored.of(head / a.kv_heads, head % a.kv_heads);
+    kernels.widen(run.keys, run.storage, count, a.d, memory.data() + head * size);
+    kernels.widen(run.values, run.storage, count, a.dv, memory.data() + head * size + count * a.d);
+  });
+  const char* const keys = reinterpret_cast<const char*>(memory.data());
+  const int64_t by_head = size * sizeof(float), by_batch = shared ? 0 : a.kv_heads * by_head;
+  const KeyRun first_head{keys, keys + count * a.d * sizeof(float), count, Storage::kFloats};
+  a.sources[0] = {first_head, by_batch, by_head, by_batch, by_head};
+  return memory;
 }
 
 // Where the whole batch reads the same keys and bias, its rows can fill tiles together.
 void fold_batch(Attention& a) {
-  if (!a.batch_shares_keys()) return;
+  if (!a.batch_shares_keys() || a.last) return;
   if (a.bias.strides[0] || a.bias.strides[2] || a.shown.strides[0] || a.shown.strides[2]) return;
   a.tokens *= a.batch;
   a.batch = 1;
 }
 
-void run_attention(const ort::Call& call, const Kernels& kernels,
-                   const IntegerAttention* integers, float scale, Blind blind) {
+void run_attention(const ort::Call& call, const FloatAttention& kernels,
+                   const IntegerAttention* integers, float scale, Blind blind, bool has_last) {
   const Tensor q = call.input(0), k = call.input(1), v = call.input(2), bias = call.input(3);
   const Tensor k_new = call.input(4), v_new = call.input(5), length = call.input(6);
   q.require(q.rank == 4, "[B, Lq, H, D]");
@@ -265,7 +315,7 @@ void run_attention(const ort::Call& call, const Kernels& kernels,
   a.heads = q.shape[2];
   a.d = q.shape[3];
   a.kv_heads = k.shape[1];
-  a.dv = v.shape[3];
+  a.dv = width_of(v);
   a.scale = scale;
   a.q = q.data<float>();
 
@@ -281,23 +331,31 @@ void run_attention(const ort::Call& call, const Kernels& kernels,
     check_keys(a, k_new, v_new);
     a.sources[1] = rows_of(k_new, v_new, k_new.shape[2]);
   }
-  a.bias = read_mask<float>(a, bias, used + k_new.shape[2]);
-  a.shown = read_mask<bool>(a, call.input(7), used + k_new.shape[2]);
+  const Tensor last = has_last ? call.input(8) : Tensor();
+  if (last.value) last.require(last.has_shape({a.tokens}) && bias.value, "[Lq], and a bias");
+  a.last = last.data<int64_t>();
+  a.bias = read_mask<float>(a, bias, last.value);
+  a.shown = read_mask<bool>(a, call.input(7), last.value);
   a.blind = blind == Blind::kZeros && !bias.value ? Blind::kNan : blind;
   const Tensor y = call.output(0, {a.batch, a.tokens, a.heads, a.dv});
   if (y.size() == 0) return;
 
   a.y = y.data<float>();
   fold_batch(a);
-  Tiling(a, kernels).run(Workers(call.context()), integers);
+  const Workers workers(call.context());
+  const bool many_rows = a.tokens * a.heads > kMostNarrowRows * a.kv_heads;
+  const Scratch wide =
+      many_rows && k.element != Element::kFloat ? widen_cache(a, kernels, workers) : Scratch();
+  Tiling(a, kernels).run(workers, integers);
 }
 
-ort::Kernel make_kernel(const ort::Attributes& attributes, const IntegerAttention* integers) {
+ort::Kernel make_kernel(const ort::Attributes& attributes, const IntegerAttention* integers,
+                        bool has_last) {
   const int64_t blind = attributes.integer("blind", 0);
   if (blind < 0 || blind > 2) throw std::invalid_argument("blind must be 0, 1 or 2");
-  return [&kernels = choose_kernels(), integers, scale = attributes.required_float("scale"),
-          blind](const ort::Call& call) {
-    run_attention(call, kernels, integers, scale, static_cast<Blind>(blind));
+  return [&kernels = ORTKV_FLOAT_TABLE(float_attention), integers, blind, has_last,
+          scale = attributes.required_float("scale")](const ort::Call& call) {
+    run_attention(call, kernels, integers, scale, static_cast<Blind>(blind), has_last);
   };
 }
 
@@ -308,25 +366,33 @@ ort::Operator cached_attention() {
   return {"CachedAttention",
           kProvider,
           {{"Q", Element::kFloat},
-           {"K", Element::kFloat},
-           {"V", Element::kFloat},
+           {"K", Element::kAny},
+           {"V", Element::kAny},
            {"bias", Element::kFloat, kOptional},
            {"K_new", Element::kFloat, kOptional},
            {"V_new", Element::kFloat, kOptional},
            {"length", Element::kInt64, kOptional},
            {"shown", Element::kBool, kOptional}},
           {Element::kFloat},
-          [](const ort::Attributes& attributes) { return make_kernel(attributes, nullptr); }};
+          [](const ort::Attributes& attributes) { return make_kernel(attributes, nullptr, false); }};
+}
+
+ort::Operator causal_attention() {
+  ort::Operator op = cached_attention();
+  op.name = "CausalAttention";
+  op.inputs.push_back({"last", Element::kInt64, ort::Presence::kOptional});
+  op.make_kernel = [](const ort::Attributes& given) { return make_kernel(given, nullptr, true); };
+  return op;
 }
 
 ort::Operator integer_attention() {
-  ort::Operator op = cached_attention();
+  ort::Operator op = causal_attention();
   op.name = "IntegerAttention";
   op.make_kernel = [](const ort::Attributes& attributes) {
     const int64_t bits = attributes.integer("bits", 0);
     if (bits != 8 && bits != 16) throw std::invalid_argument("bits must be 8 or 16");
     const IntegerAttentionKernels& kernels = ORTKV_INTEGER_TABLE(attention);
-    return make_kernel(attributes, bits == 8 ? &kernels.int8 : &kernels.int16);
+    return make_kernel(attributes, bits == 8 ? &kernels.int8 : &kernels.int16, true);
   };
   return op;
 }

@@ -49,13 +49,6 @@ InstructionSet instruction_set() {
   return std::min(widest, static_cast<InstructionSet>(named - kSetNames));
 }
 
-const Kernels& choose_kernels() {
-  [[maybe_unused]] const InstructionSet set = instruction_set();
-#if defined(ORTKV_X86_VARIANTS) && !defined(ORTKV_EMULATED)
-  if (set >= InstructionSet::kAvx512) return avx512_kernels;
-  if (set == InstructionSet::kAvx2) return avx2_kernels;
-#endif
-  return generic_kernels;
-}
+const Kernels& choose_kernels() { return ORTKV_FLOAT_TABLE(kernels); }
 
 }  // namespace ortkv::cpu

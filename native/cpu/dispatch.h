@@ -15,6 +15,16 @@ const Kernels& choose_kernels();
 
 }  // namespace ortkv::cpu
 
+// The table of float32 kernels, among generic_NAME, avx2_NAME and avx512_NAME.
+#if defined(ORTKV_X86_VARIANTS) && !defined(ORTKV_EMULATED)
+#define ORTKV_FLOAT_TABLE(name)                                  \
+  (instruction_set() >= InstructionSet::kAvx512 ? avx512_##name \
+   : instruction_set() == InstructionSet::kAvx2 ? avx2_##name   \
+                                                : generic_##name)
+#else
+#define ORTKV_FLOAT_TABLE(name) (instruction_set(), generic_##name)
+#endif
+
 // The table of integer kernels, among generic_NAME, avx2_NAME and vnni_NAME. Without VNNI, wider
 // vectors multiply integers no faster than AVX2's.
 #ifdef ORTKV_X86_VARIANTS

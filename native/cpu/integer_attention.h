@@ -1,7 +1,7 @@
 // The inner loops of attention in integers, which cpu/simd/ provides for each instruction set.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/attention.h"
 
 namespace ortkv::cpu {
 

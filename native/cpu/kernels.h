@@ -5,7 +5,6 @@
 
 namespace ortkv::cpu {
 
-constexpr int kKeyBlock = 64;  // Keys in one step of the softmax.
 constexpr int kMaxLanes = 16;
 constexpr int kMaxPanel = 64;  // The widest Kernels::panel.
 
@@ -20,49 +19,6 @@ struct TwinSearch {
   float* best;    // [Kernels::panel], kNoTwin where there is none
   int32_t* twin;  // [Kernels::panel] indices into `kept`, or -1
 };
-
-// Consecutive keys and values of one head.
-struct KeyRun {
-  const float* keys;    // [count, d]
-  const float* values;  // [count, dv]
-  int64_t count;
-};
-
-// The state of one row's softmax: its weights so far are exp(score - peak), and add up to `total`.
-struct Softmax {
-  float peak, total;
-};
-
-// What a row gives whose scores are all -inf. kCleared gives zeros for NaN scores too.
-enum class Blind { kZeros, kNan, kCleared };
-
-// Otherwise the sums are divided by `total`, and 0 / 0 is NaN.
-static constexpr bool gives_zeros(Blind blind, float total) {
-  return blind == Blind::kCleared ? !(total > 0) : blind == Blind::kZeros && total == 0;
-}
-
-// Up to kMaxPanel query rows against some blocks of the keys of one head.
-struct AttentionTile {
-  int rows;
-  int64_t d, dv;
-  float scale;
-  KeyRun runs[2];
-  int64_t first_block, end_block;  // Counted through both runs.
-  const float* queries[kMaxPanel];
-  const float* bias[kMaxPanel];  // For each row, over both runs. bias[0] is null for no bias.
-  int64_t bias_stride;           // 1, or 0 where one value serves every key.
-  bool bias_by_key;              // The stride is 1, and every row has the same bias.
-  const bool* shown[kMaxPanel];  // Like `bias`. Where it is false, the bias is the whole score.
-  int64_t shown_stride;
-  Blind blind;
-  float* outputs[kMaxPanel];     // Weighted sums of the values.
-  Softmax* partial;              // If set, gets each row's state, and the sums are not divided.
-  float* scratch;                // attention_scratch() floats, aligned to 64 bytes.
-};
-
-constexpr int64_t attention_scratch(int64_t d, int64_t dv) {
-  return (d + dv + kKeyBlock) * kMaxPanel;
-}
 
 // Heads of one token. A stride of 0 broadcasts the table.
 struct RotaryRows {
@@ -114,7 +70,6 @@ struct LinearKernels {
 struct Kernels {
   int panel;  // Rows that a register tile holds across its vector lanes.
   void (*find_twins)(const TwinSearch&);
-  void (*attend)(const AttentionTile&);
   void (*rotate)(const RotaryRows&);
   LinearKernels float_weights, half_weights, bfloat_weights;
   // Writes a region of y from its products, whose rows are `stride` apart.

@@ -11,8 +11,11 @@ extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
     return std::vector{
         cpu::twinkv_repair(),
         cpu::cached_attention(),
+        cpu::causal_attention(),
         cpu::integer_attention(),
         cpu::rotary(),
+        cpu::norm(),
+        cpu::norm_and_sum(),
         cpu::linear(),
         cpu::integer_linear(),
     };

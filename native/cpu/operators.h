@@ -8,8 +8,11 @@ constexpr const char* kProvider = "CPUExecutionProvider";
 
 ort::Operator twinkv_repair();
 ort::Operator cached_attention();
+ort::Operator causal_attention();
 ort::Operator integer_attention();
 ort::Operator rotary();
+ort::Operator norm();
+ort::Operator norm_and_sum();
 ort::Operator linear();
 ort::Operator integer_linear();
 

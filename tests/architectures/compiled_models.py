@@ -38,6 +38,10 @@ class Compiled:
         return Counter(node.op_type for node in graph.node)
 
     @property
+    def attentions(self):
+        return self.operators["CachedAttention"] + self.operators["CausalAttention"]
+
+    @property
     def work_left(self):
         """The FLOPs of a call as a share of the original's: for a decoder, one row after 512."""
         flops = self.manifest.report["flops"]

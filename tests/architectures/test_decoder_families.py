@@ -82,7 +82,7 @@ def test_cache_is_keys_values_and_mask(decoder):
     assert cache.nbytes <= ideal + 32 * feeds["input_ids"].size
     assert decoder.work_left < 1.5 / 513
     capped = getattr(decoder.model.config, "attn_logit_softcapping", None)
-    assert capped or decoder.operators["CachedAttention"] == len(attending)
+    assert capped or decoder.attentions == len(attending)
 
 
 def test_split_shares_a_prompt_between_questions(decoder):

@@ -56,4 +56,4 @@ def test_cache_is_keys_values_and_mask(translator):
     layers = theirs.self_attention_cache.layers + theirs.cross_attention_cache.layers
     assert cache.nbytes <= 1.01 * sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
     assert translator.work_left < 1.5 / 513
-    assert translator.operators["CachedAttention"] == len(layers)
+    assert translator.attentions == len(layers)

@@ -43,7 +43,7 @@ def test_causal_spelling_grows(case, tmp_path):
     decoder, names = compiled(CAUSAL[name], exporter, tmp_path)
     check_steps(decoder, draw(names, 3, STOPS[-1]))
     assert decoder.work_left < 1.5 / 513
-    assert name in UNFUSED or decoder.operators["CachedAttention"] == 2
+    assert name in UNFUSED or decoder.attentions == 2
     assert name != "one_packed_sequence" or "CumSum" not in decoder.operators
 
 

@@ -83,6 +83,7 @@ SAME_FIELD(CustomOp, ReleaseAliasMap);
   static_assert(static_cast<int>(ours) == (real) && sizeof(ours) == sizeof(real), #real)
 SAME_VALUE(Element::kAny, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 SAME_VALUE(Element::kFloat, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
+SAME_VALUE(Element::kInt8, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8);
 SAME_VALUE(Element::kInt64, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64);
 SAME_VALUE(Element::kBool, ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL);
 SAME_VALUE(Element::kHalf, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16);

@@ -21,18 +21,20 @@ ROWS = [1, 1, 2, 3, 5, 8, 11, 13, 17, 33, 64, 70]
 
 
 @functools.cache
-def session(isa, op_type, names, threads, attributes):
-    types = {name: np.zeros(0, {"length": "i8", "shown": "?"}.get(name, "f4")) for name in names}
-    model = node_model(op_type, types, {"Y": np.dtype("f4")}, **dict(attributes))
+def session(isa, op_type, types, threads, attributes):
+    feeds = {name: np.zeros(0, dtype) for name, dtype in types}
+    model = node_model(op_type, feeds, {"Y": np.dtype("f4")}, **dict(attributes))
     if op_type.endswith("Attention"):
         ports = ("Q", "K", "V", "bias", "K_new", "V_new", "length", "shown")
-        model.graph.node[0].input[:] = [port if port in names else "" for port in ports]
+        model.graph.node[0].input[:8] = [port if port in feeds else "" for port in ports]
+        model.graph.node[0].input[8:] = ["last"] * ("last" in feeds)
     return open_session(model, cpu_library(isa), isa=isa, threads=threads)
 
 
 def run(isa, op_type, feeds, threads=1, **attributes):
     attributes = attributes or {"scale": SCALE}
-    runner = session(isa, op_type, tuple(feeds), threads, tuple(attributes.items()))
+    types = tuple((name, x.dtype) for name, x in feeds.items())
+    runner = session(isa, op_type, types, threads, tuple(attributes.items()))
     return runner.run(None, feeds)[0]
 
 
@@ -130,6 +132,65 @@ def test_scores_that_are_not_shown_count_as_zero(isa):
         feeds = cached_feeds(q, k, v, bias, past=rng.choice([None, shape[3] // 2]))
         y = run(isa, "CachedAttention", {**feeds, "shown": shown})
         assert_close(y, attention(q, k, v, bias, shown))
+
+
+def causal_case(rng, q, k):
+    """Masks of two rows and `last`, and the whole bias and `shown` that they stand for."""
+    (batch, rows, heads, _), keys = q.shape, k.shape[2]
+    shape, hidden = (rng.choice([1, batch]), rng.choice([1, heads]), 2, keys), [-np.inf, LOWEST, -3]
+    bias = normal(rng, *shape) * rng.integers(2)
+    bias[:, :, 0, : rng.choice([0, rng.integers(keys + 1)])] = rng.choice(hidden)
+    bias[:, :, 1] = rng.choice(hidden)
+    last = np.arange(keys - rows, keys) if rng.random() < 0.7 else rng.integers(-3, keys + 3, rows)
+    masks = {"bias": bias.astype("f4")} | ({"shown": bias > -3} if rng.random() < 0.3 else {})
+    sees = np.arange(keys) <= last[:, None]
+    whole = [np.where(sees, x[:, :, :1], x[:, :, 1:]) for x in masks.values()]
+    return masks | {"last": last}, whole
+
+
+def test_causal_attention(isa):
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
+        masks, whole = causal_case(rng, q, k)
+        feeds = cached_feeds(q, k, v, past=rng.choice([None, max(0, k.shape[2] - q.shape[1])]))
+        assert_close(run(isa, "CausalAttention", feeds | masks), attention(q, k, v, *whole))
+        if seed % 3 == 1:
+            y = run(isa, "IntegerAttention", feeds | masks, scale=SCALE, bits=16)
+            np.testing.assert_allclose(y, attention(q, k, v, *whole), atol=1e-2)
+
+
+def test_causal_attention_reads_no_hidden_block(isa):
+    q, k, v = tensors(300, 300)
+    expected = attention(q, k, v, np.where(np.tri(300), 0, LOWEST))
+    v[:, :, 256:] = np.nan
+    bias = np.broadcast_to([[0], [LOWEST]], (1, 1, 2, 300))
+    y = run(isa, "CausalAttention", cached_feeds(q, k, v, bias) | {"last": np.arange(300)})
+    assert_close(y[:, :256], expected[:, :256])
+
+
+def stored_as(dtype, x, rng):
+    """Something like x as a cache would store it, and the numbers that that stands for."""
+    if dtype == "float16":
+        return x.astype(dtype), x.astype(dtype)
+    m, e = (rng.integers(*ends, (*x.shape[:3], 1)) for ends in ((64, 128), (-13, -11)))
+    whole = np.clip(np.rint(x * 40), -127, 127)
+    return np.concatenate([whole, m, e], 3).astype(dtype), whole * m * 2.0**e
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_narrow_keys_and_values(isa, dtype):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
+        past = rng.choice([0, k.shape[2] - 1, k.shape[2]])
+        masks, whole = causal_case(rng, q, k) if seed % 2 else ({}, ())
+        feeds = cached_feeds(q, k, v, past=past) | masks
+        for name, x in (("K", k), ("V", v)):
+            feeds[name], wide = stored_as(dtype, np.nan_to_num(feeds[name]), rng)
+            x[:, :, :past] = wide[:, :, :past]
+        y = run(isa, "CausalAttention" if masks else "CachedAttention", feeds, threads=2)
+        assert_close(y, attention(q, k, v, *whole))
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(2, 70), (2, 700), (40, 70)])
@@ -318,6 +379,12 @@ def test_wrong_shapes_are_errors(isa):
     for past in (-1, 71):
         with pytest.raises(Exception, match=f"length is {past}, expected 0 to 70"):
             run(isa, "CachedAttention", nodes["CachedAttention"] | {"length": np.array([past])})
+    causal = cached_feeds(q, k, v, np.zeros((1, 1, 2, 70))) | {"last": np.arange(3)}
+    for wrong in ({"last": np.arange(2)}, {"bias": np.zeros((1, 1, 1, 70), "f4")}):
+        with pytest.raises(Exception, match=r"has shape \[.*\], expected"):
+            run(isa, "CausalAttention", causal | wrong)
+    with pytest.raises(Exception, match="one type"):
+        run(isa, "CachedAttention", {"Q": q, "K": k.astype("f2"), "V": v})
     with pytest.raises(Exception, match="come together"):
         run(isa, "CachedAttention", {"Q": q, "K": k, "V": v, "K_new": k})
     with pytest.raises(Exception, match="even R"):

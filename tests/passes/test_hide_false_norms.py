@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from one_pass import around, ops
+from one_pass import CUDA, around, ops
 from support.graphs import Compiled, graph
 
 from ortkv_passes.ops.norm import hide_false_norms
@@ -38,13 +38,13 @@ def normed(changes):
 
 @pytest.mark.parametrize("changes", [{}, CENTRED], ids=["rms", "centred"])
 def test_a_norm_is_left_for_onnx_runtime_to_fuse(changes):
-    before, after = around(hide_false_norms, normed(changes))
+    before, after = around(hide_false_norms, normed(changes), CUDA)
     assert ops(after, "prime") == ops(before, "prime")
 
 
 @pytest.mark.parametrize("kind", FALSE)
 def test_what_only_looks_like_one_is_not(kind):
-    before, after = around(hide_false_norms, normed(FALSE[kind]))
+    before, after = around(hide_false_norms, normed(FALSE[kind]), CUDA)
     assert ops(after, "prime") - ops(before, "prime") == {"Concat": 1}
     for target in ("onnxruntime", "portable"):
         model = normed({**FALSE[kind], "divide": "r = Sqrt(u)  n = Div(c, r)"})

@@ -57,11 +57,11 @@ class IntegerPanel : public PanelRows<Vectors> {
   }
 
   // False if the bias holds a NaN.
-  bool add_block(const KeyBlock& block, const RoundedBlock<Width>& integers) {
-    const BiasKind bias = classify_bias(*tile_, block, first_row_, rows_);
+  bool add_block(KeyBlock block, const RoundedBlock<Width>& integers) {
+    const BiasKind bias = fit_block(*tile_, block, first_row_, rows_, peaks_);
     if (bias == BiasKind::kNan) return false;
     if (can_skip(bias, peaks_, rows_)) return true;
-    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key;
+    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key && !block.split;
     score(block, integers, by_key ? tile_->bias[0] + block.column : kNoBias);
     if (bias != BiasKind::kZero && !by_key) {
       Rows::add_row_bias(block);

@@ -1,21 +1,14 @@
 // Compiled once for each instruction set, as the table ORTKV_TABLE(kernels).
 #include "cpu/kernels.h"
 
-#include "cpu/simd/few_rows.h"
 #include "cpu/simd/linear.h"
 #include "cpu/simd/linear_few_rows.h"
-#include "cpu/simd/many_rows.h"
 #include "cpu/simd/twins.h"
 
 namespace ortkv::cpu {
 namespace {
 
-static_assert(kPanel <= kMaxPanel && kKeyBlock % kPanel == 0 && kLinearColumns % kPanel == 0);
-
-void attend(const AttentionTile& tile) {
-  if (tile.rows <= FewRows::kMostRows) return FewRows(tile).run();
-  attend_many_rows(tile);
-}
+static_assert(kPanel <= kMaxPanel && kLinearColumns % kPanel == 0);
 
 void rotate(const RotaryRows& rows) {
   const int64_t rotated = rows.rotated, half = rotated / 2;
@@ -75,8 +68,7 @@ constexpr LinearKernels kLinear{linear_many_rows<Stored>, linear_few_rows<Stored
 }  // namespace
 
 extern const Kernels ORTKV_TABLE(kernels);
-const Kernels ORTKV_TABLE(kernels){kPanel,          find_twins,     attend,
-                                   rotate,          kLinear<float>, kLinear<Half>,
-                                   kLinear<BFloat>, finish_linear,  fma_burst};
+const Kernels ORTKV_TABLE(kernels){kPanel,        find_twins,      rotate,        kLinear<float>,
+                                   kLinear<Half>, kLinear<BFloat>, finish_linear, fma_burst};
 
 }  // namespace ortkv::cpu

@@ -36,11 +36,12 @@ class Panel : public PanelRows<Vectors> {
   }
 
   // Turns the block's scores into weights, unless its bias hides it from every row.
-  void weigh_block(const KeyBlock& block) {
-    const BiasKind bias = classify_bias(*tile_, block, first_row_, rows_);
+  void weigh_block(KeyBlock block) {
+    const BiasKind bias = fit_block(*tile_, block, first_row_, rows_, peaks_);
+    weighed_ = block.count;
     if ((skips_ = can_skip(bias, peaks_, rows_))) return;
     const bool replaces = replaces_any(*tile_, block, first_row_, rows_);
-    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key && !replaces;
+    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key && !replaces && !block.split;
     const bool by_row = bias != BiasKind::kZero && !by_key;
     key_bias_ = by_key ? tile_->bias[0] + block.column : nullptr;
     if (by_row || replaces || !has_peaks_ || !weigh_against_old_peaks(block)) {
@@ -58,7 +59,7 @@ class Panel : public PanelRows<Vectors> {
     if (skips_) return;
     const Scalars features{block.values, 1, tile_->dv};
     in_pieces<kTileRows<Vectors>>(0, tile_->dv, [&](auto size, int64_t first) ORTKV_LAMBDA {
-      Tile<decltype(size)::value, Vectors> tile(features, first, scores_, kWidth, block.count,
+      Tile<decltype(size)::value, Vectors> tile(features, first, scores_, kWidth, weighed_,
                                                 ahead.next_run());
       float* sums = sums_ + first * kWidth;
       tile.each([&](int f, int v) ORTKV_LAMBDA {
@@ -139,6 +140,7 @@ class Panel : public PanelRows<Vectors> {
 
   Floats decay_[Vectors];  // What the last block's higher peaks leave of the earlier weights.
   const float* key_bias_;  // Of the current block, if all the rows share it.
+  int weighed_;            // Of its keys.
   bool has_peaks_, skips_;
 };
 

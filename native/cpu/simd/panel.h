@@ -67,10 +67,34 @@ class PanelRows {
     const auto add = [&](int64_t j, int r, Floats bias) {
       store(scores_ + j * kWidth + r, load(scores_ + j * kWidth + r) + bias);
     };
+    if (block.split) return add_split_bias(block, add);
     if (tile_->bias_stride) return read_columns(tile_->bias, block.column, block.count, add);
     read_columns(tile_->bias, 0, 1, [&](int64_t, int r, Floats bias) {
       for (int j = 0; j < block.count; ++j) add(j, r, bias);
     });
+  }
+
+  template <class Add>
+  void add_split_bias(const KeyBlock& block, Add add) const {
+    int32_t seen[kWidth];
+    for (int r = 0; r < kWidth; ++r) {
+      seen[r] = seen_of(*tile_, block, first_row_ + smaller(r, rows_ - 1));
+    }
+    const auto sees = [&](int64_t j, int r) { return static_cast<int32_t>(j) < load(seen + r); };
+    if (tile_->bias_by_key) {
+      const float* const bias = tile_->bias[0] + block.column;
+      for (int j = 0; j < block.count; ++j) {
+        const Floats before = splat(bias[j]), after = splat(bias[tile_->later + j]);
+        for (int r = 0; r < kWidth; r += kLanes) add(j, r, sees(j, r) ? before : after);
+      }
+      return;
+    }
+    for (int side = 0; side < 2; ++side) {
+      read_columns(tile_->bias, block.column + side * tile_->later, block.count,
+                   [&](int64_t j, int r, Floats bias) {
+                     add(j, r, (sees(j, r) ^ -side) ? bias : Floats{});
+                   });
+    }
   }
 
   ORTKV_INLINE void find_peaks(const KeyBlock& block, Floats (&peaks)[Vectors]) const {

@@ -80,11 +80,11 @@ struct RoundedBlock {
 void find_means(const AttentionTile& tile, RoundedHead& head) {
   const float share = 1.0f / static_cast<float>(tile.runs[0].count + tile.runs[1].count);
   Floats total = Floats{};
-  const auto average = [&](const float* KeyRun::*rows, int64_t width, float* means) {
+  const auto average = [&](const float* KeyBlock::*rows, int64_t width, float* means) {
     __builtin_memset(means, 0, sizeof(float) * width);
     for (int64_t index = tile.first_block; index < tile.end_block; ++index) {
       const KeyBlock block = key_block(tile, index);
-      const float* const first = KeyRun{block.keys, block.values, 0}.*rows;
+      const float* const first = block.*rows;
       for (int64_t f = 0; f < width; f += kLanes) {
         const int lanes = lanes_until(f, width);
         Floats sum = Floats{};
@@ -97,8 +97,8 @@ void find_means(const AttentionTile& tile, RoundedHead& head) {
       }
     }
   };
-  average(&KeyRun::keys, tile.d, head.means);
-  average(&KeyRun::values, tile.dv, head.means + tile.d);
+  average(&KeyBlock::keys, tile.d, head.means);
+  average(&KeyBlock::values, tile.dv, head.means + tile.d);
   head.finite = sum_of_lanes(total) < kInfinity;
 }
 

@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..ir.names import Names
 from ..ir.protos import op_name
-from ..ops.attention.cached import CACHED_ATTENTION, CachedOperands
+from ..ops.attention.cached import CACHED_ATTENTION, CAUSAL_ATTENTION, CachedOperands
 from ..ops.linear import LINEAR
 
 # From the finest to the coarsest.
@@ -47,7 +47,8 @@ class CompiledGraph:
             node = self._makers[name]
             opsets = {opset.domain: opset.version for opset in self.model.opset_import}
             feeds = {x: self.constant(x) for x in node.input if x}
-            return ReferenceEvaluator(node, opsets).run([name], feeds)[0]
+            (value,) = ReferenceEvaluator(node, opsets).run([name], feeds)
+            return np.asarray(value)
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
         place = {entry.key: entry.value for entry in tensor.external_data}
@@ -95,7 +96,7 @@ def find_operators(graphs: Mapping[str, CompiledGraph]) -> dict[str, Operator]:
     found: dict[Hashable, Operator] = {}
     for name in sorted(graphs, key=lambda name: (name != "query", name == "prime", name)):
         for node, shared in _convertible(graphs[name]):
-            operator = Operator(op_name(node), name == "prime")
+            operator = Operator(_kind(node), name == "prime")
             found.setdefault((operator.primes, shared), operator).nodes.append((graphs[name], node))
     names = Names([])
     return {names.plain(o.nodes[0][1].name or o.op): o for o in found.values()}
@@ -105,8 +106,12 @@ def _convertible(graph: CompiledGraph) -> Iterator[tuple[NodeProto, Hashable]]:
     for node in graph.model.graph.node:
         if op_name(node) == LINEAR and graph.is_constant(node.input[1]):
             yield node, (graph.identity(node.input[1]), _is_transposed(node))
-        elif op_name(node) == CACHED_ATTENTION and not any(node.input[_SHOWN : _SHOWN + 1]):
+        elif _kind(node) == CACHED_ATTENTION and not any(node.input[_SHOWN : _SHOWN + 1]):
             yield node, ("cache", node.input[1]) if node.input[1] in graph.inputs else node.name
+
+
+def _kind(node: NodeProto) -> str:
+    return CACHED_ATTENTION if op_name(node) == CAUSAL_ATTENTION else op_name(node)
 
 
 def _is_transposed(node: NodeProto) -> bool:

@@ -9,10 +9,12 @@ from ..ir.graph import FLOAT, HALVES
 from ..ops.attention.bodies import flash_body
 from ..ops.attention.cached import CACHED_ATTENTION
 from ..ops.functions import inlined, with_overloads
+from ..ops.fused_norm import fuse_norms
 from ..ops.linear import fuse_linear
 from ..ops.norm import expose_norms, hide_false_norms
 from ..ops.rotary import fuse_rotary
 from ..program import Target
+from .causal import flag_causal_masks
 from .cuda.attention import fuse_attention
 from .cuda.guards import guard_positions
 from .cuda.heads import pad_heads
@@ -43,7 +45,14 @@ _CPU = Target(
     opset=LOWEST_OPSET,
     cache_types=_AS_THE_CPU_HOLDS_THEM,
     weight_types=(TensorProto.BFLOAT16, TensorProto.FLOAT16),
-    lowerings=(fuse_rotary, expose_norms, fuse_linear, narrow_weights),
+    lowerings=(
+        flag_causal_masks,
+        fuse_rotary,
+        expose_norms,
+        fuse_linear,
+        fuse_norms,
+        narrow_weights,
+    ),
     workarounds=(*_FOR_ANY_PROVIDER, widen_float16_views),
     precisions=INTEGERS,  # `integer/` converts the finished graphs
     bodies={CACHED_ATTENTION: flash_body},

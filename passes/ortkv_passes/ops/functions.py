@@ -23,14 +23,15 @@ _INTEGERS = """
 
 @cache
 def function(
-    signature: str, text: str, case: tuple[str, ...], opset: int, *domains: str
+    signature: str, text: str, case: tuple[str, ...], opset: int, *domains: str, outputs: str = "Y"
 ) -> FunctionProto:
     """The lines of `text` that Y needs. `case` says which nodes it is for, and is its overload."""
     imports = ", ".join([f'"" : {opset}', *(f'"{domain}" : 1' for domain in domains)])
     header = f'<domain: "{DOMAIN}", opset_import: [{imports}]>'
-    parsed = onnx.parser.parse_function(f"{header} {signature} => (Y) {{ {_INTEGERS} {text} }}")
+    whole = f"{header} {signature} => ({outputs}) {{ {_INTEGERS} {text} }}"
+    parsed = onnx.parser.parse_function(whole)
     parsed.overload = "_".join(case)
-    needed, nodes = {"Y"}, []
+    needed, nodes = {*parsed.output}, []
     for node in reversed(parsed.node):  # ONNX Runtime warns of every unused constant
         if needed.intersection(node.output):
             needed.update(name for inner in all_nodes([node]) for name in inner.input)
@@ -46,11 +47,12 @@ def with_overloads(model: ModelProto) -> ModelProto:
         model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
         if count > 1:
             like = next(function for function in model.functions if function.name == name)
-            node = helper.make_node("NeedsANewerRuntime", like.input[:1], ["Y"], domain=DOMAIN)
+            node = helper.make_node("NeedsANewerRuntime", like.input[:1], like.output)
+            node.domain = DOMAIN
             imports = [helper.make_opsetid(DOMAIN, 1)]
             model.functions.append(
                 helper.make_function(
-                    DOMAIN, name, like.input, ["Y"], [node], imports, like.attribute
+                    DOMAIN, name, like.input, like.output, [node], imports, like.attribute
                 )
             )
     return model

@@ -57,11 +57,11 @@ def _with_false_norms_hidden(roots: list[Tensor]) -> list[Tensor]:
 def _false_norms(result: Tensor) -> Iterator[Tensor]:
     """The divisions that would be fused with this gain or shift, and must not be."""
     for quotient, gain in _scaled_quotients(result):
-        if not (_is_norm(quotient) and _is_row(gain, quotient)):
+        if not (_is_norm(quotient) and is_row(gain, quotient)):
             yield quotient
     for scaled, shift in commuted(result, "Add"):
         for quotient, _ in _scaled_quotients(scaled):
-            if _mean_taken_from(quotient.source) and not _is_row(shift, quotient):
+            if mean_taken_from(quotient.source) and not is_row(shift, quotient):
                 yield quotient
 
 
@@ -76,17 +76,17 @@ def _scaled_quotients(result: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _is_norm(quotient: Tensor) -> bool:
     x, root = map(_uncast, quotient.node.operands)
-    centre = _mean_taken_from(x)
-    if centre and not (_is_row_mean(centre) and _uncast(centre.source) is _uncast(x.source)):
+    centre = mean_taken_from(x)
+    if centre and not (is_row_mean(centre) and _uncast(centre.source) is _uncast(x.source)):
         return False
     return any(
-        _is_row_mean(mean) and _squared(mean.source) is x and epsilon.is_constant
+        is_row_mean(mean) and _squared(mean.source) is x and epsilon.is_constant
         for mean, epsilon in commuted(root.source, "Add")
         if epsilon.fill is not None and epsilon.rank <= x.rank
     )
 
 
-def _mean_taken_from(x: Tensor) -> Tensor | None:
+def mean_taken_from(x: Tensor) -> Tensor | None:
     terms = _uncast(x).node.operands if _uncast(x).op == "Sub" else ()
     return next((term for term in terms if term.op == "ReduceMean"), None)
 
@@ -97,12 +97,12 @@ def _squared(x: Tensor) -> Tensor | None:
     return _uncast(x.source) if x.op == "Mul" and x.source is x.node.operand(1) else None
 
 
-def _is_row_mean(x: Tensor) -> bool:
+def is_row_mean(x: Tensor) -> bool:
     kept = x.op == "ReduceMean" and x.known_shape and x.node.attrs.get("keepdims", 1)
     return bool(kept) and [*(reduced_axes(x.node) or ())] == [x.rank - 1]
 
 
-def _is_row(x: Tensor, like: Tensor) -> bool:
+def is_row(x: Tensor, like: Tensor) -> bool:
     return 0 < x.rank <= like.rank and dims.product(x.shape) == x.shape[-1] == like.shape[-1]
 
 

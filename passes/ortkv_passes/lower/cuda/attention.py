@@ -15,11 +15,11 @@ from ...ops.attention.cached import CACHED_ATTENTION, CachedOperands
 from ...ops.attention.neutral import blind_rows
 from ...program import EntryPoint, Program
 from ..halves import narrowed, read_as
+from ..mask_values import MaskValues
 from .call import Call
 from .fixed import attend_to_all
 from .growing import attend_to_written
 from .guards import guarded
-from .mask_values import MaskValues
 from .opset import has_standard_attention
 from .write import WRITE
 

@@ -6,7 +6,7 @@ from ...ir.build import cast, op, reduce
 from ...ir.constants import scalar
 from ...ir.graph import FLOAT, HALVES, Tensor
 from ...ops.attention.neutral import Blind
-from .mask_values import MaskValues
+from ..mask_values import MaskValues
 from .opset import has_standard_attention
 
 

@@ -7,7 +7,7 @@ from ...ir.graph import FLOAT, Node
 from ...ir.registry import BODIES
 from ..functions import function
 from .any_batch import fits_a_grid, fused_or_plain, plain_attention
-from .cached import CACHED_ATTENTION, CachedOperands
+from .cached import CACHED_ATTENTION, CAUSAL_ATTENTION, CachedOperands
 from .neutral import ATTENTION, Blind, blind_rows
 
 _LENGTHS = """
@@ -23,6 +23,27 @@ _LENGTHS = """
     never = Constant <value = float {-inf}> ()
 """
 _CACHED = "CachedAttention <scale, blind> (Q, K, V, bias, K_new, V_new, length, shown)"
+_CAUSAL = "CausalAttention <scale, blind> (Q, K, V, biases, K_new, V_new, length, showns, last)"
+# None of this reads Q, so ONNX Runtime computes it once for all the layers that share a mask.
+_WHOLE_MASKS = """
+    biases_shape = Shape (biases)
+    key_count = Gather (biases_shape, three)
+    start = Squeeze (zero)
+    limit = Squeeze (key_count)
+    step = Squeeze (one)
+    columns = Range (start, limit, step)
+    diagonal = Unsqueeze (last, one)
+    sees = LessOrEqual (columns, diagonal)
+    seen_bias = Slice (biases, zero, one, two)
+    later_bias = Slice (biases, one, two, two)
+    bias = Where (sees, seen_bias, later_bias)
+    is_later = Not (sees)
+    if_seen = Slice (showns, zero, one, two)
+    if_later = Slice (showns, one, two, two)
+    seen_shown = And (sees, if_seen)
+    later_shown = And (is_later, if_later)
+    shown = Or (seen_shown, later_shown)
+"""
 _BY_ROWS = "q = Transpose <perm = [0, 2, 1, 3]> (Q) {} Y = Transpose <perm = [0, 2, 1, 3]> (y)"
 
 
@@ -40,6 +61,13 @@ def _standard_body(node: Node) -> FunctionProto:
     case = _case(node, CachedOperands.of(node), heads=node.operand(0).shape[2])
     text = _BY_ROWS.format(_LENGTHS + _plain(case))
     return function(_CACHED, text, ("plain", *case), node.graph.opset)
+
+
+@BODIES.add(CAUSAL_ATTENTION)
+def _causal_body(node: Node) -> FunctionProto:
+    case = _case(node, CachedOperands.of(node), heads=node.operand(0).shape[2])
+    text = _BY_ROWS.format(_LENGTHS + _WHOLE_MASKS + _plain(case))
+    return function(_CAUSAL, text, ("causal", *case), node.graph.opset)
 
 
 def flash_body(node: Node) -> FunctionProto:

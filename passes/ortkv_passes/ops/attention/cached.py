@@ -16,7 +16,8 @@ from ...rules.cost import MULTIPLICATIONS
 from .neutral import ATTENTION, result_type
 
 CACHED_ATTENTION = "ortkv::CachedAttention"
-RESULTS[CACHED_ATTENTION] = result_type
+CAUSAL_ATTENTION = "ortkv::CausalAttention"  # the same operands, and then `last`
+RESULTS[CACHED_ATTENTION] = RESULTS[CAUSAL_ATTENTION] = result_type
 MULTIPLICATIONS[CACHED_ATTENTION] = MULTIPLICATIONS[ATTENTION]
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
 _TOKENS = 2
@@ -40,7 +41,7 @@ class CachedOperands(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> "CachedOperands":
-        return cls(node.operand(0), node.operand(1), node.operand(2), *node.inputs[3:])
+        return cls(node.operand(0), node.operand(1), node.operand(2), *node.inputs[3:8])
 
 
 class _Home(IntEnum):

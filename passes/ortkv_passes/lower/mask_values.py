@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper
 
-from ...canonical.affine import AffineForms
-from ...ir import dims, views
-from ...ir.bounds import COMPARISONS, compared
-from ...ir.dims import Atom, Dim
-from ...ir.graph import BOOL, FLOATS, VIEWS, Tensor
-from ...ir.marks import Mark
-from ...limits import MAX_FOLDED
-from ...ops.attention.masks import HIDDEN
-from ...partition.grow import TAIL
-from ...program import Program
-from ..storage import stored_values
+from ..canonical.affine import AffineForms
+from ..ir import dims, views
+from ..ir.bounds import COMPARISONS, compared
+from ..ir.dims import Atom, Dim
+from ..ir.graph import BOOL, FLOATS, VIEWS, Tensor
+from ..ir.marks import Mark
+from ..limits import MAX_FOLDED
+from ..ops.attention.masks import HIDDEN
+from ..partition.grow import TAIL
+from ..program import Program
+from .storage import stored_values
 
 Values = frozenset[float] | None  # None for any
 _MAX_VALUES, _MAX_DEPTH = 8, 32
@@ -42,7 +42,7 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 }
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """The entries of a matrix where `column <= row + shift`, or all the others."""
 
     lower: bool
@@ -52,7 +52,7 @@ class _Side(NamedTuple):
 class MaskValues:
     def __init__(self, program: Program) -> None:
         self._program, self._forms = program, AffineForms()
-        self._found: dict[tuple[Tensor, _Side | None], Values] = {}
+        self._found: dict[tuple[Tensor, Side | None], Values] = {}
 
     def only_hides(self, bias: Tensor) -> bool:
         """Whether each entry is 0 or hides its key."""
@@ -67,10 +67,10 @@ class MaskValues:
         """Whether it hides just the keys after a row's own. The last row's is the last key."""
         if bias.shape[2:] != (rows, keys) or not dims.nonnegative(self._knowing_tail(keys - rows)):
             return False
-        seen, later = (self.of(bias, _Side(lower, keys - rows)) for lower in (True, False))
+        seen, later = (self.of(bias, Side(lower, keys - rows)) for lower in (True, False))
         return seen == {0} and later is not None and all(value <= HIDDEN for value in later)
 
-    def of(self, x: Tensor, side: _Side | None = None, depth: int = 0) -> Values:
+    def of(self, x: Tensor, side: Side | None = None, depth: int = 0) -> Values:
         if (x, side) not in self._found:
             unknown = frozenset([0, 1]) if x.dtype == BOOL else None
             self._found[x, side] = unknown  # a growing tensor's rows may depend on itself
@@ -85,7 +85,7 @@ class MaskValues:
         new = dims.as_atom(self._program.rows.new) if "tail" in self._program.controls else None
         return dims.substitute(dim, {new: dims.of(new) + dims.of(TAIL)} if new else {})
 
-    def _computed(self, x: Tensor, side: _Side | None, depth: int) -> Values:
+    def _computed(self, x: Tensor, side: Side | None, depth: int) -> Values:
         def of(operand: Tensor) -> Values:
             same = side and operand.known_shape and operand.shape[-2:] == x.shape[-2:]
             return self.of(operand, side if same else None, depth)
@@ -100,7 +100,7 @@ class MaskValues:
             return _entries(x.value, side)
         if x in self._program.cache:
             return _union([self.of(t, None, depth) for t in stored_values(self._program, x)])
-        if side and (pieces := _pieces(x, side)):
+        if side and (pieces := pieces_of(x, side)):
             return _union([self.of(*piece, depth) for piece in pieces])
         if x.op in ("reshape", "repeat"):
             return of(x.source)
@@ -119,7 +119,7 @@ class MaskValues:
         exact = x.dtype in FLOATS or all(value in (0, 1) for value in results)
         return frozenset(_as_stored(value, x.dtype) for value in results) if exact else None
 
-    def _compared(self, x: Tensor, side: _Side | None) -> bool | None:
+    def _compared(self, x: Tensor, side: Side | None) -> bool | None:
         """Decides a comparison of a row's position with a column's."""
         bounds = [t.bounds for t in x.node.operands if t.bounds]
         known = [(self._knowing_tail(low), self._knowing_tail(high)) for low, high in bounds]
@@ -138,7 +138,7 @@ class MaskValues:
         return compared(x.op, ends, (0, 0))
 
 
-def _pieces(x: Tensor, side: _Side) -> list[tuple[Tensor, _Side]]:
+def pieces_of(x: Tensor, side: Side) -> list[tuple[Tensor, Side]]:
     """For a slice or a concat of rows or columns: its operands, each with that side."""
     windows: list[Mark] = []
     if x.op in ("slice", "concat"):
@@ -146,11 +146,11 @@ def _pieces(x: Tensor, side: _Side) -> list[tuple[Tensor, _Side]]:
     if not windows or windows[0].outer != 1 or windows[0].axis < x.rank - 2:
         return []
     sign = (1 if x.op == "slice" else -1) * (1 if windows[0].axis == x.rank - 1 else -1)
-    sides = [_Side(side.lower, side.shift + sign * window.start) for window in windows]
+    sides = [Side(side.lower, side.shift + sign * window.start) for window in windows]
     return list(zip(x.node.operands, sides, strict=True))
 
 
-def _entries(value: np.ndarray, side: _Side | None) -> Values:
+def _entries(value: np.ndarray, side: Side | None) -> Values:
     if side and isinstance(side.shift, int):
         lower = np.tri(value.shape[-2], value.shape[-1], k=side.shift, dtype=bool)
         value = value[..., lower == side.lower]
