@@ -21,6 +21,7 @@ options = gathered(
     click.option(
         "--merge/--no-merge", default=None, help="For --keep: merge the others, or drop them."
     ),
+    click.option("--fit", is_flag=True, help="For --keep: fit the cache to some of the queries."),
     click.option("--float16", is_flag=True, help="Lossy: store keys and values as float16."),
     click.option("--stored", is_flag=True, help="Lossy: use the setting that tune stored."),
 )
@@ -29,11 +30,12 @@ options = gathered(
 def chosen(bundle: "ortkv.Bundle", stored: bool, **given: Any) -> "ortkv.Compression | None":
     """The setting that those options stand for, in a run of this bundle."""
     refined = given["policy"] is not None or given["repair"] or given["merge"] is not None
+    refined = refined or given["fit"]
     asked = given["keep"] is not None or given["float16"]
     if stored and (asked or refined):
         raise click.UsageError("--stored is a whole setting. Leave out the other lossy options.")
     if refined and given["keep"] is None:
-        raise click.UsageError("--policy, --repair and --merge need --keep.")
+        raise click.UsageError("--policy, --repair, --merge and --fit need --keep.")
     if not stored and not asked:
         return None
     from ortkv._compression.compressor import checked
@@ -54,7 +56,7 @@ def as_options(setting: "ortkv.Compression") -> str:
     if setting.keep is not None:
         words += [f"--keep {setting.keep:g} --policy {setting.policy}"]
         words += ["--repair"] * bool(setting.repair) + [f"--{'no-' * (not setting.merge)}merge"]
-    return " ".join(words)
+    return " ".join(words + ["--fit"] * bool(setting.fit))
 
 
 def notice(record: dict[str, Any]) -> str:

@@ -34,7 +34,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     multiple=True,
     type=lossy.FRACTION,
     metavar="FRACTION",
-    help="A share to try. Default: 0.25, and for the best methods also 0.75, 0.5 and 0.125.",
+    help="A share to try. Default: 0.25, and for the best methods also 0.75 to 0.03.",
 )
 @click.option("--policy", "policies", multiple=True, metavar="NAME", help="Default: all.")
 @options.count("--chunk", help="Query rows to judge and time.")
@@ -44,7 +44,9 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     metavar="FILE",
     help=f"A .png, .svg or .pdf file. Default: {_DEFAULT_PLOT}, or none with --json.",
 )
-@click.option("--store", is_flag=True, help="Store the recommended setting in the bundle.")
+@click.option(
+    "--store", is_flag=True, help="Store the recommended setting in the bundle. None is fitted."
+)
 @options.anchors
 @options.opening
 @options.decimal
@@ -92,7 +94,9 @@ def command(
         workload = divide(session, feeds, anchors, chunk)
         priming = time.perf_counter() - start
         search = Search(workload, lambda s: terminal.note(f"Trying {lossy.as_options(s)}"))
-    trials = sorted(search.run(keeps, policies), key=lambda trial: (-trial.nbytes, trial.error))
+    trials = sorted(
+        search.run(keeps, policies, fit=not store), key=lambda trial: (-trial.nbytes, trial.error)
+    )
     if not trials:
         raise ortkv.Error(f"No setting could be tried. {next(iter(search.refused.values()))}")
     for setting, reason in search.refused.items():
@@ -117,7 +121,7 @@ def command(
             f"The exact cache holds {terminal.size(exact_bytes)}. Loading and priming took "
             f"{terminal.duration(priming)}, and a {call} {terminal.duration(search.exact_seconds)}."
             "\nEvery setting below is lossy. Its error is the worst output's, on queries that no "
-            f"policy saw: {workload.description}."
+            f"policy or fit saw: {workload.description}."
         )
         _say_trials(trials, best, call)
         _say_recommendation(trials, best, max_error, call, steps)
@@ -154,7 +158,18 @@ def _plot_file(chosen: Path | None, bundle: Path, as_json: bool) -> Path | None:
 
 
 def _say_trials(trials: "list[Trial]", best: "Trial | None", call: str) -> None:
-    header = ["", "keep", "policy", "repair", "merge", "float16", "error", "bytes", "speed-up"]
+    header = [
+        "",
+        "keep",
+        "policy",
+        "repair",
+        "merge",
+        "fit",
+        "float16",
+        "error",
+        "bytes",
+        "speed-up",
+    ]
     terminal.say_table(
         [*header, "compressing", f"{call}s to pay back"],
         [
@@ -162,7 +177,10 @@ def _say_trials(trials: "list[Trial]", best: "Trial | None", call: str) -> None:
                 "*" * (trial is best),
                 f"{setting.keep or 1:g}",
                 setting.policy or "",
-                *("yes" * bool(on) for on in (setting.repair, setting.merge, setting.float16)),
+                *(
+                    "yes" * bool(on)
+                    for on in (setting.repair, setting.merge, setting.fit, setting.float16)
+                ),
                 _percent(trial.error),
                 terminal.size(trial.nbytes),
                 f"{trial.speedup:.2f}x",

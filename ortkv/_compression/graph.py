@@ -96,6 +96,7 @@ def add_pair(
         keys, values = (op.Where(op.Unsqueeze(valid, [3]), x, 0.0) for x in (keys, values))
     if queries is not None:  # One cache may serve a batch of queries.
         queries = op.Reshape(queries, op.shape(op.length(keys, 0), -1, op.Shape(queries, start=2)))
+        queries = op.Where(op.IsNaN(queries * 0.0), 0.0, queries)  # One bad row must not spoil all.
     count, bias = given["count"], given.get("bias")
     tokens = Tokens(op, keys, values, valid, count, method.scale, method.ordered, queries, bias)
 

@@ -49,7 +49,7 @@ def plot(
 def _style(setting: Compression) -> dict[str, Any]:
     return {
         "color": _COLOURS.get(str(setting.policy), "black"),
-        "marker": "x" if setting.float16 else "s" if setting.merge else "o",
+        "marker": "x" if setting.float16 else "D" if setting.fit else "s" if setting.merge else "o",
         "fillstyle": "none" if setting.repair else "full",
         "linestyle": "",
     }
@@ -60,6 +60,7 @@ def _legend(trials: Sequence[Trial]) -> list[Line2D]:
     kinds = {
         "evicted": Compression(1),
         "merged": Compression(1, merge=True),
+        "fitted": Compression(1, fit=True),
         "hollow: repaired": Compression(1, repair=TwinKV()),
         "float16": Compression(float16=True),
     }

@@ -16,6 +16,7 @@ from ortkv._runtime.cache import Cache
 from ortkv._tune.workload import Workload
 
 _FIRST_KEEP, _OTHER_KEEPS, _FINALISTS = 0.25, (0.75, 0.5, 0.125), 3
+_FITTED_KEEPS = (0.25, 0.125, 0.0625, 0.03125)
 _ENOUGH_ROUNDS, _SHORTEST_TIMING, _LONGEST_TIMING = 5, 0.3, 3.0
 _TIMING_NOISE = 0.03
 
@@ -41,8 +42,11 @@ class Search:
         self.refused: dict[Compression, str] = {}
         self.exact_seconds = math.inf
 
-    def run(self, keeps: Sequence[float], policies: Sequence[str]) -> list[Trial]:
-        """Every method at each of `keeps`. Given none, the best at one size go on to the others."""
+    def run(self, keeps: Sequence[float], policies: Sequence[str], fit: bool = True) -> list[Trial]:
+        """Every method at each of `keeps`. Given none, the best at one size go on to the others.
+
+        With `fit`, the best way of merging is also fitted.
+        """
         manifest = self._workload.session.manifest
         merges = (False,) if all(map(grows, manifest.attention)) else (False, True)
         names = policies or [
@@ -53,6 +57,12 @@ class Search:
         if not keeps:
             finalists = sorted(self.trials, key=lambda trial: trial.error)[:_FINALISTS]
             self._try(replace(t.setting, keep=keep) for keep in _OTHER_KEEPS for t in finalists)
+        merged = [trial for trial in self.trials if trial.setting.merge]
+        if fit and merged and self._workload.fitted:
+            start = min(merged, key=lambda trial: (trial.setting.keep, trial.error)).setting
+            self._try(
+                replace(start, keep=k, fit=True) for k in dict.fromkeys(keeps or _FITTED_KEEPS)
+            )
         worst_first = sorted(self.trials, key=lambda trial: -trial.error)
         best = {trial.setting.keep: trial.setting for trial in worst_first}
         self._try(replace(setting, float16=True) for setting in best.values())
@@ -70,9 +80,14 @@ class Search:
     def _measure(self, setting: Compression) -> Trial:
         workload = self._workload
         sample = workload.seen if setting.needs_queries else None
+        sample = workload.fitted if setting.fit else sample
         start = time.perf_counter()
-        cache = workload.session.compress(workload.exact, setting, sample=sample)
+        cache = workload.session.compress(
+            workload.exact, replace(setting, fit=bool(setting.fit)), sample=sample
+        )
         seconds = time.perf_counter() - start
+        if setting.fit and not (cache.compression or {})["fitted"]:
+            raise Error("Fitting did no better than merging. More queries may help.")
         answers = workload.answers(cache)
         errors = [relative_error(answers[name], value) for name, value in self._expected.items()]
         # Speed depends on size and type alone. One figure for each keeps noise out of the choice.

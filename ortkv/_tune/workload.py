@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortkv._api.session import Session
+from ortkv._compression.fitting import can_fit
 from ortkv._errors import Error
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.feeds import Inputs
 from ortkv_format.pairs import Feeds, group_rows, grouped, is_sequence, sequence_length, step_feeds
 
 _SEEN_QUERIES, _MOST_JUDGED_QUERIES = 256, 2048
+_FEWEST_TO_FIT, _MOST_TO_FIT = 512, 16384
 _SEEN_ROWS, _JUDGED_ROWS, _SHORTEST_SEQUENCE = 16, 64, 8
 
 
@@ -24,6 +26,8 @@ class Workload:
     call: Feeds
     """The chunk or step that is timed."""
     description: str
+    fitted: Feeds | None = None
+    """The many rows that a fit may see; None where there are too few, or nothing to fit."""
 
     def answers(self, cache: Cache) -> Feeds:
         """The judged rows' outputs. In a sequence they come after the rows that were seen."""
@@ -47,19 +51,26 @@ def divide(session: Session, feeds: Feeds, anchors: int | None, chunk: int | Non
     if not rows:
         return Workload(session, exact, None, queries, queries, "all the queries at once")
     size = chunk or min(session.default_chunk or _MOST_JUDGED_QUERIES, _MOST_JUDGED_QUERIES)
-    seen, judged = {}, {}
+    fits = min(rows.values()) >= _FEWEST_TO_FIT
+    fits &= any(can_fit(manifest, pair) for pair in manifest.attention)
+    seen, judged, fitted, timed = {}, {}, {}, {}
     for group, count in rows.items():
         spare = min(_SEEN_QUERIES, (count + 2) // 4)
-        drawn = np.random.default_rng(group).choice(count, min(count, spare + size), replace=False)
-        seen[group], judged[group] = np.sort(drawn[:spare]), np.sort(drawn[spare:])
+        most = min(count, spare + size + _MOST_TO_FIT * fits)
+        drawn = np.random.default_rng(group).choice(count, most, replace=False)
+        others = min(size, count // 3 if fits else count - spare)
+        seen[group], fitted[group] = drawn[:spare], drawn[: most - others]
+        judged[group], timed[group] = drawn[most - others :], drawn[spare:][:size]
     cuts = grouped(manifest.inputs, queries)
-    few, call = (
-        queries | {name: queries[name].take(chosen[group], axis) for name, group, axis in cuts}
-        for chosen in (seen, judged)
+    few, many, unseen, call = (
+        queries
+        | {name: queries[name].take(np.sort(chosen[group]), axis) for name, group, axis in cuts}
+        for chosen in (seen, fitted, judged, timed)
     )
     sample = few if all(map(len, seen.values())) else None
     counts = " + ".join(f"{len(chosen):,}" for chosen in judged.values())
-    return Workload(session, exact, sample, call, call, f"a chunk of {counts} queries")
+    description = f"a chunk of {counts} queries"
+    return Workload(session, exact, sample, unseen, call, description, many if fits else None)
 
 
 def _sequence(session: Session, anchors: Feeds, feeds: Feeds) -> Workload:

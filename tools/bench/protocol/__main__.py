@@ -11,6 +11,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -36,7 +37,7 @@ def settings(sample: Sample) -> Iterator[tuple[str, ortkv.Compression]]:
 
 def compress(sample: Sample, exact: ortkv.Cache, setting: ortkv.Compression) -> ortkv.Cache:
     seen = sample.seen if setting.needs_queries else None
-    return sample.session.compress(exact, setting, sample=seen)
+    return sample.session.compress(exact, replace(setting, fit=False), sample=seen)
 
 
 def quality(make: Maker, number: int) -> dict[str, Any]:
