@@ -28,6 +28,7 @@ from ortkv._verify.original import NO_KERNEL, Activity, Original, RejectedError,
 from ortkv._verify.report import Report
 from ortkv._verify.request import THE_BUNDLE, Request, Stop
 from ortkv._verify.trial import Trial
+from ortkv_format.manifest import INTEGERS
 from ortkv_format.pairs import Pair, join_feeds, sequence_anchors
 from ortkv_format.samples import invent_feeds, mask_columns, shrunk
 from ortkv_format.styles import Style, invented_styles, with_padding
@@ -105,6 +106,10 @@ class _Check:
         optional = (e.name for e in self._inputs if e.optional and e.name in self._original.inputs)
         if absent := [name for name in optional if name not in given]:
             report.omit(f"calls that pass {listing(absent)}. A sample can give it a value.")
+        if pair is not None and report.precision in INTEGERS:
+            # Its exact form was checked on other inputs, and their rounding would say nothing.
+            self._check_sample(pair, varies=False)
+            return
         is_fixed = all(type(n) is int for entry in self._inputs for n in entry.shape or [None])
         if not opaque and (pair is None or not is_fixed):
             self._check_invented(few=self._flops > _TOO_MANY_FLOPS or (self._heavy and is_fixed))
@@ -113,7 +118,8 @@ class _Check:
         elif self._flops > _TOO_MANY_FLOPS and report.checked and not report.precision:
             report.omit("the sample, which is very large. Smaller inputs took its place.")
         else:
-            self._check_sample(pair)
+            # A large model gets one of the two: a lossy bundle's error is the sample's own.
+            self._check_sample(pair, varies=not (self._heavy and report.precision))
             if is_fixed and not opaque and not (self._heavy and report.checked):
                 self._check_invented(few=True)
 
@@ -147,9 +153,8 @@ class _Check:
                 return False
         return True
 
-    def _check_sample(self, pair: Pair) -> None:
-        # A large model gets one of the two: a lossy bundle's error is the sample's own.
-        if not (self._heavy and self._report.precision):
+    def _check_sample(self, pair: Pair, varies: bool) -> None:
+        if varies:
             varied = invent_feeds(self._inputs, FIRST_SEED, like=pair)
             if self._try(_VARIATION, varied, FIRST_SEED) and self._heavy:
                 self._report.omit("the sample, as the model is large. A variation took its place.")
