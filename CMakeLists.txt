@@ -60,8 +60,9 @@ endif()
 
 add_library(ortkv_ort OBJECT native/ort/operator.cpp)
 set(operator_sources
-  native/cpu/attention.cpp native/cpu/dispatch.cpp native/cpu/library.cpp native/cpu/linear.cpp
-  native/cpu/integer_linear.cpp native/cpu/norm.cpp native/cpu/rotary.cpp native/cpu/twinkv.cpp)
+  native/cpu/attention.cpp native/cpu/byte_rows.cpp native/cpu/dispatch.cpp native/cpu/library.cpp
+  native/cpu/linear.cpp native/cpu/integer_linear.cpp native/cpu/norm.cpp native/cpu/rotary.cpp
+  native/cpu/twinkv.cpp)
 set(float_sources
   native/cpu/simd/attention.cpp native/cpu/simd/kernels.cpp native/cpu/simd/norm.cpp)
 set(integer_sources native/cpu/simd/integer_attention.cpp native/cpu/simd/integer_linear.cpp)

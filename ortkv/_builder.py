@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import onnx
 
 OPSET = 18
-FLOAT, INT32, INT64, BOOL, FLOAT16, DOUBLE = 1, 6, 7, 9, 10, 11  # TensorProto.DataType
+FLOAT, INT8, INT32, INT64, BOOL, FLOAT16, DOUBLE = 1, 3, 6, 7, 9, 10, 11  # TensorProto.DataType
 Signature = tuple[int, int]
 """An element type and a rank."""
 

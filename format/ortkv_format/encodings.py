@@ -8,8 +8,10 @@ from .manifest import CacheTensor, Encoding, Growth, Manifest
 Encodings = dict[str, Encoding]
 """One for each entry of the manifest's `cache`, by name."""
 
-NARROW_TYPES = ("float16",)
+NARROW_TYPES = ("float16", "int8")
 """What keys and values may be stored as. Each names a variant of the `compressed` graph."""
+SCALE_ENTRIES = {"int8": 2}
+"""How much longer a stored row is, in a type whose rows end in their scale."""
 
 
 def exact_encodings(manifest: Manifest) -> Encodings:
@@ -43,10 +45,7 @@ def graph_for(manifest: Manifest, encodings: Encodings) -> str:
 
 def stored_tensors(manifest: Manifest, encodings: Encodings) -> list[CacheTensor]:
     """The manifest's `cache` as encoded, with the positions and counts of chosen tokens."""
-    entries = {
-        e.name: e if e.encoding == encodings[e.name] else replace(e, encoding=encodings[e.name])
-        for e in manifest.cache
-    }
+    entries = {entry.name: _encoded(entry, encodings[entry.name]) for entry in manifest.cache}
     for pair in manifest.attention:
         keys = entries[pair.keys]
         for name, dtype in ((pair.positions, "int64"), (pair.log_counts, "float32")):
@@ -56,3 +55,12 @@ def stored_tensors(manifest: Manifest, encodings: Encodings) -> list[CacheTensor
                 update: Literal["append", "fixed"] = "append" if grows else "fixed"
                 entries[name] = CacheTensor(name, shape, update, encoding, grows)
     return list(entries.values())
+
+
+def _encoded(entry: CacheTensor, encoding: Encoding) -> CacheTensor:
+    if encoding == entry.encoding:
+        return entry
+    if entry.shape and (extra := SCALE_ENTRIES.get(encoding.dtype or "")):
+        *rows, width = entry.shape
+        entry = replace(entry, shape=(*rows, width + extra if isinstance(width, int) else None))
+    return replace(entry, encoding=encoding)

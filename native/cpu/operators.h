@@ -10,6 +10,7 @@ ort::Operator twinkv_repair();
 ort::Operator cached_attention();
 ort::Operator causal_attention();
 ort::Operator integer_attention();
+ort::Operator byte_rows();
 ort::Operator rotary();
 ort::Operator norm();
 ort::Operator norm_and_sum();

@@ -22,7 +22,7 @@ from ortkv_format.manifest import FORMAT, Manifest
 MANIFEST = "manifest.json"
 EMULATED = "emulated "  # before a graph's name: its 16-bit arithmetic, for the CPU provider
 _USUAL_FILES = {"prime.onnx", "query.onnx", "whole.onnx", "weights.bin"}
-_USUAL_FILES |= {"compress.onnx", "compressed.onnx", "float16.onnx"}
+_USUAL_FILES |= {"compress.onnx", "compressed.onnx", "float16.onnx", "int8.onnx"}
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _REMEDY = "Copy it again, or rebuild it with `ortkv optimize`."
 _rescuing = Lock()
@@ -70,7 +70,7 @@ class BundleFolder:
         return json.loads(json.dumps(self._data))
 
     def graph_path(self, graph: str) -> Path:
-        """The file of `prime`, `query`, `whole`, `compressed` or `float16`.
+        """The file of `prime`, `query`, `whole`, `compressed`, `float16` or `int8`.
 
         A derived graph lies in a temporary copy of the folder, which lasts as long as the bundle.
         """

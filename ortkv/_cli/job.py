@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,14 @@ from ortkv._api.session import Session
 from ortkv._cli import terminal
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
+from ortkv._jobs.audit.attempts import Answer, Attempts, why_exact
+from ortkv._jobs.audit.plan import Sessions
+from ortkv._jobs.audit.sampling import Sampler
 from ortkv._jobs.files import outputs
 from ortkv._jobs.files.arrays import release
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.journal import Journal, digest, open_journal
+from ortkv._jobs.files.note import Note
 from ortkv._jobs.ray.answers import Cluster
 from ortkv._jobs.selection import Selection
 from ortkv._runtime.boundary import partition
@@ -23,7 +28,6 @@ from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import Chunked, check_chunk
 from ortkv._runtime.feeds import Inputs
 from ortkv._runtime.overlap import overlapped
-from ortkv._runtime.parts import by_part
 from ortkv._runtime.results import along
 from ortkv._runtime.session import engine_of
 from ortkv_format.manifest import Part
@@ -45,10 +49,12 @@ class Job:
         anchors: int | None,
         cluster: Cluster | None = None,
         setting: Compression | None = None,
+        max_error: float | None = None,
+        seed: int = 0,
     ) -> None:
-        self._setting = setting
-        self.compression: dict[str, Any] | None = None
-        """After `run`, how the cache that gave the results was compressed."""
+        self._setting, self._max_error, self._seed = setting, max_error, seed
+        self.note: Note | None = None
+        """After `run`, how the results are lossy."""
         manifest = bundle.manifest
         self._bundle, self._files, self._output = bundle, files, output
         self._cache_file, self._anchor_rows, self._cluster = cache_file, anchors, cluster
@@ -77,11 +83,11 @@ class Job:
         if self._cluster and self._selection.has_strings:
             raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
         self._options = options
-        session = Session(by_part(self._bundle), **options)
+        sessions = Sessions(self._bundle, options)
         if chunk or self._cluster:
             check_chunk(manifest, chunk or 1)
         try:
-            return self._run_cached(session, chunk, restart)
+            return self._run_cached(sessions, chunk, restart)
         except GuardError as error:
             if self._anchors is None or self._selection.empty_queries():
                 raise
@@ -92,6 +98,7 @@ class Job:
             whole = Session(self._bundle, **options)
             values = whole.run(None, self._files.feeds, anchors=self._anchor_rows)
         named = dict(zip((output.name for output in manifest.outputs), values, strict=True))
+        self.note = Note.of(manifest, None)
         return self._write(self._selection.whole_results(named))
 
     def _get_cache(self, session: Session) -> Cache:
@@ -105,6 +112,11 @@ class Job:
         return cache
 
     def _compressed(self, session: Session, cache: Cache) -> Cache:
+        if self._max_error is not None and cache.compression:
+            raise Error(
+                f"The cache '{self._cache_file}' is lossy, and --max-error measures against an "
+                "exact one. Name another file."
+            )
         if (setting := self._setting) is None:
             return cache
         if cache.compression is None:
@@ -119,20 +131,44 @@ class Job:
         return cache
 
     def _run_cached(
-        self, session: Session, chunk: int | None, restart: bool
+        self, sessions: Sessions, chunk: int | None, restart: bool
     ) -> list[outputs.Result]:
-        cache = self._get_cache(session)
+        cache = self._get_cache(sessions.exact)
         identity = {
             "the bundle": self._bundle.fingerprint,
             "the cache, or an anchor input,": f"{cache.anchors_digest} {cache.compression}",
             **{f"the input {name!r}": digest(array) for name, array in self._queries.items()},
             "the choice of outputs": str(list(self._selection.queried)),
         }
+        if self._max_error is not None:
+            identity["--max-error, or --seed,"] = f"{self._max_error} {self._seed}"
         with open_journal(self._output, identity, restart) as journal:
-            self._query_all(session, cache, journal, chunk)
-            self.compression = cache.compression
+            answer = partial(self._query_all, journal=journal, chunk=chunk)
+            if self._max_error is None:
+                answer(sessions.exact, cache)
+                self.note = Note.of(self._bundle.manifest, cache.compression)
+            else:
+                self.note = self._audited(sessions, cache, journal, answer, self._max_error)
             queried = {key: journal.read(i) for i, key in enumerate(self._selection.queried)}
             return self._write(self._selection.results(cache.parts, queried))
+
+    def _audited(
+        self, sessions: Sessions, cache: Cache, journal: Journal, answer: Answer, max_error: float
+    ) -> Note | None:
+        manifest, selection = self._bundle.manifest, self._selection
+        rows = sum(group_rows(manifest.inputs, self._queries).values())
+        outcome: Note | str | None = why_exact(manifest, selection, rows, max_error)
+        if outcome:
+            answer(sessions.exact, cache)
+        else:
+            sampler = Sampler(manifest.inputs, self._queries, self._seed)
+            workers = self._cluster.machines() if self._cluster else 1
+            given = sessions, cache, sampler, selection, max_error, workers
+            outcome = Attempts(*given, terminal.note).run(journal, answer)
+        if isinstance(outcome, Note):
+            return outcome
+        terminal.note(f"The results are exact, since {outcome}.")
+        return None
 
     def _query_all(
         self, session: Session, cache: Cache, journal: Journal, chunk: int | None
@@ -176,7 +212,7 @@ class Job:
                     release(array)
 
     def _write(self, results: list[outputs.Result]) -> list[outputs.Result]:
-        outputs.write(self._output, results)
+        outputs.write(self._output, results, self.note)
         return results
 
 

@@ -1,11 +1,16 @@
 """The options that choose a lossy cache, and the words that say a result is lossy."""
 
-from typing import Any
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import ortkv
 from ortkv._cli.options import gathered
+
+if TYPE_CHECKING:
+    from ortkv._jobs.files.note import Note
 
 FRACTION = click.FloatRange(0, 1, min_open=True)
 options = gathered(
@@ -23,6 +28,7 @@ options = gathered(
     ),
     click.option("--fit", is_flag=True, help="For --keep: fit the cache to some of the queries."),
     click.option("--float16", is_flag=True, help="Lossy: store keys and values as float16."),
+    click.option("--int8", is_flag=True, help="Lossy: store keys and values as int8."),
     click.option("--stored", is_flag=True, help="Lossy: use the setting that tune stored."),
 )
 
@@ -31,7 +37,7 @@ def chosen(bundle: "ortkv.Bundle", stored: bool, **given: Any) -> "ortkv.Compres
     """The setting that those options stand for, in a run of this bundle."""
     refined = given["policy"] is not None or given["repair"] or given["merge"] is not None
     refined = refined or given["fit"]
-    asked = given["keep"] is not None or given["float16"]
+    asked = given["keep"] is not None or given["float16"] or given["int8"]
     if stored and (asked or refined):
         raise click.UsageError("--stored is a whole setting. Leave out the other lossy options.")
     if refined and given["keep"] is None:
@@ -52,18 +58,37 @@ def chosen(bundle: "ortkv.Bundle", stored: bool, **given: Any) -> "ortkv.Compres
 
 def as_options(setting: "ortkv.Compression") -> str:
     """The inverse of `chosen`, for the settings that `tune` tries."""
-    words = ["--float16"] * setting.float16
+    words = [f"--{setting.stored_type}"] * bool(setting.stored_type)
     if setting.keep is not None:
         words += [f"--keep {setting.keep:g} --policy {setting.policy}"]
         words += ["--repair"] * bool(setting.repair) + [f"--{'no-' * (not setting.merge)}merge"]
     return " ".join(words + ["--fit"] * bool(setting.fit))
 
 
-def notice(record: dict[str, Any]) -> str:
-    """`record` is a `Cache.compression`."""
-    from ortkv._compression.settings import describe
+def check_audit(
+    bundle: "ortkv.Bundle", setting: "ortkv.Compression | None", max_error: float
+) -> None:
+    if math.isnan(max_error):
+        raise click.UsageError("--max-error must be a number from 0 to 1.")
+    if setting is not None:
+        raise click.UsageError(
+            "--max-error chooses the setting. Leave out the other lossy options."
+        )
+    if precision := bundle.manifest.precision:
+        raise ortkv.Error(
+            f"This bundle already computes in {precision}, so it has no exact results to audit "
+            "against. Compile it with no --precision or --max-error, or leave out --max-error here."
+        )
 
-    return (
-        f"These results are lossy: the cache was made with {describe(record)}. "
-        "`ortkv tune` measures the error."
-    )
+
+def notice(note: "Note", output: Path) -> str:
+    from ortkv._jobs.files.outputs import WITHOUT_NOTE
+
+    text = f"These results are lossy: they were made with {note.setting}."
+    if note.bounds:
+        text += f" Their error was measured on {note.measured_on}."
+    else:
+        text += f" `ortkv {'tune` measures' if note.compression else 'explain` shows'} the error."
+    if output.suffix.lower() in WITHOUT_NOTE:
+        text += f" A {output.suffix} file has no place to say so."
+    return text

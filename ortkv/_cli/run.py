@@ -29,6 +29,12 @@ from ortkv._cli import lossy, options, terminal
     metavar="FILE",
     help="Load the cache from this file, or save it there if there is none.",
 )
+@click.option(
+    "--max-error",
+    type=click.FloatRange(0, 1),
+    metavar="E",
+    help="Lossy: run as fast as this relative error allows, and audit the results.",
+)
 @lossy.options
 @options.anchors
 @click.option(
@@ -44,7 +50,7 @@ from ortkv._cli import lossy, options, terminal
     metavar="NAME=COUNT",
     help="Use this many random rows of an input, such as anchors from a mesh.",
 )
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For --draw.")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draws.")
 @click.option("--restart", is_flag=True, help="Discard an interrupted run; do not resume it.")
 @click.option(
     "--ray",
@@ -62,6 +68,7 @@ def command(
     chunk: int | None,
     opening: dict[str, Any],
     cache_file: Path | None,
+    max_error: float | None,
     anchors: int | None,
     only: tuple[str, ...],
     draw: dict[str, int],
@@ -88,16 +95,22 @@ def command(
     loaded = ortkv.Bundle.load(bundle)
     terminal.note_target(loaded.manifest.target, opening["providers"])
     setting = lossy.chosen(loaded, **compression)
+    if max_error is not None:
+        lossy.check_audit(loaded, setting, max_error)
     primed = cache_file is not None and cache_file.exists()
     entries = loaded.manifest.inputs
     files = read_feeds(inputs, entries, decimal=decimal, draws=draw, seed=seed, primed=primed)
-    job = Job(loaded, files, output, only, cache_file, anchors, cluster, setting)
+    job = Job(loaded, files, output, only, cache_file, anchors, cluster, setting, max_error, seed)
     for warning in range_warnings(files.feeds, loaded.manifest.report.get("ranges", {})):
         terminal.warn(warning)
     results = job.run(chunk, restart, **opening)
     terminal.say(f"Wrote {output}.")
-    if job.compression:
-        terminal.say(lossy.notice(job.compression))
-    terminal.say_table(
-        ["output", "type", "shape"], [(r.name, r.dtype, terminal.shape(r.shape)) for r in results]
-    )
+    header = ["output", "type", "shape"]
+    rows = [[result.name, result.dtype, terminal.shape(result.shape)] for result in results]
+    if note := job.note:
+        terminal.say(lossy.notice(note, output))
+    if note and note.errors and note.bounds:
+        header += ["error", "at most"]
+        for row, result in zip(rows, results, strict=True):
+            row += [f"{errors[result.name]:.2g}" for errors in (note.errors, note.bounds)]
+    terminal.say_table(header, rows)

@@ -158,18 +158,7 @@ def _plot_file(chosen: Path | None, bundle: Path, as_json: bool) -> Path | None:
 
 
 def _say_trials(trials: "list[Trial]", best: "Trial | None", call: str) -> None:
-    header = [
-        "",
-        "keep",
-        "policy",
-        "repair",
-        "merge",
-        "fit",
-        "float16",
-        "error",
-        "bytes",
-        "speed-up",
-    ]
+    header = ["", "keep", "policy", "repair", "merge", "fit", "type", "error", "bytes", "speed-up"]
     terminal.say_table(
         [*header, "compressing", f"{call}s to pay back"],
         [
@@ -177,10 +166,8 @@ def _say_trials(trials: "list[Trial]", best: "Trial | None", call: str) -> None:
                 "*" * (trial is best),
                 f"{setting.keep or 1:g}",
                 setting.policy or "",
-                *(
-                    "yes" * bool(on)
-                    for on in (setting.repair, setting.merge, setting.fit, setting.float16)
-                ),
+                *("yes" * bool(on) for on in (setting.repair, setting.merge, setting.fit)),
+                setting.stored_type or "",
                 _percent(trial.error),
                 terminal.size(trial.nbytes),
                 f"{trial.speedup:.2f}x",

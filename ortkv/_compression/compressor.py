@@ -3,14 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ortkv._bundle.folder import BundleFolder
 from ortkv._compression.fitting import Fitter, Shrunk, can_fit
-from ortkv._compression.graph import CACHED, ROLES, Method, grows, stored_type
+from ortkv._compression.graph import CACHED, ROLES, Method, can_store, grows, stored_type
 from ortkv._compression.observe import hides_by_bias, observe, observed_outputs
 from ortkv._compression.runner import Runner, overflow
 from ortkv._compression.sample import Sample
@@ -57,8 +56,8 @@ class Compressor:
             raise Error("`fit` needs queries like those to come. Pass them as `sample`.")
         if sample is not None and not isinstance(sample, Sample):
             sample = Sample(sample)
-        if self._narrow(cache.state, self._manifest.attention):
-            setting = replace(setting, float16=True)
+        if (narrow := self._narrow(cache.state, self._manifest.attention)) and not setting.int8:
+            setting = setting.stored_as(cache.state.store.encodings[narrow[0]].dtype)
         limits = {
             "keep": standing and setting.keep,
             "budget": setting.budget,
@@ -76,7 +75,7 @@ class Compressor:
             target = self._target(setting, *state.counts, first=not self._fixed)
             counts |= dict.fromkeys(self._growing, target)
             counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
-            if not counts and not stands and not setting.float16:
+            if not counts and not stands and not setting.stored_type:
                 return cache.holding(state.forked(), _record(setting, stands, Counter()))
             whole = self._whole(tensors)
             seen: dict[str, Any] = {}
@@ -118,11 +117,11 @@ class Compressor:
         watched = policy.observed if evicts and policy.needs_queries else 1
         outputs = self._plan.step(cache, feeds, "query", last=last, extra=extra, watched=watched)
         seen = {name: outputs.pop(name) for name in extra}
-        if rounded := self._narrow(cache.state, self._growing):
+        if setting.float16 and (rounded := self._narrow(cache.state, self._growing)):
             newest = cache.state.tensors(newest=rows)
             for name in rounded:
                 if np.isinf(to_host(newest[name])).any():
-                    raise overflow(name)
+                    raise overflow(name, "float16")
         if not evicts:
             return outputs
         counts = dict.fromkeys(self._growing, target)
@@ -136,10 +135,9 @@ class Compressor:
     def _recoded(self, state: State, tensors: dict[str, Any], setting: Compression) -> State:
         """`state` with these keys and values, stored as the setting says."""
         dtype = stored_type(self._manifest, setting)
-        halves = {
-            n: self._runner.narrow(tensors[n], n) for n in self._stored if dtype and n in tensors
-        }
-        return state.recoded(lossy_encodings(self._manifest, dtype), tensors | halves)
+        given = (name for name in self._stored if name in tensors)
+        narrow = {n: self._runner.narrow(tensors[n], n, dtype) for n in given} if dtype else {}
+        return state.recoded(lossy_encodings(self._manifest, dtype), tensors | narrow)
 
     def _target(
         self,
@@ -177,7 +175,7 @@ class Compressor:
         return tensors | {n: self._runner.widen(tensors[n]) for n in self._narrow(state, pairs)}
 
     def _narrow(self, state: State, pairs: Sequence[Attention]) -> list[str]:
-        """The keys and values of `pairs` that are declared as float32 and stored as float16."""
+        """The keys and values of `pairs` that are stored in fewer bytes than declared."""
         names = (name for pair in pairs for name in (pair.keys, pair.values))
         return [name for name in names if state.store.encodings[name].dtype != self._declared[name]]
 
@@ -234,6 +232,11 @@ def checked(bundle: BundleFolder, setting: object) -> Compression:
         raise Error(
             "This bundle's cache has no attention keys and values, so there is nothing to "
             "compress. `ortkv explain` lists what it holds."
+        )
+    if not can_store(manifest, setting):
+        raise Error(
+            "An int8 cache needs float32 keys and values, and a target other than 'cuda', whose "
+            "attention kernels read no int8. Use `float16`, or compile with a 16-bit precision."
         )
     if setting.merge and all(map(grows, manifest.attention)):
         raise Error("A growing cache cannot be merged, only evicted from. Leave out `merge`.")

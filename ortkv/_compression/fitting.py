@@ -152,6 +152,8 @@ class Fitter:
         return small._replace(tensors=tensors)
 
     def _rounded(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        if self.setting.int8:
+            return to_host(self.runner.widen(self.runner.narrow(x, "A fit", "int8")))
         narrow = x.astype(stored_type(self._manifest, self.setting) or dtype, copy=False)
         return narrow.astype(np.float32, copy=False)
 

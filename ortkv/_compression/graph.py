@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ortkv import _twinkv
-from ortkv._builder import BOOL, DOUBLE, FLOAT, FLOAT16, INT64, Builder, Signature, Value
+from ortkv._builder import BOOL, DOUBLE, FLOAT, INT64, Builder, Signature, Value
+from ortkv._bundle.narrow import decoded, encoded
 from ortkv._compression.merge import merge, weights_of
 from ortkv._compression.policies import Policy
 from ortkv._compression.settings import Compression, TwinKV
@@ -61,6 +62,11 @@ def stored_type(manifest: Manifest, setting: Compression) -> str | None:
     names = {name for pair in manifest.attention for name in (pair.keys, pair.values)}
     wide = all(entry.dtype == "float32" for entry in manifest.cache if entry.name in names)
     return setting.stored_type if wide else None
+
+
+def can_store(manifest: Manifest, setting: Compression) -> bool:
+    """CUDA's attention kernels read no int8."""
+    return not setting.int8 or (manifest.target != "cuda" and bool(stored_type(manifest, setting)))
 
 
 def is_sequence(manifest: Manifest, pair: Attention) -> bool:
@@ -129,11 +135,11 @@ def add_pair(
     }
 
 
-def narrowed(op: Builder, x: Value) -> tuple[Value, Value]:
-    """x as float16, and a status of shape [1]."""
-    half = op.Cast(x, to=FLOAT16)
-    lost = op.Cast(op.IsInf(op.Cast(half, to=FLOAT)) & ~op.IsInf(x), to=FLOAT)
-    return half, op.Where(op.ReduceSum(lost, keepdims=0) > 0.0, [OVERFLOW], [0])
+def narrowed(op: Builder, x: Value, dtype: str) -> tuple[Value, Value]:
+    """x as a cache of that type stores it, and a status of shape [1]."""
+    narrow = encoded(op, x, dtype)
+    lost = op.Cast(op.IsInf(decoded(op, narrow, dtype)) & ~op.IsInf(x), to=FLOAT)
+    return narrow, op.Where(op.ReduceSum(lost, keepdims=0) > 0.0, [OVERFLOW], [0])
 
 
 def share_budget(op: Builder, lengths: Value, widths: Value, keep: Value, budget: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortkv import _native
-from ortkv._builder import FLOAT, FLOAT16, INT64, Builder, Signature, Value
+from ortkv._builder import FLOAT, INT64, Builder, Signature, Value
+from ortkv._bundle.narrow import TYPES, decoded
 from ortkv._compression import graph, products
 from ortkv._compression.graph import CACHED, SIGNATURES, Method, signature
 from ortkv._compression.settings import Compression
@@ -21,6 +22,7 @@ from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._runtime.ort.providers import CPU
 from ortkv._twinkv import raise_for_status
+from ortkv_format.encodings import SCALE_ENTRIES
 from ortkv_format.locks import Lock
 from ortkv_format.manifest import Attention
 
@@ -85,17 +87,18 @@ class Runner:
         feeds = {"tokens": _as_shape(*shape_of(keys)[:3])}
         return self._run("unchosen", _unchosen, feeds, ["positions", "log_counts"])
 
-    def narrow(self, x: Any, name: str) -> Any:
-        """float32 keys or values as float16."""
-        if 0 in shape_of(x):  # The CUDA provider refuses to reduce an empty tensor.
-            return np.empty(shape_of(x), np.float16)
-        results = self._run("narrow", _narrowing, {"x": x}, ["y"])
+    def narrow(self, x: Any, name: str, dtype: str) -> Any:
+        """float32 keys or values as a cache of that type stores them."""
+        if 0 in (shape := shape_of(x)):  # The CUDA provider refuses to reduce an empty tensor.
+            return np.zeros((*shape[:3], shape[3] + SCALE_ENTRIES.get(dtype, 0)), dtype)
+        results = self._run(("narrow", dtype), partial(_narrowing, dtype=dtype), {"x": x}, ["y"])
         if results["status"].any():
-            raise overflow(name)
+            raise overflow(name, dtype)
         return results["y"]
 
     def widen(self, x: Any) -> Any:
-        return self._run("widen", _widening, {"x": x}, ["y"])["y"]
+        dtype = dtype_of(x).name
+        return self._run(("widen", dtype), partial(_widening, dtype=dtype), {"x": x}, ["y"])["y"]
 
     def as_float32(self, x: Any) -> Any:
         """Keys or values of any floating type, on their device."""
@@ -167,17 +170,17 @@ def _unchosen(op: Builder) -> _Outputs:
     return {r: (op.Expand(x, op.Shape(tokens, end=3)), SIGNATURES[r]) for r, x in fills.items()}
 
 
-def _narrowing(op: Builder) -> _Outputs:
-    half, status = graph.narrowed(op, op.input("x", FLOAT, 4))
-    return {"y": (half, (FLOAT16, 4)), "status": (status, (INT64, 1))}
+def _narrowing(op: Builder, dtype: str) -> _Outputs:
+    narrow, status = graph.narrowed(op, op.input("x", FLOAT, 4), dtype)
+    return {"y": (narrow, (TYPES[dtype], 4)), "status": (status, (INT64, 1))}
 
 
-def _widening(op: Builder) -> _Outputs:
-    return {"y": (op.Cast(op.input("x", FLOAT16, 4), to=FLOAT), (FLOAT, 4))}
+def _widening(op: Builder, dtype: str) -> _Outputs:
+    return {"y": (decoded(op, op.input("x", TYPES[dtype], 4), dtype), (FLOAT, 4))}
 
 
-def overflow(name: str) -> Error:
-    return Error(f"{name!r} holds a value that is too large for float16. Leave out `float16`.")
+def overflow(name: str, dtype: str) -> Error:
+    return Error(f"{name!r} holds a value that is too large for {dtype}. Leave out `{dtype}`.")
 
 
 def _contiguous(x: Any) -> Any:

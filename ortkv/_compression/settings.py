@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,7 @@ from ortkv._compression.policies import (
     check_count,
 )
 from ortkv._errors import Error, listing, suggestion
+from ortkv_format.encodings import NARROW_TYPES
 
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 _IN_A_SEQUENCE = {"window": 32, "sink": 4, "recent": 64}
@@ -54,7 +55,8 @@ class Compression:
     `keep` is the fraction of their bytes that stays. `budget` is the most tokens that a head may
     hold, and stands while a cache grows. `policy` and `merge` default to the best measured for the
     kind of cache. `rounds` of k-means go into merging: by default 5, falling to 1 for many keys.
-    `float16` stores what stays in half the bytes; the arithmetic is still float32.
+    `float16` stores what stays in half the bytes, and `int8` in about a quarter. The arithmetic is
+    still float32.
 
     A merged cache is also fitted to the `sample` queries, if there are enough. `fit=False` turns
     that off, and `fit=True` insists on a sample. `fit_steps` of gradient descent move the keys:
@@ -70,12 +72,16 @@ class Compression:
     float16: bool = False
     fit: bool | None = None
     fit_steps: int | None = None
+    int8: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.float16, bool):
-            raise Error(f"`float16` is True or False, not {self.float16!r}.")
+        for name in NARROW_TYPES:
+            if not isinstance(value := getattr(self, name), bool):
+                raise Error(f"`{name}` is True or False, not {value!r}.")
+        if self.float16 and self.int8:
+            raise Error("A cache is stored as `float16` or as `int8`. Choose one.")
         refined = self.policy or self.repair or self.merge or self.rounds or self.fit
-        if not self.evicts and (refined or not self.float16):
+        if not self.evicts and (refined or not self.stored_type):
             raise Error("Say how much stays: Compression(keep=0.25), or Compression(budget=512).")
         if self.keep is not None:
             if not _is_number(self.keep) or not 0 < self.keep <= 1:
@@ -105,7 +111,11 @@ class Compression:
     @property
     def stored_type(self) -> str | None:
         """The element type of the keys and values that stay; None for the graph's own."""
-        return "float16" if self.float16 else None
+        return next((name for name in NARROW_TYPES if getattr(self, name)), None)
+
+    def stored_as(self, dtype: str | None) -> Compression:
+        flags: dict[str, Any] = {name: name == dtype for name in NARROW_TYPES}
+        return replace(self, **flags)
 
     @property
     def needs_queries(self) -> bool:
@@ -154,7 +164,7 @@ def describe(data: dict[str, Any]) -> str:
     shown = {name: data.get(name) for name in Compression.__dataclass_fields__}
     if isinstance(policy, dict):
         shown["policy"] = policy.get("name") or policy.get("class")
-    shown["float16"] = shown["float16"] or None
+    shown |= {name: shown[name] or None for name in NARROW_TYPES}
     shown["fit"] = bool(data.get("fitted", shown["fit"])) or None
     texts = {name: repr(value) for name, value in shown.items() if value is not None}
     if repair:

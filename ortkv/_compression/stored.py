@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import onnx
 
-from ortkv._builder import FLOAT16, Builder, Signature, Value
+from ortkv._builder import Builder, Signature, Value
 from ortkv._bundle.folder import BundleFolder, Kind, with_graphs
+from ortkv._bundle.narrow import TYPES
 from ortkv._compression.compressor import checked
 from ortkv._compression.graph import (
     CACHED,
@@ -67,10 +68,11 @@ def _graph(bundle: BundleFolder, setting: Compression) -> tuple[onnx.ModelProto,
         results = add_pair(op, method, given | {"count": op.Gather(counts, [slot])}, types[slot])
         statuses.append(op.Reshape(results["status"], [-1]))
         kinds = {role: signature(role, types[slot]) for role in CACHED}
-        for role in ("keys", "values") if dtype else ():
-            results[role], status = narrowed(op, results[role])
-            kinds[role] = FLOAT16, 4
-            statuses.append(status)
+        if dtype:
+            for role in ("keys", "values"):
+                results[role], status = narrowed(op, results[role], dtype)
+                kinds[role] = TYPES[dtype], 4
+                statuses.append(status)
         for role in CACHED:
             if name := getattr(pair, role):
                 names[name] = f"kept/{name}"

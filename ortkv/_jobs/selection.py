@@ -10,6 +10,7 @@ from ortkv._errors import Error, listing, suggestion
 from ortkv._jobs.files import meshes
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.outputs import Result, check_one_table, storable
+from ortkv._loss import is_discrete
 from ortkv._runtime.ort.arrays import numpy_dtype
 from ortkv._runtime.parts import keyed_parts
 from ortkv_format.manifest import Manifest, Output, Part
@@ -40,6 +41,8 @@ class Selection:
         every = {key: part for parts in self.outputs.values() for key, part in parts.items()}
         self.queried = {key: part for key, part in every.items() if part.graph == "query"}
         self.has_strings = any(self._declared[name].dtype == "object" for name in self.outputs)
+        kinds = (self._declared[name].dtype or "" for name in self.outputs)
+        self.has_integers = any(is_discrete(numpy_dtype(kind)) for kind in kinds if kind)
         if self._on_mesh:
             self._check_mesh(path)
         elif path.suffix.lower() in (".csv", ".parquet"):

@@ -14,6 +14,7 @@ from ortkv._compression.policies import BUILT_IN
 from ortkv._compression.settings import Compression, TwinKV
 from ortkv._tune.search import Trial
 
+_MARKERS: dict[str | None, str] = {"float16": "x", "int8": "+"}
 _COLOURS = {name: f"C{index}" for index, name in enumerate(BUILT_IN)}
 _SMALLEST_ERROR = 1e-7  # The axis is logarithmic.
 
@@ -47,9 +48,10 @@ def plot(
 
 
 def _style(setting: Compression) -> dict[str, Any]:
+    method = "D" if setting.fit else "s" if setting.merge else "o"
     return {
         "color": _COLOURS.get(str(setting.policy), "black"),
-        "marker": "x" if setting.float16 else "D" if setting.fit else "s" if setting.merge else "o",
+        "marker": _MARKERS.get(setting.stored_type, method),
         "fillstyle": "none" if setting.repair else "full",
         "linestyle": "",
     }
@@ -63,6 +65,7 @@ def _legend(trials: Sequence[Trial]) -> list[Line2D]:
         "fitted": Compression(1, fit=True),
         "hollow: repaired": Compression(1, repair=TwinKV()),
         "float16": Compression(float16=True),
+        "int8": Compression(int8=True),
     }
     return [
         *(Line2D([], [], color=c, linewidth=6, label=n) for n, c in _COLOURS.items() if n in tried),

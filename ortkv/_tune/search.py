@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import product
 from timeit import timeit
 
-from ortkv._compression.graph import grows
+from ortkv._compression.graph import can_store, grows
 from ortkv._compression.policies import BUILT_IN
 from ortkv._compression.settings import Compression, TwinKV
 from ortkv._errors import Error
 from ortkv._loss import relative_error
 from ortkv._runtime.cache import Cache
 from ortkv._tune.workload import Workload
+from ortkv_format.encodings import NARROW_TYPES
 
 _FIRST_KEEP, _OTHER_KEEPS, _FINALISTS = 0.25, (0.75, 0.5, 0.125), 3
 _FITTED_KEEPS = (0.25, 0.125, 0.0625, 0.03125)
@@ -37,7 +38,7 @@ class Search:
     def __init__(self, workload: Workload, report: Callable[[Compression], None]) -> None:
         self._workload, self._report = workload, report
         self._expected = workload.answers(workload.exact)
-        self._speedups: dict[tuple[int, bool], float] = {}
+        self._speedups: dict[tuple[int, str | None], float] = {}
         self.trials: list[Trial] = []
         self.refused: dict[Compression, str] = {}
         self.exact_seconds = math.inf
@@ -65,8 +66,10 @@ class Search:
             )
         worst_first = sorted(self.trials, key=lambda trial: -trial.error)
         best = {trial.setting.keep: trial.setting for trial in worst_first}
-        self._try(replace(setting, float16=True) for setting in best.values())
-        self._try([Compression(float16=True)])
+        for dtype in NARROW_TYPES:
+            whole = Compression(float16=True).stored_as(dtype)
+            if can_store(manifest, whole):
+                self._try([*(setting.stored_as(dtype) for setting in best.values()), whole])
         return [self._with_payback(trial) for trial in self.trials]
 
     def _try(self, settings: Iterable[Compression]) -> None:
@@ -91,7 +94,7 @@ class Search:
         answers = workload.answers(cache)
         errors = [relative_error(answers[name], value) for name, value in self._expected.items()]
         # Speed depends on size and type alone. One figure for each keeps noise out of the choice.
-        size = cache.nbytes, setting.float16
+        size = cache.nbytes, setting.stored_type
         if size not in self._speedups:
             self._speedups[size] = self._speedup(cache)
         error = max(errors, default=0.0)
@@ -122,4 +125,4 @@ def recommend(trials: Iterable[Trial], max_error: float) -> Trial | None:
     within = [trial for trial in trials if trial.error <= max_error]
     fastest = max((trial.speedup for trial in within), default=0)
     tied = [trial for trial in within if trial.speedup >= fastest * (1 - _TIMING_NOISE)]
-    return min(tied, key=lambda trial: (trial.setting.float16, trial.error), default=None)
+    return min(tied, key=lambda trial: (bool(trial.setting.stored_type), trial.error), default=None)

@@ -64,7 +64,7 @@ def test_a_fit_is_far_closer_to_the_original_in_the_same_bytes(session, options)
     assert measured["error"] == pytest.approx(error(session, fitted), rel=0.5)
     assert measured["error_before"] == pytest.approx(error(session, merged), rel=0.5)
     assert "fit=True" in describe(fitted.compression)
-    assert merged.compression["fitted"] is None and "fit" not in describe(merged.compression)
+    assert merged.compression["fitted"] is None and "fit=" not in describe(merged.compression)
 
 
 def test_moving_the_keys_helps(session):

@@ -10,7 +10,6 @@ from PIL import Image
 
 import ortkv
 from ortkv import Compression
-from ortkv._cli import main
 from ortkv._loss import relative_error
 from ortkv._tune import search
 from ortkv._tune.search import Trial, recommend
@@ -23,17 +22,16 @@ SEQUENCE = {"x": normal(1, 80, 8), "mask": np.ones((1, 80), np.int64)}
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def cli(cli, monkeypatch):
     monkeypatch.setattr(search, "_SHORTEST_TIMING", 0)
     bundle("field").save("field")
     np.savez("in.npz", **ANCHORS, **POINTS)
 
     def run(line, status=0):
-        actual = main([*line.split(), *["--threads=1"] * (not line.startswith("explain"))])
-        out, err = capsys.readouterr()
-        assert actual == status and "Unexpected" not in err, out + err
-        return err if status else out
+        said = cli(
+            *line.split(), *["--threads=1"] * (not line.startswith("explain")), status=status
+        )
+        return said.err if status else said.out
 
     return run
 
@@ -45,7 +43,7 @@ def answer(setting, sample=None, chunk=None):
 
 def test_tune_reports_true_errors_on_unseen_queries(cli):
     report = json.loads(cli("tune field in.npz --max-error 1e-5 --keep .25 --json"))
-    assert report["lossy"] and len(report["trials"]) == 6 * 2 * 2 + 2
+    assert report["lossy"] and len(report["trials"]) == 6 * 2 * 2 + 2 * 2
     assert report["recommended"]["setting"]["merge"] and report["recommended"]["error"] <= 1e-5
     session = ortkv.Session("field", threads=1)
     workload = divide(session, ANCHORS | POINTS, None, None)
@@ -92,7 +90,8 @@ def test_tune_on_a_sequence(cli, kind, option):
     assert any(s["merge"] for s in settings) == (kind == "prefix")
     for trial in report["trials"]:
         assert trial["bytes"] < report["exact"]["bytes"]
-        assert trial["error"] > 0 and (trial["setting"]["keep"] or trial["error"] < 1e-3)
+        rounding = 2**-7 if trial["setting"]["int8"] else 1e-3
+        assert trial["error"] > 0 and (trial["setting"]["keep"] or trial["error"] < rounding)
 
 
 def test_the_fastest_setting_within_the_limit_is_recommended():

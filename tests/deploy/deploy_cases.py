@@ -90,6 +90,7 @@ EXPORTED = ["tabular", "sam", "gpt2", "llama", "mistral", "t5"]
 _LOSSY = {
     "merged": ("masked field", Compression(0.25, repair=TwinKV(0.7))),
     "halved": ("field", Compression(0.5, "uniform", merge=False, float16=True)),
+    "in int8": ("field", Compression(int8=True)),
     "evicted": ("decoder", Compression(0.5, "knorm", TwinKV(0.7, window=4, recent=8))),
     "observed": ("decoder", Compression(0.75, "snapkv")),
 }
@@ -172,8 +173,8 @@ def _lossy(kind, setting, target):
         anchors, calls = {"anchors": normal(2, 60, 8)}, [{"points": normal(2, 9, 8)}]
     if kind == "masked field":
         anchors["bias"] = np.float32(np.arange(60) > [[30], [50]]) * -1e9
-    if setting.float16:
-        # Sums of two weights are the same in every runtime, so they round to the same float16.
+    if setting.stored_type:
+        # Sums of two weights are the same in every runtime, so they round alike.
         anchors["anchors"] = np.float32(anchors["anchors"].argsort(-1) < 2)
     session = ortkv.Session(bundle.with_compression(setting), threads=1)
     answer = session.step if grows else session.query
@@ -183,7 +184,9 @@ def _lossy(kind, setting, target):
     assert setting.repair is None or small.compression["receipts"]["swaps"] > 0
     expected += [answer(small, feeds) for feeds in calls[grows:]]
     lost = np.abs(session.query(exact, calls[grows])["y"] - expected[grows]["y"]).max()
-    assert lost > 100 * TOLERANCE, "a runner that skipped compression would pass"
+    assert lost > (100 if setting.evicts else 5) * TOLERANCE, (
+        "a runner that skipped compression would pass"
+    )
     return Case(session.bundle, anchors, calls, expected, int(grows))
 
 

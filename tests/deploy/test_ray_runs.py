@@ -11,6 +11,7 @@ import psutil
 import pytest
 from cli.written_bundles import centred
 from deploy_cases import assert_agree, case
+from support.clocks import charge_by_size
 
 from ortkv._cli import main
 
@@ -118,6 +119,17 @@ def test_the_output_equals_one_processs_after_a_worker_is_killed(cluster):
         for actor in filter(psutil.Process.is_running, first):
             actor.resume()
     finish(driver)
+    assert_identical("ray.npz", "alone.npz")
+
+
+@pytest.mark.slow
+def test_workers_run_an_audited_job_with_the_fitted_cache(cluster, monkeypatch, capsys):
+    charge_by_size(monkeypatch)
+    run = job("flow", volume_queries=points(ROWS), surface_queries=points(0))
+    run += ["--only", "velocity", "--chunk", "4096", "--max-error", "0.05"]
+    assert main([*run, "-o", "alone.npz"]) == 0
+    assert main([*run, "-o", "ray.npz", "--ray", cluster[0]]) == 0
+    assert capsys.readouterr().out.count("fit=True") == 2
     assert_identical("ray.npz", "alone.npz")
 
 

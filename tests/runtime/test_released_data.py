@@ -155,5 +155,5 @@ def test_other_runners_get_the_derived_graph_as_a_file(stripped, tmp_path):
         }
         assert types[bundle.manifest.attention[0].keys] == "tensor(float16)"
     assert "float16" not in bundle.with_compression(SETTINGS["keep"]).manifest.graphs
-    with pytest.raises(ortkv.Error, match="no 'int8' graph"):
-        bundle.graph_path("int8")
+    with pytest.raises(ortkv.Error, match="no 'int4' graph"):
+        bundle.graph_path("int4")

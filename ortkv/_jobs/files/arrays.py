@@ -17,6 +17,7 @@ import safetensors
 from ortkv._errors import Error
 
 BLOCK_BYTES = 4 << 20
+_SCATTERED_ROWS = 256
 SAFETENSORS_TYPES = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
     "F16": "<f2",
@@ -88,6 +89,15 @@ def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
     for piece in pieces:
         yield np.array(piece)
         release(array)
+
+
+def rows_at(array: np.ndarray, rows: np.ndarray, axis: int = 0) -> np.ndarray:
+    """A copy of those rows. Each maps its neighbours' pages too, so few are read at a time."""
+    table, pieces = np.moveaxis(array, axis, 0), []
+    for some in np.array_split(rows, len(rows) // _SCATTERED_ROWS + 1):
+        pieces.append(table[some])
+        release(array)
+    return np.ascontiguousarray(np.moveaxis(np.concatenate(pieces), 0, axis))
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

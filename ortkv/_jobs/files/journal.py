@@ -1,7 +1,8 @@
 """A run's results so far, kept in a folder beside its output so that it can resume.
 
 Each part of an output is a file that only grows, with its rows first. `progress.json` says how
-much of each file is on disk for certain; anything after that is dropped on resuming.
+much of each file is on disk for certain; anything after that is dropped on resuming. It also holds
+the plan of a lossy attempt, whose cache lies beside it.
 """
 
 import hashlib
@@ -24,6 +25,7 @@ from ortkv._jobs.files.arrays import blocks
 
 _FORMAT = 1
 _PROGRESS, _LOCK = "progress.json", "lock"
+_RESTART = "Pass --restart to discard it."
 SECONDS_BETWEEN_CHECKPOINTS = 2.0
 
 
@@ -37,6 +39,21 @@ class Journal:
     def rows(self) -> int:
         """How many rows of each group are done."""
         return self._state["rows"]
+
+    @property
+    def plan(self) -> dict[str, Any] | None:
+        """What `begin` was last given."""
+        return self._state.get("plan")
+
+    @property
+    def has_work(self) -> bool:
+        return self.rows > 0 or self.plan is not None
+
+    def begin(self, plan: dict[str, Any]) -> None:
+        """Drop the rows so far, and record in the same step how the next ones are made."""
+        self._state = self._state | {"rows": 0, "parts": {}, "plan": plan}
+        self.checkpoint()
+        self._drop_unlisted()
 
     def has(self, part: int) -> bool:
         return str(part) in self._state["parts"]
@@ -77,7 +94,6 @@ class Journal:
         self._saved_at = time.monotonic()
 
     def resume(self) -> None:
-        restart = "Pass --restart to discard it."
         try:
             state = json.loads((self.folder / _PROGRESS).read_text())
             if state["format"] != _FORMAT:
@@ -86,7 +102,7 @@ class Journal:
             if changed := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
                 raise Error(
                     f"Cannot resume the interrupted run in {self.folder}: {changed[0]} is not the "
-                    f"same. Run the same command to resume it. {restart}"
+                    f"same. Run the same command to resume it. {_RESTART}"
                 )
             for part, entry in state["parts"].items():
                 size = math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize
@@ -94,14 +110,22 @@ class Journal:
                     raise ValueError(f"{self._path(part).name} is cut short")
                 os.truncate(self._path(part), size)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            damage = f"The interrupted run in {self.folder} is damaged ({error}). {restart}"
-            raise Error(damage) from error
+            raise self.damaged(error) from error
         self._state = state
+        self._drop_unlisted()
+
+    def damaged(self, how: object) -> Error:
+        return Error(f"The interrupted run in {self.folder} is damaged ({how}). {_RESTART}")
 
     def clear(self) -> None:
         (self.folder / _PROGRESS).unlink(missing_ok=True)
         for path in self.folder.glob("*.rows"):
             path.unlink()
+
+    def _drop_unlisted(self) -> None:
+        for path in self.folder.glob("*.rows"):
+            if path.stem not in self._state["parts"]:
+                path.unlink()
 
     def _path(self, part: int | str) -> Path:
         return self.folder / f"{int(part)}.rows"
@@ -124,12 +148,12 @@ def open_journal(output: Path, identity: Mapping[str, str], restart: bool) -> It
             journal.resume()
         else:
             journal.clear()
-        resumed, keep = journal.rows > 0, False
+        resumed, keep = journal.has_work, False
         try:
             yield journal
         except BaseException as error:
             is_refusal = isinstance(error, Error) and not isinstance(error.__cause__, OSError)
-            keep = resumed or (journal.rows > 0 and not is_refusal)
+            keep = resumed or (journal.has_work and not is_refusal)
             raise
         finally:
             if keep:

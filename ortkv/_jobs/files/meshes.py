@@ -49,7 +49,12 @@ def check_writable(location: Location, suffix: str) -> None:
         raise Error(f"{location.path} is not a surface, as .vtp needs. Name the output .vtu.")
 
 
-def write_mesh(path: Path, suffix: str, fields: Mapping[str, tuple[np.ndarray, Location]]) -> None:
+def write_mesh(
+    path: Path,
+    suffix: str,
+    fields: Mapping[str, tuple[np.ndarray, Location]],
+    metadata: Mapping[str, str],
+) -> None:
     """Write the mesh that the queries came from, with `[rows, components]` fields added."""
     (source,) = {location.path for _, location in fields.values()}
     mesh = _load(source).copy(deep=False)
@@ -63,6 +68,10 @@ def write_mesh(path: Path, suffix: str, fields: Mapping[str, tuple[np.ndarray, L
         values = values.astype(np.float32) if values.dtype == np.float16 else values
         values = values.reshape(location.rows, -1)  # A row may span several entries.
         data[name] = values[:, 0] if values.shape[1] == 1 else values
+    for name, text in metadata.items():
+        while name in mesh.field_data:  # An earlier run's, about fields that are still there.
+            name += "_predicted"
+        mesh.field_data[name] = [text]
     mesh.save(path)
     # VTK only logs a failed write, such as one to a full disk.
     if not path.is_file() or _read(path).n_cells != mesh.n_cells:

@@ -17,9 +17,13 @@ from ortkv._errors import Error, listing
 from ortkv._jobs.files import meshes, parquet
 from ortkv._jobs.files.arrays import BLOCK_BYTES, SAFETENSORS_TYPES, blocks, release
 from ortkv._jobs.files.names import file_stem, spreadsheet_text
+from ortkv._jobs.files.note import FILE, KEY, Note
 
 _CSV_ROWS_AT_A_TIME = 4096
 _FILES = (".npz", ".npy", ".safetensors", ".csv", parquet.SUFFIX, *meshes.SUFFIXES)
+WITHOUT_NOTE = (".npy", ".csv")
+"""Formats that have no place for a note which every reader would pass over."""
+_LONGEST_ZIP_COMMENT = 0xFFFF
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def check_destination(path: Path, names: Sequence[str], inputs: Sequence[Path] =
         (suffix[1:].isalnum() and not suffix[1:2].isdigit()) or path.exists()
     ):
         raise Error(f"Cannot write {path}. Name a folder, or a file ending in {', '.join(_FILES)}.")
-    own = set(_file_names(names))
+    own = {*_file_names(names), FILE}
     foreign = [f.name for f in path.iterdir() if f.name not in own] if path.is_dir() else []
     if foreign or path.resolve() == Path.cwd():
         reason = (
@@ -98,31 +102,35 @@ def storable(name: str, value: Any) -> np.ndarray:
     return value.astype(np.float32) if value.dtype.isbuiltin == 2 else value  # bfloat16, float8
 
 
-def write(path: Path, results: Sequence[Result]) -> None:
-    suffix = path.suffix.lower()
+def write(path: Path, results: Sequence[Result], note: Note | None = None) -> None:
+    suffix, metadata = path.suffix.lower(), {KEY: note.text()} if note else {}
     if suffix not in _FILES:
         names = [result.name for result in results]
         with atomic_folder(path) as folder:
             for result, name in zip(results, _file_names(names), strict=True):
                 with (folder / name).open("wb") as file:
                     _write_npy(file, result)
+            if note:
+                (folder / FILE).write_text(f"{note.text()}\n")
         return
     with atomic_file(path) as staged:
         if suffix in meshes.SUFFIXES:
             fields = {r.name: (_flat(r.as_table()), r.location) for r in results if r.location}
-            meshes.write_mesh(staged, suffix, fields)
+            meshes.write_mesh(staged, suffix, fields, metadata)
         elif suffix == ".csv":
             _write_csv(staged, results)
         elif suffix == parquet.SUFFIX:
             tables = {result.name: result.as_table() for result in results}
             check_one_table({name: len(table) for name, table in tables.items()})
-            parquet.write_parquet(staged, tables)
+            parquet.write_parquet(staged, tables, metadata)
         else:
             with staged.open("wb") as file:
                 if suffix == ".npy":
                     _write_npy(file, results[0])
+                elif suffix == ".npz":
+                    _write_npz(file, results, note)
                 else:
-                    (_write_npz if suffix == ".npz" else _write_safetensors)(file, results)
+                    _write_safetensors(file, results, metadata)
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
@@ -165,8 +173,9 @@ def _write_npy(file: IO[bytes], result: Result) -> None:
     _write_entries(file, result)
 
 
-def _write_npz(file: IO[bytes], results: Sequence[Result]) -> None:
+def _write_npz(file: IO[bytes], results: Sequence[Result], note: Note | None) -> None:
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = note.text(_LONGEST_ZIP_COMMENT).encode() if note else b""
         for result in results:
             climbs = ".." in result.name.replace("\\", "/").split("/") or "\0" in result.name
             member = zipfile.ZipInfo(f"{file_stem(result.name) if climbs else result.name}.npy")
@@ -174,13 +183,16 @@ def _write_npz(file: IO[bytes], results: Sequence[Result]) -> None:
                 _write_npy(entry, result)
 
 
-def _write_safetensors(file: IO[bytes], results: Sequence[Result]) -> None:
+def _write_safetensors(
+    file: IO[bytes], results: Sequence[Result], metadata: dict[str, str]
+) -> None:
     """The library's own writer needs every array in memory at once."""
     codes = {np.dtype(dtype): code for code, dtype in SAFETENSORS_TYPES.items()}
     ordered = sorted(results, key=lambda result: -result.dtype.itemsize)  # Keeps them aligned.
-    header, end = {}, 0
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for result in ordered:
-        if result.dtype not in codes:
+        if result.dtype not in codes or result.name == "__metadata__":
             raise Error(f"safetensors cannot hold {result.name!r} ({result.dtype}). Use .npz.")
         start, end = end, end + math.prod(result.shape) * result.dtype.itemsize
         entry = {"dtype": codes[result.dtype], "shape": result.shape, "data_offsets": [start, end]}

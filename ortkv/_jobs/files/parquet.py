@@ -57,7 +57,9 @@ def read_parquet(path: Path, columns: Sequence[str], width: int | None) -> np.nd
     return np.asarray(mapped)
 
 
-def write_parquet(path: Path, tables: Mapping[str, np.ndarray]) -> None:
+def write_parquet(
+    path: Path, tables: Mapping[str, np.ndarray], metadata: Mapping[str, str]
+) -> None:
     """One column for each table, whose rows come first. A row of several values is a list."""
     pyarrow = arrow()
     length = len(next(iter(tables.values())))
@@ -66,7 +68,8 @@ def write_parquet(path: Path, tables: Mapping[str, np.ndarray]) -> None:
     def batch(start: int) -> Any:
         return pyarrow.table({n: _column(t[start : start + step]) for n, t in tables.items()})
 
-    with pyarrow.parquet.ParquetWriter(path, batch(0).schema, use_dictionary=False) as writer:
+    schema = batch(0).schema.with_metadata(metadata)
+    with pyarrow.parquet.ParquetWriter(path, schema, use_dictionary=False) as writer:
         for start in range(0, length, step):
             writer.write_table(batch(start))
 

@@ -1,13 +1,14 @@
 """The Ray Data pipeline: read on this machine, answer in actors, and return in order."""
 
 import logging
+import os
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ortkv._api.session import Session
 from ortkv._errors import Error
-from ortkv._jobs.ray.cluster import check_address, connected
+from ortkv._jobs.ray.cluster import LOCAL, check_address, connected
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import Chunked
 
@@ -52,6 +53,13 @@ class Cluster:
                     f"The Ray job failed: {reason}\nEvery machine needs this version of ortkv. "
                     "The same command resumes the run."
                 ) from ConnectionError(error)
+
+    def machines(self) -> float:
+        """The cluster's processors, in units of this machine's."""
+        if self.address == LOCAL:
+            return 1
+        with connected(self.address):
+            return max(self._count_workers(1, 0) / (os.cpu_count() or 1), 1)
 
     def _pipeline(
         self, session: Session, cache: Cache, chunked: Chunked, options: Mapping[str, Any]

@@ -45,7 +45,7 @@ def flag_causal_masks(program: Program) -> Program:
                 return outputs
             final = views.slice_(bias, window(_ROWS, count - 1, count))  # which policies observe
             last_rows[final] = rows.of(bias, sides[0]) or final
-            given = given._replace(**dict(zip(("bias", "shown"), masks, strict=False)))
+            given = given._replace(bias=masks[0], shown=given.shown and masks[-1])
             last = iota(node.graph, keys - count, count)
             return [op(CAUSAL_ATTENTION, *given, last, **node.attrs)]
 

@@ -114,9 +114,9 @@ def _fused(norm: _Norm, rewrite: Rewrite) -> Tensor:
     """A spelled function is a whole norm, lest ONNX Runtime take its last step from outside."""
     graph, row = norm.x.graph, norm.x.shape[-1:]
     gain, shift = (x and views.reshape(rewrite[x], row) for x in (norm.gain, norm.shift))
-    gain = gain or views.constant(graph, np.ones(row, np.float32))  # type: ignore[arg-type]
+    gain = gain or views.constant(graph, np.ones(row, np.float32))  # type: ignore[type-var]
     if shift is None and norm.centred and graph.opset < _HAS_LAYER_NORM:
-        shift = views.constant(graph, np.zeros(row, np.float32))  # type: ignore[arg-type]
+        shift = views.constant(graph, np.zeros(row, np.float32))  # type: ignore[type-var]
     return op(NORM, rewrite[norm.x], gain, shift, epsilon=norm.epsilon, centred=int(norm.centred))
 
 

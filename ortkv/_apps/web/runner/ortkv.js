@@ -4,7 +4,7 @@
 import { BundleError, GuardError } from "./errors.js";
 import { fetchFrom, parseCache, readChecked, readManifest, withoutDefaults } from "./files.js";
 import { bind, checkFeeds, countRows } from "./shapes.js";
-import { concat, countFrom, scalar, slice, zerosOf } from "./tensors.js";
+import { SCALE_ENTRIES, concat, countFrom, scalar, slice, zerosOf } from "./tensors.js";
 import { UPDATES } from "./updates.js";
 
 export { BundleError, GuardError };
@@ -87,7 +87,9 @@ export class Session {
     if (!compression) {
       throw new BundleError("This bundle stores no compression. Run `ortkv tune --store` first.");
     }
-    if (cache.graph === "float16") throw new BundleError("A float16 cache cannot shrink again.");
+    if (cache.graph in SCALE_ENTRIES) {
+      throw new BundleError(`A cache of ${cache.graph} cannot shrink again.`);
+    }
     const tensors = { ...cache.tensors };
     for (const { keys, positions, log_counts } of attention) {
       const dims = tensors[keys].dims.slice(0, 3);
@@ -106,10 +108,12 @@ export class Session {
     if (status) throw new BundleError(`Cannot compress this cache: status ${status}.`);
     for (const [name, output] of Object.entries(compression.outputs)) tensors[name] = values[output];
     // An encoder-decoder's growing tensors are not evicted from, but share the graph's type.
-    for (const name of compression.graph === "float16" ? attention.flatMap((a) => [a.keys, a.values]) : []) {
-      if (tensors[name].type === "float16") continue;
-      if (cache.length) throw new BundleError("Compress to float16 before the first step.");
-      tensors[name] = zerosOf("float16", tensors[name].dims);
+    const type = compression.graph;
+    for (const name of type in SCALE_ENTRIES ? attention.flatMap((a) => [a.keys, a.values]) : []) {
+      if (tensors[name].type === type) continue;
+      if (cache.length) throw new BundleError(`Compress to ${type} before the first step.`);
+      const { dims } = tensors[name];
+      tensors[name] = zerosOf(type, dims.with(-1, dims.at(-1) + SCALE_ENTRIES[type]));
     }
     return new Cache({ ...cache, tensors, graph: compression.graph });
   }

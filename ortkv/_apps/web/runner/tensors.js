@@ -17,6 +17,9 @@ export const ARRAYS = {
   bool: Uint8Array,
 };
 
+/** The narrow types of a cache, and how many entries end each row with its scale. */
+export const SCALE_ENTRIES = { float16: 0, int8: 2 };
+
 export const product = (lengths) => lengths.reduce((a, b) => a * b, 1);
 
 export const scalar = (value) => ({ type: "int64", data: BigInt64Array.of(BigInt(value)), dims: [] });

@@ -2,16 +2,17 @@
 // `tensors` is the call's own copy of the cache's table, and `positions` may name one of them.
 
 import { evaluate, factors } from "./shapes.js";
-import { concat, countFrom, zeros } from "./tensors.js";
+import { SCALE_ENTRIES, concat, countFrom, zeros } from "./tensors.js";
 
 export const UPDATES = {
   fixed: { start() {}, commit() {} },
 
   append: {
     /** Before the first step, which settles the batch size. */
-    start({ name, shape, grows }, tensors, { positions, symbols }) {
-      const guess = tensors[name].dims;
+    start({ name, dtype, shape, grows }, tensors, { positions, symbols }) {
+      const { type, dims: guess } = tensors[name];
       const dims = shape.map((n, axis) => (factors(n).length && evaluate(n, symbols)) || guess[axis]);
+      if (type !== dtype && SCALE_ENTRIES[type]) dims[dims.length - 1] = guess.at(-1);
       tensors[name] = zeros(tensors[name], dims.with(grows.axis, 0));
       if (tensors[positions]) tensors[positions] = countFrom(0, tensors[name].dims.slice(0, 3));
     },
