@@ -91,13 +91,13 @@ def test_weights_are_narrowed_only_without_loss(
 
 
 @pytest.mark.parametrize("inverse", ["Reciprocal (r)", "Div (one, r)"])
-def test_an_rms_norm_is_left_in_the_form_that_fuses(inverse, tmp_path, monkeypatch):
+def test_an_rms_norm_fuses_however_it_is_spelled(inverse, tmp_path, monkeypatch):
     body = f"""axes = Constant <value = int64[1] {{-1}}> ()\n p = Mul (x, x)
         m = ReduceMean (p, axes)\n a = Add (m, cubic)\n r = Sqrt (a)\n i = {inverse}
         y = Mul (i, x)"""
     feeds = {"x": np.random.default_rng(0).standard_normal((1, 5, 64), np.float32)}
     graph = checked_query_graph(model_of(body), feeds, tmp_path / "bundle", monkeypatch)
-    assert [node.op_type for node in graph.node][-2:] == ["Sqrt", "Div"]
+    assert [node.op_type for node in graph.node] == ["Norm"]
 
 
 def test_a_runtime_that_ignores_overloads_refuses_to_load():
