@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import ortkv
+from ortkv import _precision
+from ortkv._loss import relative_error
 from ortkv_models.export import export
 from tools.graphs import oracle
 
@@ -31,6 +33,15 @@ class Compiled:
         anchors, queries = self.session.partition(feeds)
         cache = self.session.prime(anchors)
         return cache, self.session.query(cache, queries, **options)
+
+    def check_lossy_steps(self, anchors, feeds, sizes, keep=...):
+        """In 16-bit integers, with an int8 cache and without, only rounding is lost."""
+        converted = _precision.convert(self.bundle, _precision.outright(self.bundle, "int16"))
+        session, exact = ortkv.Session(converted, threads=1), self.original(anchors | feeds)
+        narrow = [(ortkv.Compression(int8=True), 5e-2)] if self.attentions else []
+        for setting, most in ((None, 2e-3), *narrow):
+            logits = stepped(session, session.prime(anchors, setting), feeds, sizes)
+            assert 1e-6 < relative_error(logits[keep], exact["logits"][keep]) < most
 
     @property
     def operators(self):

@@ -53,6 +53,12 @@ def test_batch_padded_on_either_side(decoder):
     check_padded_steps(decoder)
 
 
+def test_integers_and_an_int8_cache(decoder):
+    feeds = tokens(2, 90)
+    feeds["attention_mask"][1, :5] = 0
+    decoder.check_lossy_steps({}, feeds, [70, 1, 19], keep=feeds["attention_mask"] == 1)
+
+
 def test_forks_share_a_prefix_and_give_last_rows(decoder):
     session, prefix = decoder.session, columns(tokens(2), 0, 11)
     trunk = session.prime()

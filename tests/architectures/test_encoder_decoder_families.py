@@ -37,6 +37,10 @@ def test_steps_of_mixed_sizes(translator):
     assert_close(logits, translator.original(source | target)["logits"])
 
 
+def test_integers_and_an_int8_cache(translator):
+    translator.check_lossy_steps(*source_and_target(translator), SIZES)
+
+
 def test_one_source_serves_many_targets(translator):
     source, _ = source_and_target(translator)
     primed = translator.session.prime(source)

@@ -2,7 +2,7 @@
 
 python -m tools.bench.kernels [--threads N] [--repeats N] [TABLE]...
 
-The tables are twinkv, chunk, prefill, decode, rotary and linear.
+The tables are twinkv, chunk, prefill, decode, rotary, linear, integer_attention and integer_linear.
 The jobs of a row take turns, and each reports its best time.
 """
 
@@ -25,6 +25,7 @@ os.environ |= {"OPENBLAS_NUM_THREADS": str(ARGS.threads), "OPENBLAS_THREAD_TIMEO
 import numpy as np  # noqa: E402
 
 from ortkv import _native, _twinkv  # noqa: E402
+from ortkv_passes import rounded_weights  # noqa: E402
 from tools import measure  # noqa: E402
 from tools.bench.peak import fma_burst  # noqa: E402
 from tools.graphs.build import node_model  # noqa: E402
@@ -218,8 +219,47 @@ def linear() -> Iterator[Row]:
         }
 
 
+def integer_attention() -> Iterator[Row]:
+    for d in (16, 24, 64, 128):
+        feeds = {"Q": normal(1, 1024, 3, d)} | {name: normal(1, 3, 2048, d) for name in "KV"}
+        jobs = [node_job("IntegerAttention", feeds, scale=d**-0.5, bits=bits) for bits in (16, 8)]
+        exact, *others = best_seconds(node_job("CachedAttention", feeds, scale=d**-0.5), *jobs)
+        ratios = zip(("int16", "int8"), (f"{exact / x:.2f}" for x in others), strict=True)
+        yield {
+            "H, D, Lq, C": f"3, {d}, 1024, 2048",
+            "float32, ms": f"{exact * 1e3:.2f}",
+            **dict(ratios),
+        }
+
+
+def integer_linear() -> Iterator[Row]:
+    """Speed-ups over float32. MatMulNBits has blocks of 32, and its fastest arithmetic."""
+    for rows, k, n in ((4096, 192, 768), (4096, 768, 192), (512, 576, 1536), (1, 576, 196608)):
+        x, weights = {"X": normal(rows, k)}, normal(k, n)
+        jobs = {"float32": node_job("Linear", x, weights={"W": weights})}
+        for bits in (16, 8, 4):
+            stored = dict(zip("WSB", rounded_weights(weights, f"int{bits}") or (), strict=False))
+            jobs[f"int{bits}"] = node_job("IntegerLinear", x, weights=stored, bits=bits, depth=k)
+        for bits in (8, 4):
+            packed = RANDOM.integers(256, size=(n, k // 32, 4 * bits), dtype=np.uint8)
+            jobs[f"MatMulNBits, {bits}"] = node_job(
+                "MatMulNBits",
+                x,
+                domain="com.microsoft",
+                weights={"W": packed, "S": normal(n, k // 32)},
+                **{"K": k, "N": n, "bits": bits, "block_size": 32, "accuracy_level": 4},
+            )
+        exact, *others = best_seconds(*jobs.values())
+        ratios = zip(list(jobs)[1:], (f"{exact / x:.2f}" for x in others), strict=True)
+        yield {
+            "rows, K, N": f"{rows}, {k}, {n}",
+            "float32, ms": f"{exact * 1e3:.2f}",
+            **dict(ratios),
+        }
+
+
 def main() -> None:
-    every = (twinkv, chunk, prefill, decode, rotary, linear)
+    every = (twinkv, chunk, prefill, decode, rotary, linear, integer_attention, integer_linear)
     tables = {table.__name__: table for table in every}
     if unknown := set(ARGS.tables) - set(tables):
         PARSER.error(f"no table {unknown.pop()}: choose from {', '.join(tables)}")

@@ -32,6 +32,16 @@ ORTKV_INLINE void fetch_next(const IntegerLinear& layer, const Strip& strip, int
   }
 }
 
+// The weights 4 KiB on from a word of each column. That gains a fifth on Zen 3, and loses on Zen 4.
+ORTKV_INLINE void fetch_ahead(const Word* weights) {
+  if (kHasByteProducts) return;
+  for (int c = 0; c < kLinearColumns; c += kLineFloats) prefetch(weights + 1024 + c);
+}
+
+// One or two rows leave registers for more columns, so the weights are read in their order.
+template <int Rows>
+constexpr int kAcross = Rows > 2 || kLanes == 16 ? kVectors : 8 / Rows;
+
 struct Int16Product {
   using Row = WholeRow;
 
@@ -40,8 +50,8 @@ struct Int16Product {
     const float* const row_scales = strip.rounded + Row::words(layer);
     const float* const scales = strip.scales;
     float* const sums = strip.sums;
-    for (int c = 0; c < kLinearColumns; c += kPanel) {
-      IntegerTile<2, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
+    for (int c = 0; c < kLinearColumns; c += kAcross<Rows> * kLanes) {
+      IntegerTile<2, Rows, kAcross<Rows>> tile([](int) ORTKV_LAMBDA { return 0; });
       for (int r = 0; r < Rows; ++r) {
         const int64_t first = layer.words * r / Rows, end = layer.words * (r + 1) / Rows;
         if (c == 0) fetch_next(layer, strip, r);
@@ -69,7 +79,9 @@ struct BlockProduct {
     for (int i = 0; i < Rows * kLinearColumns; i += kLanes) store(strip.sums + i, Floats{});
     for (int64_t block = 0; block < layer.block_count; ++block) {
       if (block < Rows) fetch_next(layer, strip, block);
-      for (int c = 0; c < kLinearColumns; c += kPanel) add_block<Rows>(strip, block, c);
+      for (int c = 0; c < kLinearColumns; c += kAcross<Rows> * kLanes) {
+        add_block<Rows>(strip, block, c);
+      }
       __asm__("" ::: "memory");  // Or GCC keeps a second copy of the sums on the stack.
     }
     for (int i = 0; i < Rows * kLinearColumns; i += kLanes) {
@@ -92,9 +104,10 @@ struct BlockProduct {
   static ORTKV_INLINE void add_block(const Strip strip, int64_t block, int c) {
     const float* const x = strip.rounded + block * Row::kBlockSize;
     const Word* const weights = strip.weights + block * kWords * kLinearColumns + c;
-    IntegerTile<kGroup, Rows, kVectors> tile([](int) ORTKV_LAMBDA { return 0; });
+    IntegerTile<kGroup, Rows, kAcross<Rows>> tile([](int) ORTKV_LAMBDA { return 0; });
     _Pragma("GCC unroll 1")
     for (int word = 0; word < kWords; ++word) {
+      if (Rows <= kFewIntegerRows && c == 0) fetch_ahead(weights + word * kLinearColumns);
       ORTKV_UNROLL
       for (int part = 0; part < kParts; ++part) {
         tile.add(reinterpret_cast<const Word*>(x) + word * kParts + part, strip.row_size,
@@ -104,7 +117,7 @@ struct BlockProduct {
       }
     }
     ORTKV_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kAcross<Rows>; ++v) {
       const int column = c + v * kLanes;
       const Ints pairs = load_bits(strip.blocks + 2 * (block * kLinearColumns + column));
       const Floats steps = to_floats(pairs & 255);
@@ -113,7 +126,7 @@ struct BlockProduct {
       for (int r = 0; r < Rows; ++r) {
         const float* const row = x + r * strip.row_size;
         float* const at = strip.sums + r * kLinearColumns + column;
-        const Floats sum = to_floats(tile.sums[r][v]) - zeros * row[Row::kSum];
+        const Floats sum = to_floats(total<kGroup>(tile.sums[r][v])) - zeros * row[Row::kSum];
         store(at, sum * steps * row[Row::kScale] + load(at));
       }
     }

@@ -13,7 +13,7 @@ constexpr bool kHasByteProducts = false;
 #endif
 
 #ifdef __AVX2__
-constexpr bool kHasSmallByteProducts = true;  // Of unsigned bytes under 128.
+constexpr bool kHasSmallByteProducts = true;  // Of unsigned bytes under 16.
 #else
 constexpr bool kHasSmallByteProducts = false;
 #endif
@@ -31,19 +31,25 @@ ORTKV_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
 }
 
 // With Group 4, `a` holds unsigned bytes and `b` signed ones, if the constants above allow it.
+// `total` gives the sums. Small bytes are summed in 16 bits until then, which holds eight steps.
 template <int Group>
 ORTKV_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
   if constexpr (Group == 4) return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
   if constexpr (Group == 4) {
-    a = (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-    b = splat(0x00010001);
+    typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
+    return (Ints)((Shorts)sums + (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b));
   }
 #else
   static_assert(Group == 2);
 #endif
   return add_pair_products(sums, a, b);
+}
+
+template <int Group>
+ORTKV_INLINE Ints total(Ints sums) {
+  return Group == 4 && !kHasByteProducts ? add_pair_products(Ints{}, sums, splat(0x00010001)) : sums;
 }
 
 ORTKV_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
