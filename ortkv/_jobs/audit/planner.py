@@ -28,6 +28,7 @@ _TIMED_ROWS, _FEWEST_TIMED_ROWS, _NOISY_SECONDS = 512, 128, 0.03
 _FEWEST_FITTED_ROWS, _FITTED_SHARE = 1024, 1 / 200
 _FEWEST_KEYS, _FIRST_KEYS, _FIRST_KEEP, _MOST_KEEP = 8, 64, 1 / 4, 1 / 2
 _TRIAL_ROWS = 5000  # Trying a size takes about as long as this many exact rows.
+_TRIALS_TO_MOVE_KEYS = 4
 _ERROR_POWER = 1.25  # The error falls about as this power of the cache's size, or faster.
 _LEAST_STEP, _MOST_STEP = 1.25, 4.0
 _SEARCH_SHARE, _LEAST_SEARCH_SECONDS = 0.1, 0.5  # Integers save up to about a third of a job.
@@ -116,8 +117,11 @@ class Planner:
         return best
 
     def _try(self, keep: float, checked: Reference) -> Trial | None:
+        # Moving the keys too halves the size that an error needs, but doubles a trial's time.
+        pays = keep * self._rows > _TRIALS_TO_MOVE_KEYS * _TRIAL_ROWS * self._workers
+        setting = Compression(keep, fit_steps=None if pays else 0)
         try:
-            cache = self._session.compress(self._cache, Compression(keep), sample=self._fitted)
+            cache = self._session.compress(self._cache, setting, sample=self._fitted)
             return Trial(keep, cache, *self._measure(self._session, cache, checked))
         except Error:  # Such as keys that are not finite, or a guard that a lossy cache breaks.
             return None
