@@ -11,6 +11,8 @@ from attention_models import attend, bundle, field_model, normal, project
 from support.clocks import charge_by_size
 
 import ortkv
+from ortkv import _precision
+from ortkv._jobs.audit import planner
 from ortkv._loss import relative_error
 
 ROWS, E = 30_000, 0.01
@@ -69,6 +71,14 @@ def test_the_results_are_within_the_error_over_all_rows_and_say_how_far(cli, fee
     assert {path.name for path in Path().iterdir()} == {"bundle", "in.npz", "out.npz"}
 
 
+def test_integers_spend_the_error_that_the_cache_leaves(cli, feeds, monkeypatch):
+    charge_by_size(monkeypatch, _precision.outright(bundle("field"), "int16"))
+    monkeypatch.setattr(planner, "_LEAST_SEARCH_SECONDS", 0)
+    assert "fit_steps=0) and arithmetic down to int16" in cli(*RUN, "out.npz").out
+    assert note_of()["precision"] == "int16"
+    assert relative_error(np.load("out.npz")["y"], exact(feeds)) <= E
+
+
 def test_a_few_far_rows_that_carry_the_error_are_found(cli, feeds):
     points = feeds["points"].copy()
     points[0, 1000:1020] = 60 * normal(20, 8, seed=3)
@@ -117,6 +127,15 @@ def test_an_interrupted_run_resumes_with_the_same_cache(cli, feeds, monkeypatch)
     said = cli(*RUN, "out.npz", "--chunk", 4000).err
     assert "Resuming after 12,000" in said and "Planning" not in said
     assert Path("out.npz").read_bytes() == Path("whole.npz").read_bytes()
+
+
+def test_no_size_is_tried_that_would_take_longer_than_planning_may(cli, feeds, monkeypatch):
+    sizes, trying = [], planner.Planner._try
+    monkeypatch.setattr(planner.Planner, "_try", lambda *a: sizes.append(a[1]) or trying(*a))
+    monkeypatch.setattr(planner, "_TRIAL_KEYS", 1)
+    monkeypatch.setattr(planner, "perf_counter", lambda: 7 * len(sizes))  # of the 20 s allowed
+    assert "nothing that was tried" in cli(*RUN[:4], 1e-9, *RUN[5:], "out.npz").err
+    assert sizes == [0.25]
 
 
 def test_a_short_job_runs_exactly(cli, feeds):

@@ -192,7 +192,7 @@ def test_the_target_follows_from_a_precision_and_wrong_pairs_are_refused():
     assert compiled(model, roles, None, precision="float16")[0].manifest.target == "cuda"
     with pytest.raises(ortkv.Error, match="needs the target 'cuda', not 'portable'"):
         compiled(model, roles, "portable", precision="float16")
-    with pytest.raises(ortkv.Error, match="Unknown precision 'half'.*float16, bfloat16"):
+    with pytest.raises(ortkv.Error, match=r"Unknown precision 'half'.*float16, bfloat16"):
         compiled(model, roles, precision="half")
 
 

@@ -247,7 +247,11 @@ def integer_linear() -> Iterator[Row]:
                 x,
                 domain="com.microsoft",
                 weights={"W": packed, "S": normal(n, k // 32)},
-                **{"K": k, "N": n, "bits": bits, "block_size": 32, "accuracy_level": 4},
+                K=k,
+                N=n,
+                bits=bits,
+                block_size=32,
+                accuracy_level=4,
             )
         exact, *others = best_seconds(*jobs.values())
         ratios = zip(list(jobs)[1:], (f"{exact / x:.2f}" for x in others), strict=True)

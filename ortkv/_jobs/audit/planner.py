@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
+from timeit import timeit
 from typing import Any
 
-from ortkv._api.session import Session
+import numpy as np
+
 from ortkv._compression.sample import Sample
 from ortkv._compression.settings import Compression
 from ortkv._errors import Error
@@ -21,14 +23,16 @@ from ortkv._runtime.ort.arrays import shape_of
 from ortkv_format.pairs import Feeds
 
 _SHORTEST_SECONDS = 1.5
-# Shares of the exact job's time: the most for planning, and the most that a lossy job may take.
-_PLANNING, _WORTH_IT = 0.2, 0.7
+# Shares of the exact job's time: the most for planning, the most that a size which is worth trying
+# may take, and the most that a plan may take.
+_PLANNING, _WORTH_TRYING, _WORTH_IT = 0.2, 0.7, 0.9
 _AIM = 0.85  # of `max_error`, since the audit draws other rows
 _TIMED_ROWS, _FEWEST_TIMED_ROWS, _NOISY_SECONDS = 512, 128, 0.03
 _FEWEST_FITTED_ROWS, _FITTED_SHARE = 1024, 1 / 200
 _FEWEST_KEYS, _FIRST_KEYS, _FIRST_KEEP, _MOST_KEEP = 8, 64, 1 / 4, 1 / 2
-_TRIAL_ROWS = 5000  # Trying a size takes about as long as this many exact rows.
-_TRIALS_TO_MOVE_KEYS = 4
+# A trial of up to so many keys takes about as long as so many exact rows, and more in proportion.
+_TRIAL_KEYS, _TRIAL_ROWS = 128, 5000
+_MOVING_KEYS = 4  # It then takes this many times as long, and halves the size that an error needs.
 _ERROR_POWER = 1.25  # The error falls about as this power of the cache's size, or faster.
 _LEAST_STEP, _MOST_STEP = 1.25, 4.0
 _SEARCH_SHARE, _LEAST_SEARCH_SECONDS = 0.1, 0.5  # Integers save up to about a third of a job.
@@ -108,7 +112,8 @@ class Planner:
             step = (trial.bound / (0.9 * self._aim)) ** (1 / _ERROR_POWER)
             step = min(max(step, 1 / _MOST_STEP), _MOST_STEP)
             after = min(max(keep * step, least), most)
-            to_beat = best.seconds if best else _WORTH_IT * self._exact_seconds
+            cost *= self._trial_rows(after) / self._trial_rows(keep)
+            to_beat = best.seconds if best else _WORTH_TRYING * self._exact_seconds
             if trial.seconds + slope * (after - keep) + cost > to_beat:
                 break
             if perf_counter() + cost > deadline:
@@ -117,14 +122,21 @@ class Planner:
         return best
 
     def _try(self, keep: float, checked: Reference) -> Trial | None:
-        # Moving the keys too halves the size that an error needs, but doubles a trial's time.
-        pays = keep * self._rows > _TRIALS_TO_MOVE_KEYS * _TRIAL_ROWS * self._workers
-        setting = Compression(keep, fit_steps=None if pays else 0)
+        setting = Compression(keep, fit_steps=None if self._moves_keys(keep) else 0)
         try:
             cache = self._session.compress(self._cache, setting, sample=self._fitted)
-            return Trial(keep, cache, *self._measure(self._session, cache, checked))
+            answers = self._session.query(cache, checked.sample.feeds)
+            bound = worst_bound(checked.estimates(answers))
+            return Trial(keep, cache, bound, self._time(cache)[0])
         except Error:  # Such as keys that are not finite, or a guard that a lossy cache breaks.
             return None
+
+    def _trial_rows(self, keep: float, moves_keys: bool | None = None) -> float:
+        moves_keys = self._moves_keys(keep) if moves_keys is None else moves_keys
+        return _TRIAL_ROWS * max(1, keep * self._keys / _TRIAL_KEYS) * _MOVING_KEYS**moves_keys
+
+    def _moves_keys(self, keep: float) -> bool:
+        return keep / 2 * self._rows / self._workers > self._trial_rows(keep, moves_keys=True)
 
     def _in_integers(self, trial: Trial, checked: Reference, deadline: float) -> Trial:
         """The same cache with the precisions that the rest of the error allows, if they gain."""
@@ -143,25 +155,23 @@ class Planner:
             precisions = choose(self._session, trial.cache, feeds, expected, allowed, seconds)
             if not precisions:
                 return trial
-            bound, taken = self._measure(
-                *self._sessions.converted(precisions, trial.cache), checked
-            )
+            sides = (self._session, trial.cache), self._sessions.converted(precisions, trial.cache)
+            calls = [
+                partial(session.query, cache, checked.sample.feeds) for session, cache in sides
+            ]
+            bound = worst_bound(checked.estimates(calls[1]()))
         except Error:
             return trial
-        if bound > self._aim or taken >= trial.seconds:
+        if bound > self._aim or (gain := _speed_up(*calls)) <= 1:
             return trial
-        return replace(trial, bound=bound, seconds=taken, precisions=precisions)
+        return replace(trial, bound=bound, seconds=trial.seconds / gain, precisions=precisions)
 
-    def _measure(self, session: Session, cache: Cache, checked: Reference) -> tuple[float, float]:
-        bound = worst_bound(checked.estimates(session.query(cache, checked.sample.feeds)))
-        return bound, self._time(session, cache)[0]
-
-    def _time(self, session: Session, cache: Cache) -> tuple[float, dict[str, Any]]:
+    def _time(self, cache: Cache) -> tuple[float, dict[str, Any]]:
         """The whole job's seconds, from a few rows. Their answers come too."""
         times: list[float] = []
         while not times or (sum(times) < _NOISY_SECONDS and len(times) < 3):
             start = perf_counter()
-            answers = session.query(cache, self._timed)
+            answers = self._session.query(cache, self._timed)
             times.append(perf_counter() - start)
         return min(times) * self._rows / self._timed_rows / self._workers, answers
 
@@ -172,7 +182,7 @@ class Planner:
     @cached_property
     def _exact_timing(self) -> tuple[float, dict[str, Any]]:
         self._session.query(self._cache, self._sampler.uniform(1).feeds)  # Loads the graph.
-        return self._time(self._session, self._cache)
+        return self._time(self._cache)
 
     @cached_property
     def _timed(self) -> Feeds:
@@ -185,3 +195,9 @@ class Planner:
     @cached_property
     def _fitted(self) -> Sample:
         return Sample(self._sampler.uniform(self._fitted_rows).feeds)
+
+
+def _speed_up(usual: Callable[[], Any], other: Callable[[], Any]) -> float:
+    """Integers gain less than timings at different moments differ, so the two take turns."""
+    best = np.min([[timeit(call, number=1) for call in (usual, other)] for _ in range(2)], axis=0)
+    return float(best[0] / best[1])
