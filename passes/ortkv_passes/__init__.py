@@ -9,7 +9,6 @@ from .errors import CompileError, SampleNeeded
 from .frontend.options_effect import options_effect
 from .integer.convert import LEVELS, convert_graphs, level_name, switch_graphs
 from .integer.operators import CompiledGraph, Operator, find_operators
-from .integer.weights import rounded_weights
 from .lower.targets import TARGETS, find_target
 
 __all__ = [
@@ -25,7 +24,6 @@ __all__ = [
     "find_target",
     "level_name",
     "options_effect",
-    "rounded_weights",
     "survey",
     "switch_graphs",
 ]

@@ -8,7 +8,8 @@ import pytest
 from onnx import helper
 from support.native import INTEGER_SETS, cpu_library, open_session
 
-from ortkv_passes.integer.linear import integer_linear, rounded_weights
+from ortkv_passes.integer.linear import integer_linear
+from ortkv_passes.integer.weights import rounded_weights
 from tools.graphs.build import from_nodes, value_info
 
 each_set = pytest.mark.parametrize("isa", INTEGER_SETS)

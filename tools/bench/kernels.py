@@ -25,7 +25,6 @@ os.environ |= {"OPENBLAS_NUM_THREADS": str(ARGS.threads), "OPENBLAS_THREAD_TIMEO
 import numpy as np  # noqa: E402
 
 from ortkv import _native, _twinkv  # noqa: E402
-from ortkv_passes import rounded_weights  # noqa: E402
 from tools import measure  # noqa: E402
 from tools.bench.peak import fma_burst  # noqa: E402
 from tools.graphs.build import node_model  # noqa: E402
@@ -232,13 +231,25 @@ def integer_attention() -> Iterator[Row]:
         }
 
 
+def integer_weights(k: int, n: int, bits: int) -> dict[str, np.ndarray]:
+    """Random ones in IntegerLinear's layout, whose speed does not depend on their values."""
+
+    def panels(words: int, size: int) -> np.ndarray:
+        return RANDOM.integers(128, size=(n // 64, words, 64, size), dtype=np.uint8)
+
+    words, scales = panels(k * bits // 32, 4), normal(n)
+    if bits == 16:
+        return {"W": words.view(np.int16), "S": scales}
+    return {"W": words, "S": scales, "B": panels(k // 32, 2)}
+
+
 def integer_linear() -> Iterator[Row]:
     """Speed-ups over float32. MatMulNBits has blocks of 32, and its fastest arithmetic."""
     for rows, k, n in ((4096, 192, 768), (4096, 768, 192), (512, 576, 1536), (1, 576, 196608)):
         x, weights = {"X": normal(rows, k)}, normal(k, n)
         jobs = {"float32": node_job("Linear", x, weights={"W": weights})}
         for bits in (16, 8, 4):
-            stored = dict(zip("WSB", rounded_weights(weights, f"int{bits}") or (), strict=False))
+            stored = integer_weights(k, n, bits)
             jobs[f"int{bits}"] = node_job("IntegerLinear", x, weights=stored, bits=bits, depth=k)
         for bits in (8, 4):
             packed = RANDOM.integers(256, size=(n, k // 32, 4 * bits), dtype=np.uint8)

@@ -16,8 +16,9 @@ from ..ir.names import Names
 from ..ir.protos import all_nodes, defined_names, live_nodes, names_read
 from ..ir.weights import Weight
 from ..ops.functions import with_overloads
-from .linear import integer_linear, rounded_weights
+from .linear import integer_linear
 from .operators import CompiledGraph, Operator, find_operators
+from .weights import rounded_weights
 
 LEVELS = "ortkv.levels"
 """A switchable graph's input. Entry i is 0 for float32, or n for operator i's nth precision."""

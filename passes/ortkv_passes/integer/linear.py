@@ -7,9 +7,7 @@ from onnx import FunctionProto, NodeProto, helper
 from ..ops.activations import Activation
 from ..ops.functions import DOMAIN, function
 from ..ops.linear import EPILOGUE, epilogue_text
-from .weights import BITS, BLOCK, rounded_weights
-
-__all__ = ["integer_linear", "rounded_weights"]
+from .weights import BITS, BLOCK
 
 _SIGNATURE = (
     "IntegerLinear <activation, bits, depth> (X, W, scales, blocks, bias, factor, residual)"
