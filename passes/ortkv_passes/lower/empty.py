@@ -112,13 +112,13 @@ def pad_empty_batches(program: Program) -> Program:
         if x.op != ATTENTION or x.node.axes is None:
             return None
         labels = zip(x.node.axes.outputs[0][:2], x.shape, strict=False)
-        axes = [_axis(x.node, label) for label, n in labels if label and _is_cut_short(n)]
+        axes = [_axis(x.node, label) for label, n in labels if label and is_cut_short(n)]
         return _padded(x.node, axes)[0] if axes else None
 
     return program.replacing(padded)
 
 
-def _is_cut_short(length: Dim) -> bool:
+def is_cut_short(length: Dim) -> bool:
     """It is 0 for the shortest inputs. A count of windows is too, but no model runs on none."""
     ones = dict.fromkeys(dims.leaves(length), 1)
     counts_windows = any(atom.kind == "div" for atoms, _ in dims.terms(length) for atom in atoms)

@@ -17,6 +17,7 @@ from ...program import EntryPoint, Program
 from ..halves import narrowed, read_as
 from ..mask_values import MaskValues
 from .call import Call
+from .empty import attend_with_a_row, may_be_empty
 from .fixed import attend_to_all
 from .growing import attend_to_written
 from .guards import guarded
@@ -56,7 +57,7 @@ def fuse_attention(program: Program) -> Program:
             q = views.transpose(given.queries, _SWAP_HEADS_AND_ROWS)
             call = Call(q, *given[1:4], given.shown, node.attrs["scale"], blind_rows(node), *shared)
             written = rewrite.run([writes[x] for x in given[1:3] if x in writes])
-            result = views.transpose(_fused(call, given, written), _SWAP_HEADS_AND_ROWS)
+            result = views.transpose(_fused(program, call, given, written), _SWAP_HEADS_AND_ROWS)
             return [cast(result, FLOAT)]
 
         return entry.with_outputs(rewrite.run(roots, visit))
@@ -66,14 +67,18 @@ def fuse_attention(program: Program) -> Program:
     return guarded(program, conditions, _ASSUMES)
 
 
-def _fused(call: Call, given: CachedOperands, written: list[Tensor]) -> Tensor:
-    new = given.new_keys, given.new_values
+def _fused(program: Program, call: Call, given: CachedOperands, written: list[Tensor]) -> Tensor:
+    new, may_lack_rows = (given.new_keys, given.new_values), may_be_empty(program, call.q.shape[2])
     (old,) = as_list(given.length) or [given.keys.shape[2]]
-    if tuple(x.node.operand(1) for x in written) == new and call.q.shape[0] == call.k.shape[0]:
+    is_written = tuple(x.node.operand(1) for x in written) == new
+    if is_written and call.q.shape[0] == call.k.shape[0] and not may_lack_rows:
         total = old + written[0].node.operand(1).shape[2]
         return attend_to_written(replace(call, k=written[0], v=written[1]), old, total)
     k, v = (_joined(x, old, rows) for x, rows in zip((call.k, call.v), new, strict=True))
-    return attend_to_all(replace(call, k=k, v=v))
+    call = replace(call, k=k, v=v)
+    if may_lack_rows:
+        return attend_with_a_row(call, and_a_key=may_be_empty(program, k.shape[2]))
+    return attend_to_all(call)
 
 
 def _cache_input(x: Tensor) -> Tensor:

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from ...ir import views
 from ...ir.build import cast, op, reduce
 from ...ir.constants import scalar
+from ...ir.dims import Dim
 from ...ir.graph import FLOAT, HALVES, Tensor
+from ...ir.marks import with_length
 from ...ops.attention.neutral import Blind
 from ..mask_values import MaskValues
 from .opset import has_standard_attention
@@ -47,3 +50,9 @@ def row_maximum(x: Tensor) -> Tensor:
 
 def above(x: Tensor, limit: float) -> Tensor:
     return op("Greater", x, scalar(x.graph, limit, FLOAT))
+
+
+def extended(x: Tensor, axis: int, count: Dim, value: float) -> Tensor:
+    return views.concat(
+        [x, views.full(x.graph, value, x.dtype, with_length(x.shape, axis, count))], axis
+    )

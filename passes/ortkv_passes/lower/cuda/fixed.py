@@ -14,7 +14,7 @@ from ...ir.marks import window, with_length
 from ...ops.attention.masks import HIDDEN
 from ...ops.attention.neutral import Blind
 from . import kernels
-from .call import Call, above, row_maximum
+from .call import Call, above, extended, row_maximum
 from .heads import WIDTH_MULTIPLE
 from .opset import has_standard_attention
 from .write import for_each_in_batch
@@ -78,9 +78,9 @@ def _in_full(call: Call, bias: Tensor) -> Tensor:
     if not (is_cached and has_standard_attention(k.graph)):
         extra = dims.floor_divide(keys + _KEY_MULTIPLE - 1, _KEY_MULTIPLE) * _KEY_MULTIPLE - keys
         k, v, bias = (
-            _extended(k, 2, extra, 0),
-            _extended(v, 2, extra, 0),
-            _extended(bias, 3, extra, -math.inf),
+            extended(k, 2, extra, 0),
+            extended(v, 2, extra, 0),
+            extended(bias, 3, extra, -math.inf),
         )
     return kernels.masked(call.q, k, v, call.scale, cast(bias, k.dtype))
 
@@ -98,7 +98,7 @@ def _in_columns(call: Call, bias: Tensor) -> Tensor:
     column = op("Div", column, scalar(graph, WIDTH_MULTIPLE * call.scale, FLOAT))
     column = cast(op("Max", column, scalar(graph, lowest, FLOAT)), dtype)
     k = views.concat([k, views.broadcast(column, with_length(k.shape, 3, WIDTH_MULTIPLE))], 3)
-    q, v = _extended(call.q, 3, WIDTH_MULTIPLE, 1), _extended(v, 3, WIDTH_MULTIPLE, 0)
+    q, v = extended(call.q, 3, WIDTH_MULTIPLE, 1), extended(v, 3, WIDTH_MULTIPLE, 0)
     return views.slice_(kernels.unmasked(q, k, v, call.scale, call.in_step), window(3, 0, width))
 
 
@@ -109,9 +109,3 @@ def _spread(x: Tensor, mask: Tensor) -> Tensor:
             whole = dims.broadcast(x.shape[0], mask.shape[0]) if axis == 0 else mask.shape[1]
             x = views.repeat(x, axis, x.shape[axis], dims.floor_divide(whole, x.shape[axis]))
     return x
-
-
-def _extended(x: Tensor, axis: int, count: dims.Dim, value: float) -> Tensor:
-    return views.concat(
-        [x, views.full(x.graph, value, x.dtype, with_length(x.shape, axis, count))], axis
-    )
