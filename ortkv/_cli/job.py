@@ -1,9 +1,11 @@
 """What `ortkv run` does: get a cache, query in chunks into a journal, and write the outputs."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from threading import Timer
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,19 @@ from ortkv_format.manifest import Part
 from ortkv_format.pairs import group_rows, is_sequence
 
 _MOST_ROWS = 1 << 16
+_SURELY_PLANNED_ROWS = 50_000
+
+
+@contextmanager
+def _importing_onnx() -> Iterator[None]:
+    """Planning needs it, and it holds the GIL for a second. It waits until a long call runs."""
+    timer = Timer(0.2, import_module, ["onnx"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 class Job:
@@ -104,7 +119,9 @@ class Job:
     def _get_cache(self, session: Session) -> Cache:
         if self._cache_file is not None and self._cache_file.exists():
             return self._compressed(session, session.load_cache(self._cache_file, self._anchors))
-        with terminal.working("Priming"):
+        rows = sum(group_rows(self._bundle.manifest.inputs, self._queries).values())
+        will_plan = self._max_error is not None and rows >= _SURELY_PLANNED_ROWS
+        with terminal.working("Priming"), _importing_onnx() if will_plan else nullcontext():
             cache = session.prime(self._anchors)
         cache = self._compressed(session, cache)
         if self._cache_file is not None:
