@@ -68,11 +68,15 @@ def chart(results: list[Result], path: Path) -> None:
         top, last_label = 1.12 * max(speed for _, speed in points.values()), {}
         for name, (error, speed) in sorted(points.items(), key=lambda item: item[1][1]):
             colour = "#1769aa" if name.startswith("ortkv") else "#6b7780"
-            column = round(math.log10(error))
+            crowded = any(
+                error < x < 20 * error and abs(y - speed) < 0.03 * top for x, y in points.values()
+            )
             # Labels in one column keep a line apart.
+            column = round(math.log10(error)), crowded
             last_label[column] = height = max(speed, last_label.get(column, -top) + 0.04 * top)
-            axes.plot(error, speed, "o", color=colour)
-            axes.text(1.15 * error, height, name, color=colour, size=8, va="center")
+            place, side = (error / 1.3, "right") if crowded else (error * 1.3, "left")
+            axes.plot([error, place], [speed, height], "o-", color=colour, markevery=[0], lw=0.5)
+            axes.text(place, height, name, color=colour, size=8, ha=side, va="center")
         axes.set_title(f"{result['title']}, on {result['processor']}", loc="left", size=9)
         largest = max(error for error, _ in points.values())
         axes.set(xscale="log", xlim=(_EXACT / 1.5, 25 * largest), ylim=(0, top))
