@@ -6,6 +6,7 @@ start from a daemonic worker.
 """
 
 import atexit
+import gc
 import os
 import pickle
 import signal
@@ -82,6 +83,9 @@ class _Fork:
         (reading, requests), (replies, writing) = os.pipe(), os.pipe()
         self.stdin, self.stdout = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
         self.returncode: int | None = None
+        # Until the child has frozen its heap: there, freeing a dead session waits for lost threads.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             # Python warns of any thread, though ONNX Runtime's idle ones hold no lock.
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -90,6 +94,8 @@ class _Fork:
                 child.disconnect(requests, replies)
                 child.serve_forked(reading, writing, task)
         finally:
+            if was_collecting:
+                gc.enable()
             os.close(reading)
             os.close(writing)
 

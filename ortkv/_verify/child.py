@@ -60,6 +60,7 @@ def serve_forked(requests: int, replies: int, task: Task) -> NoReturn:
     """The whole life of a fork, which must run none of its parent's handlers and finalizers."""
     try:
         gc.freeze()
+        gc.enable()
         faulthandler.disable()
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals():

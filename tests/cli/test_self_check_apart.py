@@ -181,3 +181,26 @@ def test_a_bad_time_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("ORTKV_CHECK_SECONDS", "soon")
     with pytest.raises(ortkv.Error, match="ORTKV_CHECK_SECONDS"):
         verify(*centred(tmp_path))
+
+
+@linux
+def test_a_fork_collects_none_of_its_parents_garbage():
+    """A dead session's destructor would wait there for threads that only the parent has."""
+    script = """
+import gc, os
+os.register_at_fork(after_in_child=lambda: [[] for _ in range(10_000)])  # enough to collect
+from ortkv._verify.apart import run_apart
+
+class Dead:
+    def __del__(self, parent=os.getpid()):
+        os.getpid() == parent or os.abort()
+
+gc.collect()
+dead = Dead()
+dead.cycle = dead
+del dead
+print(run_apart(gc.isenabled, fork=True), gc.isenabled())
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.stdout.split(), done.stderr) == (["True", "True"], "")
