@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import onnxruntime as ort
@@ -151,6 +152,8 @@ class ExactSession:
             cache = self._recent.get(read.digest, lambda: self._prime(read, run_options))
             outputs = self._query(cache, queried, "run", chunk, run_options)
         except (GuardError, ShapeError, RunError) as error:
+            if is_out_of_memory(error):  # The uncached graph needs more still.
+                raise
             outputs = self._in_turn(self._run_whole)(arrays, library, run_options, error)
         return [library.wrap(outputs[name]) if library else outputs[name] for name in names]
 
@@ -181,8 +184,6 @@ class ExactSession:
         self, arrays: dict[str, Any], library: Library | None, options: Any, refusal: Error
     ) -> dict[str, Any]:
         """The uncached answer. If the original fails too, the cached path's message is clearer."""
-        if is_out_of_memory(refusal):  # The uncached graph needs more still.
-            raise refusal
         placed = self._outputs if library and library.resident else ()
         binding = Binding(self._engine.graph("whole"), self._outputs, self._engine.device, placed)
         try:
@@ -190,7 +191,7 @@ class ExactSession:
         except RunError as error:
             if isinstance(refusal, GuardError):
                 raise GuardError(f"{refusal} But here it cannot. {error}") from error
-            raise refusal from None
+            raise copy(refusal) from None  # Itself would be in a cycle with this frame.
         binding.release_working_memory(arrays)
         self.fallbacks += 1
         return outputs

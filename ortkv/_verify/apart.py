@@ -55,7 +55,10 @@ def run_apart(call: Callable[[], Result], *, fork: bool = False, keep: bool = Fa
     for text in outcome.warned:
         warnings.warn(text, stacklevel=2)
     if outcome.error is not None:
-        raise outcome.error
+        try:
+            raise outcome.error
+        finally:
+            del outcome  # The traceback holds this frame, which would close a cycle.
     value: Result = outcome.value
     return value
 

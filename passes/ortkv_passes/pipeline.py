@@ -92,10 +92,13 @@ def _best_reading(program: Program, steps: Sequence[Pass], history: list[Step]) 
         except CompileError as error:
             failed.append((trial, error))
         readings += further_readings(trial[0].program) if trial else []
-    history += max(finished, key=_merit) if finished else failed[0][0]
-    if not finished:
-        raise failed[0][1]
-    return history[-1].program
+    try:
+        history += max(finished, key=_merit) if finished else failed[0][0]
+        if not finished:
+            raise failed[0][1]
+        return history[-1].program
+    finally:
+        failed.clear()  # Their tracebacks hold this frame, and so all its callers', in a cycle.
 
 
 def _merit(trial: Sequence[Step]) -> tuple[int, int]:

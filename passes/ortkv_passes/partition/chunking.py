@@ -37,7 +37,7 @@ def prove_chunking(program: Program) -> Program:
             outputs = [_by_parts(output, proof) for output in program.outputs]
             break
         except Mixed as mixed:
-            first_failure = first_failure or mixed
+            first_failure = first_failure or mixed.with_traceback(None)  # or it is a cycle
             open_choices = [name for name in mixed.owners if len(candidates[name]) > 1]
             if not open_choices:
                 notes = [*program.notes, *_suggested_roles(program, first_failure)]
