@@ -3,7 +3,7 @@
 // IntegerAttention is that with its products in 8 or 16 bits.
 #include <algorithm>
 #include <cmath>
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "cpu/dispatch.h"
@@ -142,7 +142,7 @@ class Tiling {
     const int64_t rows = a_.batch * a_.tokens * a_.heads;
     if (keys_ == 0) return void(std::fill_n(a_.y, rows * a_.dv, 0.0f));
     if (integers && !a_.shown.entries && a_.tokens * a_.heads >= kFewestIntegerRows * a_.kv_heads) {
-      rounded_.emplace(a_, *integers, workers);
+      rounded_ = std::make_unique<RoundedHeads>(a_, *integers, workers);
     }
     if (spans_ > 1) {
       span_sums_ = Scratch(rows * spans_ * a_.dv);
@@ -221,7 +221,7 @@ class Tiling {
   const Attention& a_;
   const FloatAttention& kernels_;
   int64_t keys_, group_, tiles_per_head_, tiles_, spans_;
-  std::optional<RoundedHeads> rounded_;
+  std::unique_ptr<RoundedHeads> rounded_;
   Scratch span_sums_;
   std::vector<Softmax> span_states_;
 };
