@@ -1,25 +1,22 @@
 """What `ortkv run` does: get a cache, query in chunks into a journal, and write the outputs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from threading import Timer
 from typing import Any
 
-import numpy as np
-
 from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
 from ortkv._cli import terminal
+from ortkv._cli.answering import Answering
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
 from ortkv._jobs.audit.attempts import Answer, Attempts, why_exact
 from ortkv._jobs.audit.plan import Sessions
 from ortkv._jobs.audit.sampling import Sampler
 from ortkv._jobs.files import outputs
-from ortkv._jobs.files.arrays import release
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.journal import Journal, digest, open_journal
 from ortkv._jobs.files.note import Note
@@ -27,15 +24,10 @@ from ortkv._jobs.ray.answers import Cluster
 from ortkv._jobs.selection import Selection
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
-from ortkv._runtime.chunks import Chunked, check_chunk
+from ortkv._runtime.chunks import check_chunk
 from ortkv._runtime.feeds import Inputs
-from ortkv._runtime.overlap import overlapped
-from ortkv._runtime.results import along
-from ortkv._runtime.session import engine_of
-from ortkv_format.manifest import Part
 from ortkv_format.pairs import group_rows, is_sequence
 
-_MOST_ROWS = 1 << 16
 _SURELY_PLANNED_ROWS = 50_000
 
 
@@ -160,7 +152,8 @@ class Job:
         if self._max_error is not None:
             identity["--max-error, or --seed,"] = f"{self._max_error} {self._seed}"
         with open_journal(self._output, identity, restart) as journal:
-            answer = partial(self._query_all, journal=journal, chunk=chunk)
+            given = self._queries, self._selection, journal, chunk, self._cluster, self._options
+            answer = Answering(*given).query_all
             if self._max_error is None:
                 answer(sessions.exact, cache)
                 self.note = Note.of(self._bundle.manifest, cache.compression)
@@ -187,53 +180,6 @@ class Job:
         terminal.note(f"The results are exact, since {outcome}.")
         return None
 
-    def _query_all(
-        self, session: Session, cache: Cache, journal: Journal, chunk: int | None
-    ) -> None:
-        inputs = self._bundle.manifest.inputs
-        total = group_rows(inputs, self._queries)
-        longest, first = max([1, *total.values()]), journal.rows
-        if first:
-            terminal.note(f"Resuming after {first:,} of {longest:,} rows.")
-        if first >= longest:
-            return
-        if session.default_chunk is None or not any(total.values()) or self._selection.has_strings:
-            values = session.query(cache, self._queries, chunk)
-            parts = enumerate(self._selection.queried)
-            pieces = {i: (outputs.storable(key, values[key]), None) for i, key in parts}
-            with terminal.progress(longest) as show:
-                journal.record(longest, pieces)
-                show(longest)
-            return
-        size = chunk or min(session.default_chunk, _MOST_ROWS)
-        chunked = Chunked(inputs, self._queries, range(first, longest, size))
-        if self._cluster:
-            answers = self._cluster.answers(session, cache, chunked, self._options)
-        else:
-            answers = overlapped(
-                lambda row: session.query(cache, chunked.feeds(row), size),
-                chunked.starts,
-                engine_of(session).device.lanes,
-            )
-        with closing(answers), terminal.progress(longest, first) as show:
-            for start, values in zip(chunked.starts, answers, strict=True):
-                real = chunked.real(start)
-                new = {
-                    index: _piece(outputs.storable(key, values[key]), part, real)
-                    for index, (key, part) in enumerate(self._selection.queried.items())
-                    if part.group is not None or not journal.has(index)
-                }
-                journal.record(min(start + size, longest), new)
-                show(journal.rows)
-                for array in self._queries.values():
-                    release(array)
-
     def _write(self, results: list[outputs.Result]) -> list[outputs.Result]:
         outputs.write(self._output, results, self.note)
         return results
-
-
-def _piece(value: np.ndarray, part: Part, real: dict[int, int]) -> tuple[np.ndarray, int | None]:
-    if part.group is None or part.axis is None:
-        return value, None
-    return value if real[part.group] else value[along(part.axis, 0, 0)], part.axis
