@@ -62,7 +62,10 @@ add_library(ortkv_ort OBJECT native/ort/operator.cpp)
 set(operator_sources
   native/cpu/attention.cpp native/cpu/byte_rows.cpp native/cpu/dispatch.cpp native/cpu/library.cpp
   native/cpu/linear.cpp native/cpu/integer_linear.cpp native/cpu/norm.cpp native/cpu/rotary.cpp
-  native/cpu/twinkv.cpp)
+  native/cpu/point_tree.cpp native/cpu/search.cpp native/cpu/twinkv.cpp)
+# A search must round its distances as the graph's separate operators do.
+set_source_files_properties(native/cpu/search.cpp PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 set(float_sources
   native/cpu/simd/attention.cpp native/cpu/simd/kernels.cpp native/cpu/simd/norm.cpp)
 set(integer_sources native/cpu/simd/integer_attention.cpp native/cpu/simd/integer_linear.cpp)

@@ -19,6 +19,9 @@ extern "C" ORTKV_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
         cpu::norm_and_sum(),
         cpu::linear(),
         cpu::integer_linear(),
+        cpu::spatial_index(),
+        cpu::nearest(),
+        cpu::first_within(),
     };
   });
 }

@@ -16,5 +16,8 @@ ort::Operator norm();
 ort::Operator norm_and_sum();
 ort::Operator linear();
 ort::Operator integer_linear();
+ort::Operator spatial_index();
+ort::Operator nearest();
+ort::Operator first_within();
 
 }  // namespace ortkv::cpu

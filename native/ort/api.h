@@ -22,8 +22,8 @@ namespace ortkv::ort {
 constexpr uint32_t kApiVersion = 20;
 
 enum class Element : int {
-  kAny = 0, kFloat = 1, kUint8 = 2, kInt8 = 3, kInt16 = 5, kInt64 = 7, kBool = 9, kHalf = 10,
-  kBFloat = 16
+  kAny = 0, kFloat = 1, kUint8 = 2, kInt8 = 3, kInt16 = 5, kInt32 = 6, kInt64 = 7, kBool = 9,
+  kHalf = 10, kBFloat = 16
 };
 enum class ErrorCode : int { kInvalidArgument = 2 };
 enum class Presence : int { kRequired = 0, kOptional = 1 };

@@ -17,6 +17,7 @@ from .lower.empty import pad_empty_batches
 from .lower.unread import drop_unread_cache
 from .ops.attention.cached import attend_in_place
 from .ops.attention.recognise import recognise_attention
+from .ops.search.recognise import recognise_search
 from .partition.chunking import prove_chunking
 from .partition.cut import cut
 from .partition.grow import close_loop
@@ -39,6 +40,7 @@ def passes(target: Target) -> list[Pass]:
         simplify_masks,
         recognise_softmax,
         recognise_attention,
+        recognise_search,
         separate,
         close_loop,
         prune,

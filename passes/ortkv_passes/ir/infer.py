@@ -41,7 +41,8 @@ def label_lengths(node: Node) -> dict[Hashable, Dim]:
 def infer(node: Node) -> list[Type]:
     lengths = label_lengths(node)
     if node.op in RESULTS:
-        return [RESULTS[node.op](node)] * node.output_count
+        result = RESULTS[node.op](node)
+        return result if isinstance(result, list) else [result] * node.output_count
     types = []
     for index, kind in enumerate(node.attrs.get(Note.TYPES) or _from_onnx(node)):
         if node.axes is not None:

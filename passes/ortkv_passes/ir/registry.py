@@ -25,7 +25,7 @@ class Registry(dict[str, Callable[[Node], Entry]]):
 RULES = Registry[Axes | None]()
 rule = RULES.add
 # ONNX does not know our own operators, so each states these.
-RESULTS = Registry[Type]()
+RESULTS = Registry[Type | list[Type]]()  # of every output, or of each
 SIMPLIFIERS = Registry[Tensor | None]()  # a simpler tensor equal to the result, tried when built
 BODIES = Registry[FunctionProto]()  # its meaning in standard operators
 

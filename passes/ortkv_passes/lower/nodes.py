@@ -12,8 +12,10 @@ from ..ir.protos import all_nodes, defined_names, names_read, subgraphs
 from ..ir.registry import BODIES
 from ..ir.source import Source
 from ..ir.weights import Weight
+from ..ops.tiling.loop import TILE, TILES
 from ..partition.schedule import in_order, is_stored
 from ..program import EntryPoint, Program
+from .loops import as_loop
 from .spell import Speller
 
 
@@ -27,11 +29,17 @@ class OnnxNodes:
         self._bodies = {**BODIES, **program.target.bodies}
         self._names = Names([*entry.inputs, *entry.outputs, *_looked_up(program.source)])
         self._values = {x: name for name, x in entry.inputs.items()}
+        self._tiles: dict[str, Node] = {}
         self._speller = Speller(self._names, self._name_of, program.graph)
         self.nodes, self.constants = self._speller.nodes, self._speller.constants
         with program.graph.measuring(entry.measures):
             for node in in_order(program.graph, entry) if entry.order is None else entry.order:
-                if node.op not in PRIMITIVES:
+                if node.op == TILE:
+                    self._values |= {x: self._names.numbered("rows") for x in node.outputs}
+                    self._tiles[node.attrs["loop"]] = node
+                elif node.op == TILES:
+                    self.nodes.append(self._loop(node))
+                elif node.op not in PRIMITIVES:
                     self.nodes.append(self._operator(node))
                 elif node.op != "input":
                     self._values[node.outputs[0]] = self._speller.spell(node)
@@ -63,6 +71,17 @@ class OnnxNodes:
             body = self._bodies[node.op](node)
             proto.overload, self.functions[name, body.overload] = body.overload, body
             self.opaque.update(zip(outputs, node.outputs, strict=True))
+        return proto
+
+    def _loop(self, node: Node) -> NodeProto:
+        start, size = map(self._name_of, self._tiles[node.attrs["loop"]].outputs)
+        inputs = [*map(self._name_of, node.operands)]
+        outputs = {self._names.numbered("tiles"): x for x in node.outputs}
+        proto = as_loop(node, inputs, [*outputs], (start, size), self._speller, self._names)
+        proto.name = self._names.plain(f"tiles of {node.origin.name}")
+        inner = {name for graph in subgraphs(proto) for name in defined_names(graph)}
+        self.opaque = {name: x for name, x in self.opaque.items() if name not in inner} | outputs
+        self._values |= {x: name for name, x in outputs.items()}
         return proto
 
     def _rename(self, owner: NodeProto, outer: Mapping[str, str]) -> None:

@@ -13,6 +13,8 @@ from ..ops.fused_norm import fuse_norms
 from ..ops.linear import fuse_linear
 from ..ops.norm import expose_norms, hide_false_norms
 from ..ops.rotary import fuse_rotary
+from ..ops.search.bodies import device_search_body
+from ..ops.search.neutral import SEARCHES
 from ..program import Target
 from .causal import flag_causal_masks
 from .cuda.attention import fuse_attention
@@ -25,8 +27,10 @@ from .cuda.rotary import use_rotary_embedding
 from .cuda.write import write_in_place
 from .empty import pad_empty_convolutions, pad_empty_tiles
 from .halves import drop_round_trips, narrow_cache
+from .index import index_points
 from .narrow import narrow_weights
 from .precision import PRECISIONS, convert_precision
+from .tiles import tile_intermediates, tile_on_device
 from .workarounds import cast_before_transposing, keep_quantizers_apart, widen_float16_views
 
 # From here on Reshape can make an empty tensor, and Softmax has its present meaning.
@@ -46,6 +50,8 @@ _CPU = Target(
     cache_types=_AS_THE_CPU_HOLDS_THEM,
     weight_types=(TensorProto.BFLOAT16, TensorProto.FLOAT16),
     lowerings=(
+        tile_intermediates,
+        index_points,
         flag_causal_masks,
         fuse_rotary,
         expose_norms,
@@ -64,7 +70,7 @@ _PORTABLE = Target(
     opset=LOWEST_OPSET,
     cache_types=_AS_THE_CPU_HOLDS_THEM,
     weight_types=(),
-    lowerings=(),
+    lowerings=(tile_intermediates,),
     workarounds=(*_FOR_ANY_PROVIDER, widen_float16_views),
     bodies={},
     package=inlined,
@@ -77,6 +83,7 @@ _CUDA = Target(
     cache_types={},
     weight_types=(),
     lowerings=(
+        tile_on_device,
         use_rotary_embedding,
         expose_norms,
         guard_positions,
@@ -92,7 +99,7 @@ _CUDA = Target(
     ),
     workarounds=(*_FOR_ANY_PROVIDER, cast_before_transposing, count_on_device),
     precisions=tuple(PRECISIONS),
-    bodies={},
+    bodies=dict.fromkeys(SEARCHES, device_search_body),
     package=inlined,
 )
 TARGETS = {target.name: target for target in (_CPU, _CUDA, _PORTABLE)}

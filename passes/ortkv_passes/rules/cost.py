@@ -10,12 +10,17 @@ from typing import Any
 from ..ir import dims
 from ..ir.attributes import split_op
 from ..ir.dims import Atom, Dim
-from ..ir.graph import Node, Tensor
+from ..ir.graph import LEAVES, Node, Tensor
 from ..ir.infer import label_lengths
 from ..ir.registry import Registry
 from ..ir.weights import byte_count
 
 MULTIPLICATIONS = Registry[Dim]()
+# Other work is counted in steps: one is an Add's, for one entry. The default is one for each
+# entry of a node's largest tensor. In a step's time a matrix product does about this many FLOPs.
+OTHER_STEPS = Registry[Dim]()
+_FLOPS_IN_A_STEP = 32
+_FREE = (*LEAVES, "reshape", "barrier", "Shape", "Size")
 
 
 def _counts(standard: str = "", contrib: str = "") -> Callable[..., Any]:
@@ -107,6 +112,16 @@ def _flops(node: Node) -> Dim:
     return 2 * MULTIPLICATIONS[node.op](node)
 
 
+@OTHER_STEPS.add("slice Slice Gather GatherElements GatherND GridSample")
+def _reading_part(node: Node) -> Dim:
+    return entries(node.outputs[0])
+
+
+@OTHER_STEPS.add("TopK Softmax LogSoftmax LayerNormalization")
+def _several_passes(node: Node) -> Dim:
+    return 3 * entries(node.operand(0))
+
+
 class Costs:
     def __init__(self, lengths: Mapping[Atom, Dim], default: int = 1024) -> None:
         self._lengths, self._default = lengths, default
@@ -119,6 +134,19 @@ class Costs:
     def flops(self, nodes: Iterable[Node]) -> int:
         """Of matrix products, convolutions and attention."""
         return sum(self.value(_flops(node)) for node in nodes)
+
+    def other_work(self, nodes: Iterable[Node]) -> int:
+        """Of all else, as the FLOPs that a matrix product would do in the same time."""
+        return _FLOPS_IN_A_STEP * sum(map(self._steps, nodes))
+
+    def _steps(self, node: Node) -> int:
+        tensors = [*node.operands, *node.outputs]
+        if is_product(node) or node.op in _FREE or node.outputs[0].is_constant:
+            return 0
+        if node.op in OTHER_STEPS and all(x.known_shape is not None for x in tensors):
+            return self.value(OTHER_STEPS[node.op](node))
+        sized = (x for x in tensors if x.known_shape is not None and not x.is_constant)
+        return max((self.value(entries(x)) for x in sized), default=0)
 
     def bytes(self, tensor: Tensor) -> int:
         if not tensor.dtype or tensor.known_shape is None:

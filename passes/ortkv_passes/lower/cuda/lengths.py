@@ -15,13 +15,16 @@ from ...ir.dims import Atom, Dim
 from ...ir.graph import FLOAT, Graph, Measure, Node, Tensor, Type
 from ...ir.rewrite import Rewrite
 from ...ir.topology import Topology
+from ...ops.search.neutral import SEARCHES
+from ...ops.tiling.loop import TILES
 from ...program import EntryPoint, Program
 
 # For each operator, the first of the operands that its kernel reads on the host.
 _READ_ON_HOST = {
-    **dict.fromkeys(["Range", "ConstantOfShape"], 0),
+    **dict.fromkeys(["Range", "ConstantOfShape", TILES], 0),
     **dict.fromkeys(["Reshape", "Expand", "Tile", "Slice", "Pad", "TopK", "Resize", "Split"], 1),
     **dict.fromkeys(["Squeeze", "Unsqueeze", "Trilu", "CumSum", "OneHot"], 1),
+    **dict.fromkeys(SEARCHES, 2),
 }
 
 

@@ -1,0 +1,1 @@
+"""Neighbour searches: the nearest k points, and the first k within a radius."""

@@ -1,0 +1,1 @@
+"""Large intermediates, computed a tile of rows at a time. docs/tiling.md says which."""
