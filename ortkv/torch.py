@@ -1,4 +1,4 @@
-"""A bundle as a `torch.nn.Module`, for evaluation loops that expect one."""
+"""For PyTorch code: a bundle as a `torch.nn.Module`, and neighbour searches that export."""
 
 import os
 from typing import Any
@@ -15,7 +15,9 @@ except ImportError as error:
         'ortkv.torch needs PyTorch. In a clone of ortkv, run: pip install ".[export]"'
     ) from error
 
-__all__ = ["CachedModule"]
+from ortkv_models.neighbours import first_within, knn, nearest, radius, take
+
+__all__ = ["CachedModule", "first_within", "knn", "nearest", "radius", "take"]
 
 
 class CachedModule(torch.nn.Module):
