@@ -51,6 +51,7 @@ def export_source(
             'In a clone of ortkv, run: pip install ".[export]"'
         )
     from ortkv_models.export import export
+    from ortkv_models.export.adapting import adapted
     from ortkv_models.export.factories import load_factory, load_program
 
     if on_hub:
@@ -58,5 +59,6 @@ def export_source(
 
         recipe = load_pretrained(source.removeprefix("hf:"), trust_remote_code)
     else:
-        recipe = load_program(Path(source)) if source.endswith(".pt2") else load_factory(source)
+        loaded = load_program(Path(source)) if source.endswith(".pt2") else load_factory(source)
+        recipe = adapted(loaded)
     return export(recipe, Path(path), exporter=exporter)

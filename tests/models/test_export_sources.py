@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import textwrap
 
 import numpy as np
 import onnx
@@ -11,33 +10,6 @@ import ortkv_models
 from ortkv_models import ExportError, MismatchError, Roles, export_source, is_source
 
 torch = pytest.importorskip("torch")
-
-
-@pytest.fixture
-def source(tmp_path, monkeypatch):
-    """Write a factory around the given `forward`, and return its SOURCE."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def write(forward, returns="torch.randn(5, 4)", arguments="x"):
-        file = tmp_path / "net.py"
-        file.write_text(
-            "import torch\n"
-            "class Net(torch.nn.Module):\n"
-            "    def __init__(self):\n"
-            "        super().__init__()\n"
-            "        self.linear = torch.nn.Linear(4, 3)\n"
-            "        self.dropout = torch.nn.Dropout(0.5)\n"
-            f"    def forward(self, {arguments}):\n{textwrap.indent(forward, ' ' * 8)}\n"
-            f"def make():\n    torch.manual_seed(0)\n    return Net(), {returns}\n"
-        )
-        return f"{file}:make"
-
-    return write
-
-
-@pytest.fixture
-def target(tmp_path):
-    return tmp_path / "out" / "model.onnx"
 
 
 def session(path):
@@ -133,8 +105,6 @@ def test_falls_back_to_torchscript_and_says_so(source, target):
     [
         ("return x * 2 if x.sum() > 0 else x - 1", "other data"),
         ("return x / float(x.abs().max())", "other data"),
-        ("return x * 2 if x.shape[0] > 1000 else x + 1", "n=1001"),
-        ("return x * 2 if x.shape[0] == 77 else x + 1", "n=77"),
         ("return x / int(x.shape[0])", "n=1"),
         ("return sum(x[i] for i in range(len(x)))", "n=1"),
     ],
@@ -142,8 +112,9 @@ def test_falls_back_to_torchscript_and_says_so(source, target):
 def test_a_frozen_branch_or_size_is_refused(source, target, forward, where):
     target.parent.mkdir()
     target.write_bytes(b"earlier")
-    with pytest.raises(MismatchError, match=f"at {where}"):
+    with pytest.raises(MismatchError, match=f"at {where}") as caught:
         export_source(source(forward, "torch.randn(5, 4), {'x': {0: 'n'}}"), target)
+    assert f"net.py:8: {forward}\n" in str(caught.value)
     assert list(target.parent.iterdir()) == [target]
     assert target.read_bytes() == b"earlier"
 
@@ -157,7 +128,9 @@ def test_an_operator_with_no_onnx_form_fails_in_a_few_lines(source, target, capf
     with pytest.raises(ExportError, match=r"(?s)dynamo.*eigh.*torchscript.*eigh") as caught:
         export_source(source("return torch.linalg.eigh(x.T @ x)[0]"), target)
     assert not isinstance(caught.value, MismatchError)
-    assert str(caught.value).count("\n") == 3
+    assert str(caught.value).count("\n") == 5
+    assert str(caught.value).count("net.py:8: return torch.linalg.eigh") == 2
+    assert "with other operators" in str(caught.value)
     assert capfd.readouterr() == ("", "")
 
 
@@ -175,12 +148,12 @@ def test_large_weights_go_beside_the_graph(source, target, monkeypatch):
 @pytest.mark.parametrize(
     ("forward", "returns", "message"),
     [
-        ("return x", "1 / 0", "ZeroDivisionError"),
+        ("return x", "1 / 0", r"ZeroDivisionError.*\n  net.py:11"),
         ("return x", "1, 2, 3", "Expected .module, example inputs"),
         ("return x", "[3]", "hold no tensor"),
-        ("return x + torch.rand(2)", "torch.ones(2)", "different outputs for the same inputs"),
+        ("return x + torch.rand(2)", "torch.ones(2)", r"same inputs.*\n  net.py:8"),
         ("return 3", "torch.ones(2)", "returns no tensor"),
-        ("return self.linear(x)", "torch.ones(2)", "fails on its example inputs"),
+        ("return self.linear(x)", "torch.ones(2)", r"its example inputs.*\n  net.py:8"),
         ("return x", "torch.ones(2), {'y': {0: 'n'}}", "do not match the inputs x"),
         ("return x", "torch.ones(2), {'x': {1: 'n'}}", "do not fit 'x'"),
         ("return (", "torch.ones(2)", "SyntaxError"),

@@ -17,6 +17,12 @@ TOLERANCE = 1e-3
 HALF_TOLERANCE = 1e-2
 
 
+class Mismatch(MismatchError):
+    def __init__(self, reason: str, variation: Variation) -> None:
+        super().__init__(reason)
+        self.variation = variation
+
+
 def check(
     path: Path, flat: Flat, variations: Iterable[Variation], dynamic: Iterable[str]
 ) -> list[str]:
@@ -45,15 +51,15 @@ def check(
         try:
             actual = session.run(None, {i.name: feeds[i.name] for i in session.get_inputs()})
         except Exception as error:
-            raise MismatchError(
-                f"the graph fails at {where}, where PyTorch runs ({brief(error)})"
-            ) from None
+            reason = f"the graph fails at {where}, where PyTorch runs ({brief(error)})"
+            raise Mismatch(reason, variation) from None
         if len(actual) != len(expected):
-            raise MismatchError(f"PyTorch returns another number of outputs at {where}")
+            raise Mismatch(f"PyTorch returns another number of outputs at {where}", variation)
         for index, output in enumerate(session.get_outputs()):
             if problem := _difference(flat, feeds, index, expected[index], actual[index]):
-                raise MismatchError(f"'{output.name}' differs from PyTorch at {where}: {problem}")
-        varied |= variation.changed
+                reason = f"'{output.name}' differs from PyTorch at {where}: {problem}"
+                raise Mismatch(reason, variation)
+        varied.update(variation.changed)
         compared += 1
 
     if compared < 2:

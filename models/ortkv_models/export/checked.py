@@ -14,16 +14,32 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ortkv_models.export.check import TOLERANCE, check, relative_error
+from ortkv_models.export.branches import Branches
+from ortkv_models.export.check import TOLERANCE, Mismatch, check, relative_error
+from ortkv_models.export.failures import (
+    Cause,
+    Failure,
+    diagnose,
+    frozen_values,
+    random_draws,
+    refusal,
+)
 from ortkv_models.export.left_out import require_tensors
+from ortkv_models.export.lines import Line, located
 from ortkv_models.export.recipe import Flat, Recipe
 from ortkv_models.export.tracing import Tracer
 from ortkv_models.export.variations import Variation, example_lengths, variations
-from ortkv_models.result import Exported, Exporter, ExportError, MismatchError, brief
+from ortkv_models.result import Exported, Exporter, ExportError, brief
 
 _EXPORTERS: list[Exporter] = ["dynamo", "torchscript"]
+# The last lets dynamo follow the example through a branch on a value, as TorchScript always does.
+_ATTEMPTS: list[tuple[Exporter, bool]] = [
+    ("dynamo", False),
+    ("torchscript", False),
+    ("dynamo", True),
+]
+_MOST_BRANCHES = 8
 _LARGEST_SINGLE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
 
 
@@ -36,45 +52,83 @@ def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> E
     require_tensors(recipe.inputs)
     flat = Flat(recipe)
     tracer = Tracer(flat, recipe.axes, _output_names(recipe, flat))
-    failures: list[str] = []
-    cautions: list[str] = []
-    mismatch = False
-    for name in [exporter] if exporter else _EXPORTERS:
+    failures: list[Failure] = []
+    for name, follow_values in _ATTEMPTS:
+        on_values = [failure for failure in failures if failure.cause is Cause.VALUE]
+        if exporter not in (None, name) or (follow_values and not on_values):
+            continue
+        attempt = _Attempt(recipe, tracer, name, follow_values)
         with _folder_beside(path) as folder:
             try:
                 with _quiet(), _unfused(), torch.no_grad():
-                    model = tracer.dynamo() if name == "dynamo" else tracer.torchscript(folder)
-                    _save(model, folder / path.name, _data_files(path)[0].name)
-                    graph, sample = model.graph, flat.sample()
-                    others = variations(recipe, sample, graph, tracer.boundaries)
-                    trials = itertools.chain([Variation("the example", sample)], others)
-                    notes = check(folder / path.name, flat, trials, example_lengths(graph, sample))
+                    graph, notes = attempt.write(folder / path.name, _data_files(path)[0].name)
             except OSError:
                 raise
             except Exception as error:
-                mismatch |= isinstance(error, MismatchError)
-                reason = str(error) if isinstance(error, ExportError) else brief(error)
-                failures.append(f"The {name} exporter failed: {reason}")
-                if isinstance(error, GuardOnDataDependentSymNode):
-                    cautions.append(
-                        "The model branches on a tensor's value, and the graph holds only the "
-                        "branch that the example took. No test input showed a difference."
-                    )
+                failures.append(attempt.failure(error))
                 continue
             _move_into_place(folder, path)
+        sample = flat.sample()
         sample = {str(value.name): sample[str(value.name)] for value in graph.inputs}
         if unread := [key for key in flat.example if key not in sample]:
             notes.append(f"No output depends on {', '.join(unread)}, which the graph leaves out.")
-        notes = [*failures, *cautions, *notes, *recipe.notes]
-        return Exported(path, recipe.roles, sample, name, notes)
-    message = "\n  ".join([f"Could not export {recipe}, and wrote nothing.", *failures])
-    if mismatch:
-        raise MismatchError(
-            f"{message}\nTracing freezes any Python branch, loop or int() on a "
-            "tensor's values or lengths. Use torch.where or torch.cond there, or return dynamic "
-            "shapes that leave the axis fixed."
-        )
-    raise ExportError(f"{message}\nChange the model to avoid that operation.")
+        earlier = [] if follow_values else [str(failure) for failure in failures]
+        if on_values:
+            lines = tracer.decisions.on_values if follow_values else []
+            earlier.append(frozen_values([on_values[0].line, *lines]))
+        return Exported(path, recipe.roles, sample, name, [*earlier, *notes, *recipe.notes])
+    raise refusal(str(recipe), failures)
+
+
+class _Attempt:
+    """One exporter's try at a graph that passes the check."""
+
+    def __init__(self, recipe: Recipe, tracer: Tracer, name: Exporter, follow_values: bool) -> None:
+        self.recipe, self.tracer, self.name = recipe, tracer, name
+        self.follow_values = follow_values
+        self.origins: dict[str, Line] = {}
+        self.branch: Line | None = None
+        """The branch on a length that the latest mismatch lay beyond."""
+
+    def write(self, path: Path, data_name: str) -> tuple[ir.Graph, list[str]]:
+        tracer, flat = self.tracer, self.tracer.flat
+        is_dynamo = self.name == "dynamo"
+        first = tracer.dynamo(self.follow_values) if is_dynamo else tracer.torchscript(path.parent)
+        self.origins, branches, sample = first.origins, Branches(first), flat.sample()
+        example = example_lengths(first.model.graph, sample)
+        joined: list[str] = []
+        while True:
+            model = branches.model()
+            _save(model, path, data_name)
+            others = variations(self.recipe, sample, model.graph, tracer.boundaries)
+            trials = itertools.chain([Variation("the example", sample)], others)
+            try:
+                return model.graph, [*joined, *check(path, flat, trials, example)]
+            except Mismatch as mismatch:
+                lengths = example | mismatch.variation.changed
+                condition, self.branch = branches.departure(lengths) or (None, self.branch)
+                if condition is None or len(joined) == _MOST_BRANCHES:
+                    raise
+                try:
+                    other = tracer.dynamo(self.follow_values, mismatch.variation.feeds)
+                    branches.add(lengths, condition, other)
+                    branches.model()
+                except Exception as error:
+                    reason = f"{mismatch}, and that side did not export ({brief(error)})"
+                    raise Mismatch(reason, mismatch.variation) from None
+                # That trace may have fixed a length, which then leaves no condition to break.
+                tracer.boundaries += [
+                    lengths | {axis: n}
+                    for axis in map(str, condition.free_symbols)
+                    for n in (lengths[axis], lengths[axis] + 1, 2 * lengths[axis] + 1)
+                ]
+                joined.append(f"The graph holds both sides of {condition}, from {self.branch}")
+
+    def failure(self, error: Exception) -> Failure:
+        decisions = self.tracer.decisions
+        on_length = decisions.fixed[0] if decisions.fixed else self.branch
+        who = f"{self.name} exporter" + ", following the example's values," * self.follow_values
+        return diagnose(who, error, on_length, self.origins)
 
 
 def _output_names(recipe: Recipe, flat: Flat) -> list[str]:
@@ -85,11 +139,12 @@ def _output_names(recipe: Recipe, flat: Flat) -> list[str]:
             first, second = flat.run(flat.sample()), flat.run(flat.sample())
         names = list(first)
     except Exception as error:
-        raise ExportError(f"{recipe} fails on its example inputs with {brief(error)}") from error
+        raise ExportError(f"{recipe} fails on its example inputs with {located(error)}") from error
     if any(relative_error(first[n], second[n]) > TOLERANCE for n in names):
         raise ExportError(
             f"{recipe} gives different outputs for the same inputs, so no export can be checked. "
             "Make its random draws or its state an input."
+            + "".join(f"\n  {line}" for line in random_draws(lambda: flat.run(flat.sample())))
         )
     if not names:
         raise ExportError(

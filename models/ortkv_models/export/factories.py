@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ortkv_models.export.lines import located
 from ortkv_models.export.recipe import Axes, Recipe, axis_label, named_tensors, path_name
 from ortkv_models.export.tracing import program_axes
 from ortkv_models.result import ExportError, brief
@@ -30,7 +31,7 @@ def load_factory(source: str) -> Recipe:
     try:
         made = factory()
     except Exception as error:
-        raise ExportError(f"Calling {source} failed with {brief(error)}") from error
+        raise ExportError(f"Calling {source} failed with {located(error)}") from error
     if isinstance(made, Recipe):
         return made
     if not (isinstance(made, tuple | list) and len(made) in (2, 3)):
@@ -82,7 +83,7 @@ def _import(location: str) -> ModuleType:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except Exception as error:
-        raise ExportError(f"Importing {location} failed with {brief(error)}") from error
+        raise ExportError(f"Importing {location} failed with {located(error)}") from error
     return module
 
 

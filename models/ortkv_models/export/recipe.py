@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ortkv_models.export.operators import RESTATED, Restating
 from ortkv_models.result import Feeds, Roles
 
 Axes = dict[str, dict[int, str]]
@@ -60,7 +61,10 @@ class Flat(nn.Module):
         return self.model(*positional, **dict(arguments[self.by_position :]))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(named_tensors(self.call(tensors)).values())
+        with Restating(RESTATED):  # Only tracing comes here: `run` keeps PyTorch's operators.
+            results = named_tensors(self.call(tensors)).values()
+        # Dynamo would give an input that is returned the name of the output.
+        return tuple(y.clone() if any(y is x for x in tensors) else y for y in results)
 
     def run(self, feeds: Feeds) -> Feeds:
         """PyTorch's outputs by name. The feeds are copied, as a model may write into them."""

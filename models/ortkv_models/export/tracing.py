@@ -2,9 +2,11 @@
 
 import contextlib
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import sympy
 import torch
@@ -13,10 +15,26 @@ from onnxscript.optimizer import fold_constants
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
+from ortkv_format.styles import resample
+from ortkv_models.export.lengths import Decisions, watching
+from ortkv_models.export.lines import Line, in_stack_trace
 from ortkv_models.export.recipe import Axes, Flat, axis_label
+from ortkv_models.export.values import Recording, Replaying
 from ortkv_models.export.variations import free_axes
+from ortkv_models.result import Feeds
 
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"
+_AROUND = [(sign, step) for sign in (-1, 1) for step in (-1, 0, 1)]
 _TRIAL_LENGTHS = {*range(2, 10), *(2**power for power in range(4, 25))}
+
+
+@dataclass(frozen=True)
+class Trace:
+    model: ir.Model
+    branches: dict[sympy.Basic, Line] = field(default_factory=dict)
+    """The conditions on named axes that held where the model branched, in the order met."""
+    origins: dict[str, Line] = field(default_factory=dict)
+    """The line behind each node, by name."""
 
 
 class Tracer:
@@ -26,25 +44,27 @@ class Tracer:
         self.flat, self.axes, self.outputs = flat, axes, outputs
         self.boundaries: list[dict[str, int]] = []
         """Lengths that break what tracing assumed. An ONNX graph does not enforce that."""
+        self.decisions = Decisions()
+        """Those of the latest trace by dynamo, also if it failed."""
 
-    def dynamo(self) -> ir.Model:
+    def dynamo(self, follow_values: bool = False, other_side: Feeds | None = None) -> Trace:
+        """With `follow_values`, a branch on a tensor's value goes the way that the example does.
+
+        `other_side` replaces the example, to trace what a branch on a length left out.
+        """
         axes, names = self.axes, list(self.flat.example)
-        shapes = tuple(
-            dict.fromkeys(range(tensor.ndim), Dim.AUTO)
-            if axes is None
-            else dict.fromkeys(axes.get(name, ()), Dim.DYNAMIC)
-            for name, tensor in self.flat.example.items()
-        )
-        # Without this, an axis whose example length is 1 would always be fixed.
-        with shape_config.patch(backed_size_oblivious=True):
-            program = torch.export.export(self.flat, self._examples(), dynamic_shapes=(shapes,))
+        # The other side of `n == 1` fixes that length, and rightly.
+        kind = Dim.AUTO if axes is None or other_side else Dim.DYNAMIC
+        program = self._program(other_side, kind, follow_values)
+        if other_side is None and (apart := self._apart(program)):
+            program = self._program(apart, kind, follow_values)
         lengths = _symbolic_lengths(program, names)
         labels: dict[str, str] = {}
         for (name, axis), length in lengths.items():
             if str(length).isidentifier():
                 given = (axes or {}).get(name, {})
                 labels.setdefault(str(length), given.get(axis, axis_label(name, axis)))
-        self.boundaries = _boundaries(list(lengths.values()), labels)
+        self.boundaries += _boundaries(list(lengths.values()), labels)
         converted = torch.onnx.export(
             program, input_names=names, output_names=self.outputs, verbose=False, optimize=False
         )
@@ -61,9 +81,10 @@ class Tracer:
                             for i, n in enumerate(value.shape)
                         ]
                     )
-        return converted.model
+        branches = _named_branches(self.decisions, list(lengths.values()), labels)
+        return Trace(converted.model, branches, _origins(converted.model))
 
-    def torchscript(self, folder: Path) -> ir.Model:
+    def torchscript(self, folder: Path) -> Trace:
         # A folder of its own, because over 2 GB this exporter writes one file a weight.
         path = folder / "traced" / "model.onnx"
         path.parent.mkdir()
@@ -77,11 +98,73 @@ class Tracer:
             output_names=self.outputs,
             dynamic_axes=free_axes(self.flat) if self.axes is None else self.axes,
         )
-        return ir.load(path)
+        return Trace(ir.load(path))
 
-    def _examples(self) -> tuple[torch.Tensor, ...]:
+    def _program(self, feeds: Feeds | None, kind: Any, follow_values: bool) -> ExportedProgram:
+        shapes = tuple(
+            dict.fromkeys(
+                range(tensor.ndim) if self.axes is None else self.axes.get(name, ()), kind
+            )
+            for name, tensor in self.flat.example.items()
+        )
+        self.decisions = Decisions()
+        with Recording() as recording:
+            if follow_values:
+                self.flat.run(feeds or self.flat.sample())
+        with (
+            # Without this, an axis whose example length is 1 would always be fixed.
+            shape_config.patch(backed_size_oblivious=True),
+            Replaying(recording, self.decisions.on_values),
+            watching(self.decisions, follow_values),
+        ):
+            return torch.export.export(self.flat, self._examples(feeds), dynamic_shapes=(shapes,))
+
+    def _apart(self, program: ExportedProgram) -> Feeds | None:
+        """Another example, if a branch tied together axes that were only equal in this one."""
+        if not (self.axes and any(isinstance(c, sympy.Eq) for c in self.decisions.branches)):
+            return None
+        named = dict.fromkeys(label for given in self.axes.values() for label in given.values())
+        lengths = _symbolic_lengths(program, list(self.flat.example)).values()
+        if len({str(n) for n in lengths if str(n).isidentifier()}) >= len(named):
+            return None
+        steps = {label: 2**index for index, label in enumerate(named)}  # No two sums are equal.
+        sample = self.flat.sample()
+        shapes = {name: list(array.shape) for name, array in sample.items()}
+        for name, given in self.axes.items():
+            for axis, label in given.items():
+                shapes[name][axis] += steps[label]
+        feeds = resample(sample, shapes, np.random.default_rng(0))
+        try:
+            self.flat.run(feeds)
+        except Exception:  # They must be equal.
+            return None
+        return feeds
+
+    def _examples(self, feeds: Feeds | None = None) -> tuple[torch.Tensor, ...]:
         # Copies: one tensor given for two arguments would be traced as a single input.
+        if feeds is not None:
+            return tuple(torch.tensor(feeds[name]) for name in self.flat.example)
         return tuple(tensor.detach().clone() for tensor in self.flat.example.values())
+
+
+def _named_branches(
+    decisions: Decisions, lengths: list[torch.SymInt], labels: dict[str, str]
+) -> dict[sympy.Basic, Line]:
+    named = {}
+    for condition, line in decisions.branches.items() if lengths else ():
+        condition = lengths[0].node.shape_env.replace(condition)
+        if condition.free_symbols and all(str(s) in labels for s in condition.free_symbols):
+            symbols = {
+                s: sympy.Symbol(labels[str(s)], integer=True) for s in condition.free_symbols
+            }
+            named[condition.xreplace(symbols)] = line
+    return named
+
+
+def _origins(model: ir.Model) -> dict[str, Line]:
+    stacks = {str(n.name): n.metadata_props.get(_STACK_TRACE, "") for n in model.graph.all_nodes()}
+    lines = {stack: in_stack_trace(stack) for stack in set(stacks.values())}
+    return {name: line for name, stack in stacks.items() if (line := lines[stack])}
 
 
 def _tidy(model: ir.Model) -> None:
@@ -131,14 +214,18 @@ def _boundaries(lengths: list[torch.SymInt], labels: dict[str, str]) -> list[dic
     found = set()
     for condition in {environment.replace(guard.expr) for guard in environment.guards}:
         near = {abs(int(n)) + step for n in condition.atoms(sympy.Integer) for step in (-1, 0, 1)}
-        candidates = sorted(n for n in near | _TRIAL_LENGTHS if 1 < n <= max(_TRIAL_LENGTHS))
+        # Where one length meets another, as in `a != b`.
+        gaps = [(r.lhs - r.rhs).xreplace(example) for r in condition.atoms(sympy.Rel)]
+        shifts = {s * int(gap) + i for gap in gaps if gap.is_Integer for s, i in _AROUND}
         for symbol in condition.free_symbols & example.keys():
-            for n in candidates:
+            trials = near | _TRIAL_LENGTHS | {int(example[symbol]) + shift for shift in shifts}
+            for n in sorted(n for n in trials if 1 < n <= max(_TRIAL_LENGTHS)):
                 with contextlib.suppress(ZeroDivisionError):
                     if condition.xreplace(example | {symbol: sympy.Integer(n)}) == sympy.false:
                         found.add((labels[str(symbol)], n))
                         break
-    return [{axis: n} for axis, n in sorted(found)]
+    traced = {labels[str(symbol)]: int(n) for symbol, n in example.items()}
+    return [traced | {axis: n} for axis, n in sorted(found)]
 
 
 def _rename_symbols(model: ir.Model, labels: dict[str, str]) -> None:

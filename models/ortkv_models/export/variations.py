@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -23,8 +23,8 @@ class Variation:
     description: str
     feeds: Feeds | None
     """None where they would be too large to run."""
-    changed: frozenset[str] = frozenset()
-    """The dynamic axes whose lengths differ from the example's."""
+    changed: dict[str, int] = field(default_factory=dict)
+    """The lengths of the dynamic axes that differ from the example's."""
 
 
 def example_lengths(graph: ir.Graph, sample: Feeds) -> dict[str, int]:
@@ -49,15 +49,20 @@ def variations(
             yield Variation(f"other data (scaled by {scale:g})", resample(sample, same, rng, scale))
 
     chosen = list(recipe.lengths or ())
+    done = []
     for lengths in [*(chosen or _spread(example)), *boundaries]:
         changed = {axis: n for axis, n in lengths.items() if example.get(axis, n) != n}
+        if changed in done:
+            continue
         shapes = same | _shapes(graph, example | changed)
         description = ", ".join(f"{axis}={length}" for axis, length in changed.items())
         if changed and (lengths in chosen or _affordable(shapes, same)):
+            done.append(changed)
             feeds = recipe.draw(shapes, rng) if recipe.draw else resample(sample, shapes, rng)
-            yield Variation(description, feeds, frozenset(changed))
+            yield Variation(description, feeds, changed)
         elif changed and lengths in boundaries:
-            yield Variation(description, None)
+            done.append(changed)
+            yield Variation(description, None, changed)
 
 
 def free_axes(flat: Flat) -> Axes:
