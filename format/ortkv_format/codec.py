@@ -8,8 +8,10 @@ from functools import cache
 from typing import Any, Literal
 
 from .encodings import graph_for
-from .manifest import CacheHeader, Manifest
+from .manifest import CacheHeader, Manifest, Passes
 from .migrations import Json, migrated, migrated_header
+
+_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes")
 
 
 class InvalidManifest(ValueError):
@@ -20,7 +22,7 @@ def to_json(manifest: Manifest) -> Json:
     data = json.loads(json.dumps(dataclasses.asdict(manifest)))
     for key in ("inputs", "cache", "outputs"):
         data[key] = [{"slot": slot, **entry} for slot, entry in enumerate(data[key])]
-    return {k: v for k, v in data.items() if v is not None or k not in ("anchors", "compression")}
+    return {k: v for k, v in data.items() if v is not None or k not in _LEFT_OUT_IF_NONE}
 
 
 def parse_manifest(data: Json) -> Manifest:
@@ -46,7 +48,25 @@ def parse_manifest(data: Json) -> Manifest:
         sliced = all(p.group is None or p.axis is not None for p in output.parts)
         known = all(p.group in groups for p in output.parts)
         _require(joins and sliced and known, f"the parts of output {output.name!r} do not join")
+    if manifest.passes:
+        _check_passes(manifest, manifest.passes)
     return manifest
+
+
+def _check_passes(manifest: Manifest, passes: Passes) -> None:
+    inputs, known, given = {entry.name for entry in manifest.inputs}, set[str](), set[str]()
+    named = [name for group in passes.groups for name in group.axes]
+    named += [length.input for length in passes.lengths.values()]
+    _require(inputs.issuperset(named), "the passes name an unknown input")
+    for each in passes.order:
+        _require(manifest.graphs.get(each.graph) in manifest.files, f"{each.graph} has no file")
+        fits = each.group in (None, *range(len(passes.groups))) and known.issuperset(each.reads)
+        fits = fits and set(each.adds) <= {*range(len(passes.sums))}
+        _require(fits, f"{each.graph} names a group, sum or tensor that there is not")
+        known.update(each.keeps, *(passes.sums[index].names for index in each.adds))
+        given.update(each.gives)
+    pieces = {name for result in passes.results.values() for name in result.names}
+    _require(pieces == given, "the passes do not give the pieces of their results")
 
 
 def parse_header(data: Json, manifest: Manifest) -> CacheHeader:

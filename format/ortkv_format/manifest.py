@@ -9,6 +9,7 @@ Length = int | str | tuple[int | str, ...] | None
 Shape = tuple[Length, ...]
 Role = Literal["anchor", "query", "split", "grow"]
 Precision = Literal["float16", "bfloat16", "int16", "int8", "int4"]
+Merge = Literal["sum", "product", "max", "min", "softmax", "variance"]
 INTEGERS: tuple[Precision, ...] = ("int16", "int8", "int4")
 ANY_RANK: Shape = ("...",)
 
@@ -119,6 +120,61 @@ class Chunking:
 
 
 @dataclass(frozen=True)
+class RowGroup:
+    axes: dict[str, int]
+    """The inputs that are cut together, each along its axis."""
+    bytes_per_entry: int
+    """A chunk's working memory, for each entry of the first of those inputs."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    merge: Merge
+    names: tuple[str, ...]
+    """Outputs of each graph that adds to it, and then inputs of those that read it."""
+    node: str
+
+
+@dataclass(frozen=True)
+class Pass:
+    graph: str
+    group: int | None
+    """Whose chunks it runs on. With None it runs once."""
+    reads: tuple[str, ...]
+    keeps: tuple[str, ...]
+    adds: tuple[int, ...]
+    """Positions in `Passes.sums`."""
+    gives: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    names: tuple[str, ...]
+    axis: int | None
+
+
+@dataclass(frozen=True)
+class InputAxis:
+    input: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Graphs that give what `query` does, a chunk at a time, although the rows meet in sums."""
+
+    groups: tuple[RowGroup, ...]
+    order: tuple[Pass, ...]
+    sums: tuple[Sum, ...]
+    results: dict[str, Pieces]
+    """By the output of `query` that they make up."""
+    lengths: dict[str, InputAxis]
+    """Scalar inputs that hold a length of the whole call. The next two hold those of a chunk."""
+    first_row: str
+    rows: str
+
+
+@dataclass(frozen=True)
 class Attention:
     keys: str
     values: str
@@ -185,6 +241,7 @@ class Manifest:
     """The shapes in `query` do not depend on the rows so far, so a CUDA graph can replay it."""
     precision: Precision | None = None
     """The coarsest that any float32 arithmetic was converted to. Results are then not exact."""
+    passes: Passes | None = None
 
     def __post_init__(self) -> None:
         joined = (entry.role for entry in self.inputs if entry.is_joined)

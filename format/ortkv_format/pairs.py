@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .manifest import Input, Shape
+from .manifest import Input, Passes, Shape
 from .shapes import evaluate
 
 Feeds = dict[str, np.ndarray]
@@ -77,6 +77,14 @@ def grouped(inputs: Sequence[Input], feeds: Feeds) -> list[tuple[str, int, int]]
 def group_rows(inputs: Sequence[Input], feeds: Feeds) -> dict[int, int]:
     """How many rows `feeds` have in each group."""
     return {group: feeds[name].shape[axis] for name, group, axis in grouped(inputs, feeds)}
+
+
+def pass_rows(passes: Passes, feeds: Feeds) -> list[int]:
+    """How many rows `feeds` have in each group of the passes; 0 if they leave an input out."""
+    return [
+        min(feeds[name].shape[axis] if name in feeds else 0 for name, axis in group.axes.items())
+        for group in passes.groups
+    ]
 
 
 def is_sequence(inputs: Sequence[Input]) -> bool:

@@ -279,7 +279,8 @@ def _owned_files(folder: Path) -> set[str]:
         return set()
     except (ValueError, RecursionError):  # A bundle whose manifest was cut short may be rebuilt.
         graphs = all((folder / name).is_file() for name in ("prime.onnx", "query.onnx"))
-        return {MANIFEST, *_USUAL_FILES} if graphs else set()
+        passes = (path.name for path in folder.glob("pass_[0-9]*.onnx"))
+        return {MANIFEST, *_USUAL_FILES, *passes} if graphs else set()
 
 
 def _read_manifest(folder: Path, shown: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ortkv._cli.terminal import flops, say, say_json, say_table, shape, size
 from ortkv._errors import printable
 
 if TYPE_CHECKING:
-    from ortkv_format.manifest import CacheTensor, Manifest
+    from ortkv_format.manifest import CacheTensor, Manifest, Pass, Passes
 
 _STOPS_IN_SUMMARY = 3
 
@@ -52,6 +52,11 @@ def command(bundle: str, as_json: bool) -> None:
         say("\nCache")
         rows = [_cache_row(tensor, manifest) for tensor in manifest.cache]
         say_table(["tensor", "type", "shape", "bytes", "kind"], rows)
+    if passes := manifest.passes:
+        say("\nPasses over the query rows")
+        say_table(
+            ["graph", "runs on", "adds to", "keeps"], [_pass_row(passes, p) for p in passes.order]
+        )
     if precisions := report.get("precisions"):
         say("\nOperators that are not in float32")
         say_table(["node", "precision"], list(precisions.items()))
@@ -90,7 +95,10 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
     if not brief and (lengths := report.get("lengths")):
         say(printable(f"Counted at {', '.join(f'{k} = {n}' for k, n in lengths.items())}."))
     if (chunking := manifest.chunking).exact:
-        say("Chunking: exact, for any number of queries.")
+        within = f" The rows of each: {_count_passes(manifest.passes)}" if manifest.passes else ""
+        say(f"Chunking: exact, for any number of queries.{within}")
+    elif manifest.passes:
+        say(f"Chunking: {_count_passes(manifest.passes)}")
     elif any(entry.role == "grow" for entry in manifest.inputs):
         say("Steps: any number of new rows at a time, in order.")
     else:
@@ -105,6 +113,25 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
         say(printable(line))
     for text in [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]:
         say(printable(f"Note: {text}"))
+
+
+def _count_passes(passes: "Passes") -> str:
+    count = max(Counter(p.group for p in passes.order if p.group is not None).values(), default=0)
+    sums = len(passes.sums)
+    meet = f" over rows that meet in {sums} sum{'s' * (sums != 1)}" * bool(sums)
+    return f"exact, in {count} pass{'es' * (count != 1)}{meet}."
+
+
+def _pass_row(passes: "Passes", each: "Pass") -> list[str]:
+    inputs = () if each.group is None else passes.groups[each.group].axes
+    sums = [f"{passes.sums[index].merge} at {passes.sums[index].node}" for index in each.adds]
+    kept = f"{len(each.keeps)} tensor{'s' * (len(each.keeps) != 1)}" * bool(each.keeps)
+    return [
+        each.graph,
+        f"chunks of {', '.join(inputs)}" if inputs else "totals",
+        ", ".join(sums),
+        kept,
+    ]
 
 
 def _describe_precision(report: dict[str, Any]) -> Iterator[str]:

@@ -25,10 +25,14 @@ _GUESSED_BYTES_PER_ROW = 16 << 10
 
 
 def default_rows(manifest: Manifest, device_memory: int | None) -> int | None:
-    """Rows that fit a share of the device's memory, or the processor's cache if enough do."""
+    """None unless each chunk can be answered by itself."""
     if not manifest.chunking.exact or is_sequence(manifest.inputs):
         return None
-    per_row = manifest.chunking.bytes_per_row or _GUESSED_BYTES_PER_ROW
+    return rows_that_fit(manifest.chunking.bytes_per_row or _GUESSED_BYTES_PER_ROW, device_memory)
+
+
+def rows_that_fit(per_row: int, device_memory: int | None) -> int:
+    """A share of the device's memory, or the processor's cache if enough rows fit there."""
     if device_memory:
         rows = device_memory // _CHUNKS_IN_A_DEVICE // per_row
     else:
@@ -36,18 +40,24 @@ def default_rows(manifest: Manifest, device_memory: int | None) -> int | None:
     return 1 << (min(max(rows, 1), _MOST_ROWS).bit_length() - 1)
 
 
-def check_chunk(manifest: Manifest, chunk: int | None) -> None:
-    """Raise unless the queries may run `chunk` rows at a time. None leaves the choice to ortkv."""
+def check_chunk(manifest: Manifest, chunk: int | None, *, once: bool = False) -> None:
+    """Raise unless the queries may run `chunk` rows at a time. None leaves the choice to ortkv.
+
+    With `once`, no chunk can be read a second time.
+    """
     if chunk is None:
         return
     if not isinstance(chunk, int | np.integer) or isinstance(chunk, bool) or chunk < 1:
         raise Error(f"`chunk` must be a number of rows from 1 up, or None, not {chunk!r}.")
-    if not manifest.chunking.exact:
-        reason = printable(manifest.chunking.reason or "rows are not independent")
-        raise Error(
-            f"Running the queries in chunks could change the result: {reason.rstrip('.')}. "
-            "Pass them all in one call, with no chunk size."
-        )
+    if manifest.chunking.exact or (manifest.passes and not once):
+        return
+    reason = printable(manifest.chunking.reason or "rows are not independent")
+    advice = "Pass them all in one call, with no chunk size."
+    if manifest.passes:
+        advice = "Pass them all to query(), which reads its chunks in several passes."
+    raise Error(
+        f"Running the queries in chunks could change the result: {reason.rstrip('.')}. {advice}"
+    )
 
 
 @dataclass(frozen=True)

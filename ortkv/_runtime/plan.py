@@ -1,6 +1,5 @@
 """The two calls on a cache, query and step: from the caller's feeds to the original's outputs."""
 
-from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -14,12 +13,11 @@ from ortkv._runtime.feeds import Feeds
 from ortkv._runtime.ort.dlpack import Library, working_in
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.overlap import overlapped
+from ortkv._runtime.passes.runner import PassRunner, Progress
 from ortkv._runtime.results import Gatherer, Layout, View, each, last_row
 from ortkv._runtime.state.store import Store
 from ortkv._runtime.steps import Steps
 from ortkv._runtime.worker import borrow
-
-Progress = Callable[[int, int], None]
 
 
 class Plan:
@@ -28,6 +26,7 @@ class Plan:
         self.calls = Calls(engine)
         self.inputs, self.growth = self.calls.inputs, self.calls.growth
         self.steps = Steps(engine, self.calls)
+        self.passes = PassRunner(engine, self.inputs) if manifest.passes else None
         views: tuple[View, ...] = ("query", "stream", "run")
         self._layouts = {view: Layout(manifest, view) for view in views}
         self.default_chunk = default_rows(manifest, engine.device.memory)
@@ -46,8 +45,9 @@ class Plan:
         if self.growth.inputs:
             values = self._try_step(cache, arrays, library, options)
             return self._assemble(cache, layout, values, library)
-        state, size = cache.state, chunk or self.default_chunk
-        call = self.calls.check(state, arrays, library)
+        state, independent = cache.state, self._manifest.chunking.exact
+        size = (chunk or self.default_chunk) if independent else None
+        call, rows = self.calls.check(state, arrays, library), None if independent else chunk
         try:
             if size is not None and (call.rows > size or call.padded):
                 with working_in(library):
@@ -56,11 +56,12 @@ class Plan:
                         state.store, call, arrays, size, gatherer, library, options, progress
                     )
                 return _in_kind(gatherer.outputs, library)
-            worker = borrow(state.store, call.key)
-            values = worker.run(self.inputs.conform(arrays), options)
+            if self.passes and (sizes := self.passes.sizes(state.store, arrays, rows)):
+                values = self.passes.run(state.store, arrays, sizes, options, progress)
+                return self._assemble(cache, layout, values, library)
+            values = self._answer(state.store, call, arrays, options)
         except RunError as error:
             raise self.calls.explained(error, arrays, call) from error
-        state.store.idle.append(worker)
         outputs = self._assemble(cache, layout, values, library)
         if progress:
             progress(sum(call.groups.values()), sum(call.groups.values()))
@@ -121,6 +122,19 @@ class Plan:
                 cache.state = state  # The same rows, with the room that the next query will need.
             return values
 
+    def _answer(
+        self,
+        store: Store,
+        call: Call,
+        arrays: dict[str, Any],
+        options: ort.RunOptions | None,
+        guarded: bool = True,
+    ) -> dict[str, Any]:
+        worker = borrow(store, call.key)
+        values = worker.run(self.inputs.conform(arrays), options, guarded)
+        store.idle.append(worker)
+        return values
+
     def _run_chunks(
         self,
         store: Store,
@@ -138,10 +152,10 @@ class Plan:
         chunked = Chunked(self._manifest.inputs, arrays, range(0, max(call.rows, 1), size))
 
         def answer(start: int) -> dict[str, Any]:
-            worker = borrow(store, call.key)
-            values = worker.run(self.inputs.conform(chunked.feeds(start)), options, guarded)
-            store.idle.append(worker)
-            return values
+            feeds = chunked.feeds(start)
+            if self.passes and (sizes := self.passes.sizes(store, feeds, None)):
+                return self.passes.run(store, feeds, sizes, options, guarded=guarded)
+            return self._answer(store, call, feeds, options, guarded)
 
         # Tensors on the device need no copies, and their stream belongs to this thread.
         lanes = 1 if call.key.resident else store.device.lanes

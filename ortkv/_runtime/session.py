@@ -27,7 +27,8 @@ from ortkv._runtime.ort.dlpack import Library
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.ort.options import Opener
 from ortkv._runtime.ort.providers import Providers
-from ortkv._runtime.plan import Plan, Progress
+from ortkv._runtime.passes.runner import PassRunner, Progress
+from ortkv._runtime.plan import Plan
 from ortkv._runtime.prime import Primer
 from ortkv._runtime.recent import RecentCaches
 from ortkv._runtime.state.store import build_state
@@ -80,7 +81,7 @@ class ExactSession:
 
     @property
     def default_chunk(self) -> int | None:
-        """The rows that `chunk=None` runs at a time; None where it runs whole."""
+        """The rows that `chunk=None` runs at a time; None where it runs whole, or in passes."""
         return self._plan.default_chunk
 
     def get_providers(self) -> list[str]:
@@ -100,7 +101,7 @@ class ExactSession:
     ) -> dict[str, Any]:
         """The original graph's outputs for these queries, run `chunk` rows at a time.
 
-        `progress(done, total)` is called after each chunk, with rows summed over groups.
+        `progress(done, total)` is called after each chunk, with rows summed over groups and passes.
         """
         self._check_cache(cache)
         check_chunk(self.manifest, chunk)
@@ -111,7 +112,7 @@ class ExactSession:
     ) -> Iterator[dict[str, Any]]:
         """One part for each item, with its query rows only. See also `Cache.outputs`."""
         self._check_cache(cache)
-        check_chunk(self.manifest, 1 if chunk is None else chunk)
+        check_chunk(self.manifest, 1 if chunk is None else chunk, once=True)
         if isinstance(items, Mapping) or not isinstance(items, Iterable):
             raise Error("stream() takes an iterable of feeds. For a single one, use query().")
         return (self._query(cache, item, "stream", chunk) for item in items)
@@ -228,6 +229,12 @@ class ExactSession:
 def engine_of(session: ExactSession) -> Engine:
     """The session's graphs in ONNX Runtime: for the other layers of ortkv, not for users."""
     return session._engine
+
+
+def passes_of(session: ExactSession) -> PassRunner:
+    """What runs the passes of a bundle that has them: for the other layers of ortkv."""
+    assert session._plan.passes is not None
+    return session._plan.passes
 
 
 def _any_empty(arrays: dict[str, Any]) -> bool:

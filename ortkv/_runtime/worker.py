@@ -31,7 +31,8 @@ class Worker:
         self.staged: list[Any] = []
         """For each holder, what the last step computed for it."""
         self._device, self._holders, self._rows = store.device, store.holders, 0
-        guards = list(dict.fromkeys(guard.name for guard in manifest.guards))
+        checked = [guard for guard in manifest.guards if guard.name in graph.outputs]
+        guards = list(dict.fromkeys(guard.name for guard in checked))
         sources = [source for holder in store.holders for source in holder.sources if source]
         wanted = [*key.fetch, *guards, *sources]
         # An output can go to one buffer only. One that is needed twice is fetched and copied.
@@ -55,7 +56,7 @@ class Worker:
         ]
         self._guards = None
         if guards:
-            self._guards = Guards(manifest.guards, self._direct, self._binding, store.device)
+            self._guards = Guards(checked, self._direct, self._binding, store.device)
         self._copied: list[tuple[str | None, Any]] = []
 
     def run(

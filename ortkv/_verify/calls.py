@@ -10,7 +10,7 @@ import numpy as np
 
 from ortkv._runtime.parts import keyed_parts
 from ortkv._runtime.results import along
-from ortkv._runtime.session import ExactSession
+from ortkv._runtime.session import ExactSession, passes_of
 from ortkv_format import pairs
 from ortkv_format.manifest import Manifest
 from ortkv_format.pairs import Feeds
@@ -32,12 +32,17 @@ class Calls:
     def query(self, feeds: Feeds, chunk: int | None = None) -> Outputs:
         return self._joined(self._session.query(self._cache, feeds, chunk))
 
+    def query_in_passes(self, feeds: Feeds, rows: int) -> Outputs:
+        with passes_of(self._session).in_chunks_of(rows):
+            return self.query(feeds)
+
     def chunk_sizes(self, feeds: Feeds, few: bool) -> list[int]:
-        rows = max(pairs.group_rows(self._inputs, feeds).values(), default=0)
-        sizes = dict.fromkeys((rows // 3 + 1, 1) if few else (rows // 3 + 1, 1, rows - 1))
-        return [
-            n for n in sizes if self._manifest.chunking.exact and 0 < n < rows <= n * _MOST_CHUNKS
-        ]
+        rows = pairs.group_rows(self._inputs, feeds).values()
+        return _sizes(max(rows, default=0), few) if self._manifest.chunking.exact else []
+
+    def pass_sizes(self, feeds: Feeds, few: bool) -> list[int]:
+        passes = self._manifest.passes
+        return _sizes(max(pairs.pass_rows(passes, feeds)), few) if passes else []
 
     def frees_a_length(self) -> bool:
         return self._manifest.chunking.exact and any(
@@ -94,6 +99,11 @@ class Calls:
             values = [primed[p.name] if p.graph == "prime" else results[key] for key, p in parts]
             outputs[output.name] = np.concatenate(values, output.axis) if values[1:] else values[0]
         return outputs
+
+
+def _sizes(rows: int, few: bool) -> list[int]:
+    sizes = dict.fromkeys((rows // 3 + 1, 1) if few else (rows // 3 + 1, 1, rows - 1))
+    return [n for n in sizes if 0 < n < rows <= n * _MOST_CHUNKS]
 
 
 def _join_rows(steps: list[np.ndarray], axis: int, periods: int) -> np.ndarray:

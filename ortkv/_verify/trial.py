@@ -51,6 +51,10 @@ class Trial:
             query = partial(calls.query, self._pair[1])
             sizes = calls.chunk_sizes(self._pair[1], few=self._heavy)
             ways = {"in one call": query} | {f"in chunks of {n}": partial(query, n) for n in sizes}
+            ways |= {
+                f"in passes over chunks of {n}": partial(calls.query_in_passes, self._pair[1], n)
+                for n in calls.pass_sizes(self._pair[1], few=self._heavy)
+            }
         for index, (how, call) in enumerate(ways.items()):
             # A guard may hold in the plainest call, which comes first, and not for a few rows.
             with suppress(GuardError) if index else nullcontext():

@@ -22,6 +22,7 @@ from .partition.chunking import prove_chunking
 from .partition.cut import cut
 from .partition.grow import close_loop
 from .partition.nonempty import guard_nonempty
+from .partition.pooling.plan import plan_row_passes
 from .partition.prune import prune
 from .partition.schedule import schedule
 from .partition.work import count_work
@@ -47,6 +48,7 @@ def passes(target: Target) -> list[Pass]:
         prove_chunking,
         guard_nonempty,
         cut,
+        plan_row_passes,
         prune,
         count_work,
         pad_empty_batches,

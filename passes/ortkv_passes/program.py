@@ -192,6 +192,8 @@ class Program:
     measures: Mapping[Atom, Measure] = field(default_factory=dict)  # on the query side
     # From `cut` on. Passes then change `graphs`, and the tensors above only describe their values.
     graphs: Mapping[str, EntryPoint] = field(default_factory=dict)
+    passes: schema.Passes | None = None
+    chunk_rows: Sequence[Dim] = ()  # of each of their groups
     attention: Sequence[schema.Attention] = ()
     flops: Mapping[str, int] = field(default_factory=dict)
     bytes_per_row: int = 0

@@ -73,7 +73,9 @@ class Compiled:
     def check(self, feeds, anchors=None, tolerance=None):
         """Exact from the cache, with no fallback: whole, and in chunks if they are allowed."""
         expected, before = self.original.run(None, feeds), self.session.fallbacks
-        for chunk in (None, 1, 2) if self.manifest.chunking.exact else (None,):
+        for chunk in (
+            (None, 1, 2) if self.manifest.chunking.exact or self.manifest.passes else (None,)
+        ):
             actual = self.session.run(None, feeds, anchors=anchors, chunk=chunk)
             assert_close(actual, expected, tolerance)
         assert self.session.fallbacks == before

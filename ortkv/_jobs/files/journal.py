@@ -2,7 +2,8 @@
 
 Each part of an output is a file that only grows, with its rows first. `progress.json` says how
 much of each file is on disk for certain; anything after that is dropped on resuming. It also holds
-the plan of a lossy attempt, whose cache lies beside it.
+the plan of a lossy attempt, whose cache lies beside it, or the place of a run in passes, whose sums
+and kept rows do.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -25,6 +27,7 @@ from ortkv._jobs.files.arrays import blocks
 
 _FORMAT = 1
 _PROGRESS, _LOCK = "progress.json", "lock"
+_SUMS = "sums.npz", "other-sums.npz"
 _RESTART = "Pass --restart to discard it."
 SECONDS_BETWEEN_CHECKPOINTS = 2.0
 
@@ -34,6 +37,7 @@ class Journal:
         self.folder = folder
         self._state: dict[str, Any] = {"format": _FORMAT, "of": identity, "rows": 0, "parts": {}}
         self._saved_at = -math.inf
+        self._stored_sums = ""
 
     @property
     def rows(self) -> int:
@@ -47,7 +51,12 @@ class Journal:
 
     @property
     def has_work(self) -> bool:
-        return self.rows > 0 or self.plan is not None
+        return self.rows > 0 or self.plan is not None or self.place is not None
+
+    @property
+    def place(self) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
+        """What `record` was last given."""
+        return self._state.get("place")
 
     def begin(self, plan: dict[str, Any]) -> None:
         """Drop the rows so far, and record in the same step how the next ones are made."""
@@ -58,8 +67,16 @@ class Journal:
     def has(self, part: int) -> bool:
         return str(part) in self._state["parts"]
 
-    def record(self, rows: int, pieces: Mapping[int, tuple[np.ndarray, int | None]]) -> None:
-        """Append to each part its next piece, along the axis given with it."""
+    def record(
+        self,
+        rows: int,
+        pieces: Mapping[int, tuple[np.ndarray, int | None]],
+        place: tuple[dict[str, Any], dict[str, np.ndarray]] | None = None,
+    ) -> None:
+        """Append to each part its next piece, along the axis given with it.
+
+        `place` says how far a run in passes has then got, as plain JSON and as arrays.
+        """
         parts = dict(self._state["parts"])
         for part, (piece, axis) in pieces.items():
             piece = piece[None] if axis is None else np.moveaxis(piece, axis, 0)
@@ -69,7 +86,7 @@ class Journal:
             shape = [before + len(piece), *piece.shape[1:]]
             parts[str(part)] = {"dtype": piece.dtype.str, "shape": shape, "axis": axis}
         # One assignment, so that an interrupt never sees half of a chunk.
-        self._state = self._state | {"rows": rows, "parts": parts}
+        self._state = self._state | {"rows": rows, "parts": parts, "place": place}
         if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
             self.checkpoint()
 
@@ -85,13 +102,19 @@ class Journal:
         return array[0, ...] if entry["axis"] is None else np.moveaxis(array, 0, entry["axis"])
 
     def checkpoint(self) -> None:
-        staged = self.folder / f"{_PROGRESS}.new"
-        staged.write_text(json.dumps(self._state))
-        for path in (*map(self._path, self._state["parts"]), staged):
+        state, staged = self._state, self.folder / f"{_PROGRESS}.new"
+        written = [*map(self._path, state["parts"]), staged]
+        sums = _SUMS[self._stored_sums == _SUMS[0]]  # Not the file that the last checkpoint names.
+        if place := state.get("place"):
+            np.savez(self.folder / sums, **place[1])
+            state = state | {"place": [place[0], sums]}
+            written.append(self.folder / sums)
+        staged.write_text(json.dumps(state))
+        for path in written:
             with path.open("ab") as file:
                 os.fsync(file.fileno())
         staged.replace(self.folder / _PROGRESS)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._stored_sums = time.monotonic(), sums
 
     def resume(self) -> None:
         try:
@@ -109,7 +132,11 @@ class Journal:
                 if self._path(part).stat().st_size < size:
                     raise ValueError(f"{self._path(part).name} is cut short")
                 os.truncate(self._path(part), size)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            if state.get("place"):
+                place, self._stored_sums = state["place"]
+                with np.load(self.folder / _SUMS[_SUMS.index(self._stored_sums)]) as sums:
+                    state["place"] = place, dict(sums)
+        except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
             raise self.damaged(error) from error
         self._state = state
         self._drop_unlisted()
@@ -119,7 +146,7 @@ class Journal:
 
     def clear(self) -> None:
         (self.folder / _PROGRESS).unlink(missing_ok=True)
-        for path in self.folder.glob("*.rows"):
+        for path in (*self.folder.glob("*.rows"), *self.folder.glob("*.kept")):
             path.unlink()
 
     def _drop_unlisted(self) -> None:

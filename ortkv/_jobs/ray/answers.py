@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ortkv._api.session import Session
@@ -11,10 +13,12 @@ from ortkv._errors import Error
 from ortkv._jobs.ray.cluster import LOCAL, check_address, connected
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import Chunked
+from ortkv._runtime.passes.walk import PassChunks
 
 _BLOCK_ROWS = 1 << 16
 _BLOCKS_PER_WORKER = 8  # At least, so that workers finish together and a lost block is small.
 _READERS = 2
+Answers = Generator[dict[str, Any], None, None]
 
 
 @dataclass(frozen=True)
@@ -27,32 +31,47 @@ class Cluster:
 
     def answers(
         self, session: Session, cache: Cache, chunked: Chunked, options: Mapping[str, Any]
-    ) -> Generator[dict[str, Any], None, None]:
+    ) -> Answers:
         """What `session.query` returns for each chunk. `options` make each actor's session."""
+        with self.joined(session, cache, options) as answers:
+            yield from answers(chunked)
+
+    @contextmanager
+    def joined(
+        self, session: Session, cache: Cache, options: Mapping[str, Any]
+    ) -> Iterator[Callable[[Chunked | PassChunks], Answers]]:
+        """One connection, and one copy of the bundle and cache, for several maps over chunks."""
         with connected(self.address):
-            import ray
+            from ortkv._jobs.ray.stages import share_files
 
-            from ortkv._jobs.ray.stages import unpacked
+            yield partial(self._answers, share_files(session.bundle, cache), options)
 
-            done = 0
-            try:
-                dataset = self._pipeline(session, cache, chunked, options)
-                for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-                    for first, block in unpacked(batch).items():
-                        if first != done:
-                            raise RuntimeError(f"Ray returned chunk {first} in place of {done}")
-                        for answer in block:
-                            if isinstance(answer, Error):
-                                raise answer
-                            done += 1
-                            yield answer
-            except ray.exceptions.RayError as error:
-                # An OSError as the cause keeps the run's progress, to resume from.
-                reason = str(error).strip().splitlines()[-1]
-                raise Error(
-                    f"The Ray job failed: {reason}\nEvery machine needs this version of ortkv. "
-                    "The same command resumes the run."
-                ) from ConnectionError(error)
+    def _answers(
+        self, shared: Any, options: Mapping[str, Any], chunked: Chunked | PassChunks
+    ) -> Answers:
+        import ray
+
+        from ortkv._jobs.ray.stages import unpacked
+
+        done = 0
+        try:
+            dataset = self._pipeline(shared, chunked, options)
+            for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+                for first, block in unpacked(batch).items():
+                    if first != done:
+                        raise RuntimeError(f"Ray returned chunk {first} in place of {done}")
+                    for answer in block:
+                        if isinstance(answer, Error):
+                            raise answer
+                        done += 1
+                        yield answer
+        except ray.exceptions.RayError as error:
+            # An OSError as the cause keeps the run's progress, to resume from.
+            reason = str(error).strip().splitlines()[-1]
+            raise Error(
+                f"The Ray job failed: {reason}\nEvery machine needs this version of ortkv. "
+                "The same command resumes the run."
+            ) from ConnectionError(error)
 
     def machines(self) -> float:
         """The cluster's processors, in units of this machine's."""
@@ -62,7 +81,7 @@ class Cluster:
             return max(self._count_workers(1, 0) / (os.cpu_count() or 1), 1)
 
     def _pipeline(
-        self, session: Session, cache: Cache, chunked: Chunked, options: Mapping[str, Any]
+        self, shared: Any, chunked: Chunked | PassChunks, options: Mapping[str, Any]
     ) -> Any:
         import ray.data
 
@@ -87,10 +106,10 @@ class Cluster:
             num_cpus=0,  # Only this machine has the files, and a head node often offers no CPU.
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         )
-        shared = stages.share_files(session.bundle, cache)
+        number = chunked.number if isinstance(chunked, PassChunks) else None
         return read.map_batches(
             stages.Answerer,
-            fn_constructor_args=(shared, size, {**options, "threads": threads}),
+            fn_constructor_args=(shared, size, number, {**options, "threads": threads}),
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=workers),
             num_cpus=threads,

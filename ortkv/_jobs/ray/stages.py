@@ -21,7 +21,8 @@ from ortkv._errors import Error
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import Chunked
 from ortkv._runtime.parts import by_part
-from ortkv._runtime.session import engine_of
+from ortkv._runtime.passes.walk import PassChunks
+from ortkv._runtime.session import engine_of, passes_of
 
 _CACHE_FILE = "cache.safetensors"
 
@@ -41,7 +42,7 @@ class _Mapped:
         return np.ndarray(self.shape, self.dtype, file, self.offset, self.strides)
 
 
-def share_queries(chunked: Chunked) -> ray.ObjectRef:
+def share_queries(chunked: Chunked | PassChunks) -> ray.ObjectRef:
     """For `read_block` on this machine. Memory-mapped arrays stay in their files."""
     arrays: dict[str, Any] = dict(chunked.arrays)
     for name, array in chunked.arrays.items():
@@ -79,14 +80,19 @@ def read_block(batch: pyarrow.Table, queries: ray.ObjectRef, per_block: int) -> 
 
 
 class Answerer:
-    """An actor's one session. Ray makes it again, from the object store, if its process dies."""
+    """An actor's one session. Ray makes it again, from the object store, if its process dies.
 
-    def __init__(self, shared: ray.ObjectRef, size: int, options: Mapping[str, Any]) -> None:
-        self._size = size
+    It answers queries, or runs the pass of that `number`.
+    """
+
+    def __init__(
+        self, shared: ray.ObjectRef, size: int, number: int | None, options: Mapping[str, Any]
+    ) -> None:
+        self._size, self._number = size, number
         self._loaded: tuple[Session, Cache] | Error
         try:
             files, cache_file = ray.get(shared)
-            self._loaded = _load(files, cache_file, options)
+            self._loaded = _load(files, cache_file, number, options)
         except Error as error:
             self._loaded = error
 
@@ -101,7 +107,12 @@ class Answerer:
         answers: list[dict[str, Any] | Error] = []
         try:
             for feeds in block:
-                answers.append(session.query(cache, feeds, self._size))
+                if self._number is None:
+                    answers.append(session.query(cache, feeds, self._size))
+                else:
+                    answers.append(
+                        passes_of(session).answer(cache.state.store, self._number, feeds)
+                    )
         except Error as error:
             answers.append(error)
         return answers
@@ -118,7 +129,10 @@ def _packed(blocks: Mapping[int, list[Any]]) -> pyarrow.Table:
 
 
 def _load(
-    files: Mapping[str, np.ndarray], cache_file: np.ndarray, options: Mapping[str, Any]
+    files: Mapping[str, np.ndarray],
+    cache_file: np.ndarray,
+    number: int | None,
+    options: Mapping[str, Any],
 ) -> tuple[Session, Cache]:
     # The folder goes at once, because an actor that is killed cannot clean up.
     with tempfile.TemporaryDirectory(prefix="ortkv-", ignore_cleanup_errors=True) as folder:
@@ -128,5 +142,6 @@ def _load(
         cache_file.tofile(Path(folder, _CACHE_FILE))
         session = Session(by_part(Bundle.load(Path(folder, "bundle"))), **options)
         cache = session.load_cache(Path(folder, _CACHE_FILE))
-        engine_of(session).graph(cache.state.store.graph)
+        graph = cache.state.store.graph
+        engine_of(session).graph(graph if number is None else passes_of(session).graph(number))
     return session, cache

@@ -27,6 +27,7 @@ class LoadedGraph:
         self.name, self.session, self.replays = name, session, replays
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
         self.inputs = {value.name for value in inputs}
+        self.outputs = {value.name for value in session.get_outputs()}
         self.quick_inputs = _in_numpy(session.get_inputs())
         """An array binds directly if its input has no default, and a type that NumPy has."""
         self.numpy_outputs = _in_numpy(session.get_outputs())

@@ -49,6 +49,7 @@ def describe(program: Program) -> Manifest:
         replayable=program.replayable,
         precision=_coarsest(program),
         attention=tuple(program.attention),
+        passes=program.passes,
         report=_report(program),
     )
 

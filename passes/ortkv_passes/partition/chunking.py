@@ -1,18 +1,20 @@
 """Decides whether the queries may be run in chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from ..ir import dims, views
+from ..ir import dims
 from ..ir.dims import Atom, Dim
-from ..ir.flow import backward, restricted
-from ..ir.graph import Measure, Tensor, Type
+from ..ir.graph import Measure, Type
 from ..ir.marks import with_length
 from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
 from ..program import Input, Output, Part, Program
-from .rows import Mixed, Proof, one_row, prove
+from .rows import Mixed, Proof, prove, recount
+
+Chosen = Sequence[tuple[Input, int]]
+Result = TypeVar("Result")
 
 
 def prove_chunking(program: Program) -> Program:
@@ -24,25 +26,16 @@ def prove_chunking(program: Program) -> Program:
         reason = "the rows of a step attend to each other; feed them as several steps"
         return replace(program, unchunkable=reason)
     topology = Topology(program.roots, lambda tensor: not tensor.on_queries)
-    specs = [spec for spec in program.inputs if spec.queries is not None]
-    joins = _joined_axes(program)
-    candidates = {spec.name: _candidate_axes(spec, joins) for spec in specs}
-    first_failure = None
-    while True:
-        chosen = [(s, axis) for s in specs if (axis := candidates[s.name][0]) is not None]
-        try:
-            if not chosen:
-                raise Mixed("no query input has an axis of rows", [])
-            proof = prove(topology, chosen)
-            outputs = [_by_parts(output, proof) for output in program.outputs]
-            break
-        except Mixed as mixed:
-            first_failure = first_failure or mixed.with_traceback(None)  # or it is a cycle
-            open_choices = [name for name in mixed.owners if len(candidates[name]) > 1]
-            if not open_choices:
-                notes = [*program.notes, *_suggested_roles(program, first_failure)]
-                return replace(program, unchunkable=first_failure.reason, notes=notes)
-            candidates[open_choices[-1]].pop(0)
+
+    def attempt(chosen: Chosen) -> tuple[Chosen, Proof, list[Output]]:
+        proof = prove(topology, chosen)
+        return chosen, proof, [_by_parts(output, proof) for output in program.outputs]
+
+    found = with_first_axes(program, candidate_axes(program), attempt)
+    if isinstance(found, Mixed):
+        notes = [*program.notes, *_suggested_roles(program, found)]
+        return replace(program, unchunkable=found.reason, notes=notes)
+    chosen, proof, outputs = found
     groups = list(dict.fromkeys(proof.group(spec.name) for spec, _ in chosen))
 
     def grouped(item: Any, owner: str, axis: int) -> Any:
@@ -56,6 +49,34 @@ def prove_chunking(program: Program) -> Program:
     inputs = [chunked.get(spec.name, spec) for spec in program.inputs]
     outputs = [replace(output, parts=[*map(described, output.parts)]) for output in outputs]
     return _with_free_lengths(replace(program, inputs=inputs, outputs=outputs), topology, proof)
+
+
+def candidate_axes(program: Program) -> dict[str, list[int | None]]:
+    """For each query input, the axes that may hold its rows."""
+    joins = _joined_axes(program)
+    return {spec.name: _candidate_axes(spec, joins) for spec in program.inputs if spec.queries}
+
+
+def with_first_axes(
+    program: Program,
+    candidates: Mapping[str, list[int | None]],
+    attempt: Callable[[Chosen], Result],
+) -> Result | Mixed:
+    """The result of the first choice of axes that works, or else why the likeliest failed."""
+    left, first_failure = {name: list(axes) for name, axes in candidates.items()}, None
+    specs = [spec for spec in program.inputs if spec.name in left]
+    while True:
+        chosen = [(s, axis) for s in specs if (axis := left[s.name][0]) is not None]
+        try:
+            if not chosen:
+                raise Mixed("no query input has an axis of rows", [])
+            return attempt(chosen)
+        except Mixed as mixed:
+            first_failure = first_failure or mixed.with_traceback(None)  # or it is a cycle
+            open_choices = [name for name in mixed.owners if len(left[name]) > 1]
+            if not open_choices:
+                return first_failure
+            left[open_choices[-1]].pop(0)
 
 
 def _joined_axes(program: Program) -> set[Dim]:
@@ -135,24 +156,7 @@ def _with_free_lengths(program: Program, topology: Topology, proof: Proof) -> Pr
             seen[atom] = spec.chunked_rows
     if not counts:
         return program
-    for node in topology.nodes:
-        output, inputs = node.outputs[0], rewrite.inputs(node)
-        rows = proof.marks.get(output)
-        if rows is None or node.op == "input" or proof.group(rows.owner) not in counts:
-            rewrite.record(node, rewrite.remake(node))
-            continue
-        count = counts[proof.group(rows.owner)]
-        for index, mark in enumerate(backward(output, rows.mark) or ()):
-            tensor: Tensor | None = node.inputs[index]
-            if (
-                tensor
-                and mark
-                and tensor not in proof.marks
-                and (row := one_row(rewrite[tensor], mark))
-            ):
-                inputs[index] = views.repeat(row, mark.axis, mark.outer, count)
-        all_rows = rows.mark.between(0, rows.mark.start * count)
-        rewrite.record(node, restricted(node, inputs, all_rows, rewrite.lengths))
+    recount(topology, proof, counts, rewrite)
     specs = [
         replace(spec, queries=spec.queries and rewrite[spec.queries]) for spec in program.inputs
     ]

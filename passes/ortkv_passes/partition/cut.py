@@ -42,6 +42,7 @@ def cut(program: Program) -> Program:
         queried = dict(
             zip(results["query"], rewrite.run([*results["query"].values()]), strict=True)
         )
+        guards = [replace(guard, holds=rewrite.run([guard.holds])[0]) for guard in program.guards]
     names = Names([*(s.name for s in program.inputs), *results["prime"], *queried])
     # Lengths come last, as most are never read.
     lengths = {measure.tensor for measure in program.measures.values()}
@@ -64,16 +65,19 @@ def cut(program: Program) -> Program:
             program.measures,
         ),
     }
-    return replace(program, cache=cache, graphs=graphs)
+    return replace(program, cache=cache, graphs=graphs, guards=guards)
 
 
 def in_prime(x: Tensor) -> bool:
     return x.stage <= Stage.ANCHORS
 
 
+def is_worth_storing(x: Tensor) -> bool:
+    return x.dtype in STORABLE and x.op not in _EXPANDING
+
+
 def _is_cached(x: Tensor) -> bool:
-    worthwhile = x.dtype in STORABLE and x.op not in _EXPANDING
-    return x.stage is Stage.ANCHORS and (worthwhile or x.op == "input")
+    return x.stage is Stage.ANCHORS and (is_worth_storing(x) or x.op == "input")
 
 
 def _cache_input(graph: Graph, kind: Type) -> Tensor:

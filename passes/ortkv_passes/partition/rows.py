@@ -4,19 +4,23 @@ The proof follows each query input's row axis through the same rules that sinkin
 every tensor with where its rows lie, which is also what it takes to change their number.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..ir import dims, views
+from ..ir.attributes import Note
 from ..ir.dims import Dim
-from ..ir.flow import backward, forward
+from ..ir.flow import backward, forward, restricted
 from ..ir.graph import Node, Tensor
 from ..ir.marks import Mark
 from ..ir.registry import RULES
+from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
 from ..ops.attention.neutral import ATTENTION
 from ..program import Input
+
+_DRAWS_BY_ROW = ("Bernoulli", "Dropout", "Multinomial", "RandomNormalLike", "RandomUniformLike")
 
 
 class Rows(NamedTuple):
@@ -54,6 +58,14 @@ class Proof:
 
 def prove(topology: Topology, chosen: Sequence[tuple[Input, int]]) -> Proof:
     """Raises `Mixed` at the first node where one row may affect another."""
+    proof = at_inputs(chosen)
+    for node in topology.nodes:
+        follow(proof, node)
+    return proof
+
+
+def at_inputs(chosen: Sequence[tuple[Input, int]]) -> Proof:
+    """A proof that has marked these inputs, each along its axis."""
     proof = Proof({spec.name: spec.queries.shape[axis] for spec, axis in chosen if spec.queries})
     for spec, axis in chosen:
         count = proof.counts[spec.name]
@@ -61,13 +73,16 @@ def prove(topology: Topology, chosen: Sequence[tuple[Input, int]]) -> Proof:
             proof.marks[spec.queries] = Rows(spec.name, Mark(axis, 1, (1, count)))
         for other in proof.owners_of(count):
             proof.unite(other, spec.name)
-        if not isinstance(count, int) and not topology.outputs[0].graph.lengths.on_queries(count):
+        if not isinstance(count, int) and not spec.tensors[0].graph.lengths.on_queries(count):
             raise Mixed(f"the length of {spec.name!r} is tied to an anchor's, {count}", [spec.name])
-    for node in topology.nodes:
-        _follow(proof, node)
-        for output in node.outputs:
-            _check_shape(proof, output)
     return proof
+
+
+def follow(proof: Proof, node: Node) -> None:
+    """Mark the rows of a node's outputs, or raise `Mixed`."""
+    _follow(proof, node)
+    for output in node.outputs:
+        _check_shape(proof, output)
 
 
 def _follow(proof: Proof, node: Node) -> None:
@@ -76,8 +91,9 @@ def _follow(proof: Proof, node: Node) -> None:
     owners = [rows.owner for _, rows in carried]
     if stacked := [proof.stacked[t] for t in node.operands if t in proof.stacked]:
         raise Mixed(f"{node.origin} mixes query rows", stacked)
-    if node.outputs[0].is_random:
-        raise Mixed(f"{node.origin} is random, and each chunk would draw again", [])
+    if Note.DRAW in node.attrs:
+        _follow_draw(proof, node)
+        return
     counted = [owner for atom in node.atoms for owner in proof.owners_of(dims.of(atom))]
     repeats = counted and node.op == "repeat" and not carried
     if repeats and dims.divide(node.attrs["count"], proof.counts[counted[0]]) is not None:
@@ -118,6 +134,16 @@ def _follow(proof: Proof, node: Node) -> None:
         proof.marks[output] = Rows(owners[0], rows)
 
 
+def _follow_draw(proof: Proof, node: Node) -> None:
+    """Values that are drawn for each row are as independent in chunks as they were together."""
+    rows = [proof.marks.get(tensor) for tensor in node.operands]
+    axes = (0,) if node.op == "Multinomial" else range(len(node.outputs[0].known_shape or ()))
+    first = rows[0] if node.op in _DRAWS_BY_ROW and not any(rows[1:]) else None
+    if first is None or first.mark.axis not in axes:
+        raise Mixed(f"{node.origin} is random, and each chunk would draw again", [])
+    proof.marks.update(dict.fromkeys(node.outputs, first))
+
+
 def _check_shape(proof: Proof, x: Tensor) -> None:
     if x in proof.stacked or x.known_shape is None:
         return
@@ -144,3 +170,26 @@ def one_row(x: Tensor, mark: Mark) -> Tensor | None:
     return (
         views.repeat(source, mark.axis, outer, copies) if copies and outer == mark.outer else None
     )
+
+
+def recount(topology: Topology, proof: Proof, counts: Mapping[str, Dim], rewrite: Rewrite) -> None:
+    """Build the nodes again with other numbers of rows, by group. `rewrite` has the new inputs."""
+    for node in topology.nodes:
+        output, inputs = node.outputs[0], rewrite.inputs(node)
+        rows = proof.marks.get(output)
+        if rows is None or node.op == "input" or proof.group(rows.owner) not in counts:
+            rewrite.record(node, rewrite.remake(node))
+            continue
+        count = counts[proof.group(rows.owner)]
+        for index, mark in enumerate(backward(output, rows.mark) or ()):
+            tensor: Tensor | None = node.inputs[index]
+            if (
+                tensor
+                and mark
+                and tensor not in proof.marks
+                and (row := one_row(rewrite[tensor], mark))
+            ):
+                inputs[index] = views.repeat(row, mark.axis, mark.outer, count)
+        all_rows, atom = rows.mark.between(0, rows.mark.start * count), proof.counts[rows.owner]
+        lengths = rewrite.lengths | dict.fromkeys(dims.leaves(atom), count)
+        rewrite.record(node, restricted(node, inputs, all_rows, lengths))

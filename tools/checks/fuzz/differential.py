@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 import ortkv
+from ortkv._runtime.session import passes_of
 from ortkv_format.manifest import RowLayout
 from ortkv_format.shapes import evaluate
 from tools.checks.fuzz import edges, old_and_wrapped
@@ -214,6 +215,10 @@ def _check_queries(case, manifest, session, original, feeds, boundary, tally):
     for chunk in (None, 1, 2, 3) if manifest.chunking.exact else (None,):
         assert_close(session.query(cache, queries, chunk), expected)
         tally["chunked calls" if chunk else "whole calls"] += 1
+    for rows in (1, 2, 3) if manifest.passes else ():
+        with passes_of(session).in_chunks_of(rows):
+            assert_close(session.query(cache, queries), expected)
+        tally["calls in passes"] += 1
 
 
 def _check_steps(session, original, x, rng, tally):

@@ -1,0 +1,1 @@
+"""Runs rows that meet through sums in chunks, as `Manifest.passes` describes."""

@@ -1,0 +1,1 @@
+"""Exact chunking of query rows that meet only through sums: docs/passes.md."""
