@@ -13,7 +13,9 @@ from cli.written_bundles import centred
 from deploy_cases import assert_agree, case
 from support.clocks import charge_by_size
 
+import ortkv
 from ortkv._cli import main
+from tools.graphs.examples import slice_mixer
 
 ROWS = 60_000
 CLUSTER = """
@@ -119,6 +121,16 @@ def test_the_output_equals_one_processs_after_a_worker_is_killed(cluster):
         for actor in filter(psutil.Process.is_running, first):
             actor.resume()
     finish(driver)
+    assert_identical("ray.npz", "alone.npz")
+
+
+@pytest.mark.slow
+def test_each_pass_is_a_map_and_a_reduction(cluster):
+    ortkv.optimize(slice_mixer(1, 16, 2, 4), query=["points"], check=False).save("bundle")
+    np.save("points.npy", points(5000))
+    run = ["run", "bundle", "points.npy", "--threads", "1", "--chunk", "300"]
+    assert main([*run, "-o", "alone.npz"]) == 0
+    assert main([*run, "-o", "ray.npz", "--ray", cluster[0]]) == 0
     assert_identical("ray.npz", "alone.npz")
 
 

@@ -35,3 +35,12 @@ def test_row_wise_graphs_are_cached_whole(mode, seed):
     assert manifest is not None, tally
     assert manifest.report["stops"] == []
     assert manifest.chunking.exact or mode == "grow", manifest.chunking.reason
+
+
+@quick
+@given(seed=seeds)
+def test_rows_that_meet_only_through_sums_are_chunked(seed):
+    rng = random.Random(seed)
+    manifest, tally = check(generate(rng, "query", row_wise=True, pooled=True), rng)
+    assert manifest is not None, tally
+    assert manifest.chunking.exact or manifest.passes, manifest.chunking.reason

@@ -179,3 +179,41 @@ def expected(graph: Example, *feeds: Feeds) -> Feeds:
 
 def assert_same(actual: Feeds | list[np.ndarray], wanted: Feeds) -> None:
     oracle.assert_close(actual, wanted, 1e-5)
+
+
+def slice_mixer(layers: int = 4, width: int = 64, heads: int = 4, slices: int = 32) -> ModelProto:
+    """Points that are summed into a few slices, which attend to each other, as in Transolver."""
+    size, shapes = width // heads, {"lift": (3, width), "drop": (width, 4)}
+    body = "x0 = MatMul(points, lift)"
+    for n in range(layers):
+        body += _MIXER_LAYER.replace("#", str(n)).replace("next", f"x{n + 1}")
+        shapes |= {f"{name}{n}": (width, width) for name in ("to_keys", "to_values", "to_out")}
+        shapes |= {f"to_slices{n}": (size, slices), f"to_mixed{n}": (size, size)}
+        shapes |= {f"up{n}": (width, 4 * width), f"down{n}": (4 * width, width)}
+    constants = {"ones": np.ones(width, np.float32), "small": 0.01, "rows": [1]}
+    constants |= {"by_head": [0, 0, heads, size], "flat": [0, 0, width]}
+    return parse(
+        f"""mixer (float[1, N, 3] points) => (float[1, N, 4] field) {{
+            {body} field = MatMul(x{layers}, drop)
+        }}""",
+        random_weights(**shapes) | constants,
+    )
+
+
+_MIXER_LAYER = """
+    normed# = LayerNormalization(x#, ones)
+    k# = MatMul(normed#, to_keys#)  keys# = Reshape(k#, by_head)
+    v# = MatMul(normed#, to_values#)  split# = Reshape(v#, by_head)
+    values# = Transpose<perm=[0,2,1,3]>(split#)
+    logits# = MatMul(keys#, to_slices#)  weights# = Softmax(logits#)
+    mass# = ReduceSum(weights#, rows)  safe# = Add(mass#, small)  shares# = Div(weights#, safe#)
+    gathering# = Transpose<perm=[0,2,3,1]>(shares#)  tokens# = MatMul(gathering#, values#)
+    asked# = MatMul(tokens#, to_mixed#)  columns# = Transpose<perm=[0,1,3,2]>(tokens#)
+    scores# = MatMul(asked#, columns#)  chosen# = Softmax(scores#)
+    mixed# = MatMul(chosen#, tokens#)
+    spreading# = Transpose<perm=[0,2,1,3]>(weights#)  back# = MatMul(spreading#, mixed#)
+    turned# = Transpose<perm=[0,2,1,3]>(back#)  joined# = Reshape(turned#, flat)
+    out# = MatMul(joined#, to_out#)  middle# = Add(x#, out#)
+    again# = LayerNormalization(middle#, ones)  wide# = MatMul(again#, up#)  active# = Gelu(wide#)
+    narrow# = MatMul(active#, down#)  next = Add(middle#, narrow#)
+"""

@@ -27,7 +27,9 @@ _BLOCK = 1000  # graphs for which a worker lives
 def run(number: int, show: bool = False) -> Counter[str]:
     onnxruntime.set_default_logger_severity(4)
     rng = random.Random(number)
-    case = generate(rng, MODES[number % 3], row_wise=number % 5 == 0)
+    mode = MODES[number % 3]
+    pooled = mode != "grow" and number % 10 in (1, 5)
+    case = generate(rng, mode, row_wise=number % 5 == 0, pooled=pooled)
     if show:
         print(case.mode, onnx.printer.to_text(case.model))
     try:

@@ -10,7 +10,7 @@ import ortkv
 from ortkv._runtime.session import passes_of
 from ortkv_format.manifest import RowLayout
 from ortkv_format.shapes import evaluate
-from tools.checks.fuzz import edges, old_and_wrapped
+from tools.checks.fuzz import edges, old_and_wrapped, pooling
 from tools.checks.fuzz import random_operators as operators
 from tools.checks.fuzz.random_graphs import Axis, Builder, Value, fixed
 from tools.graphs import oracle
@@ -30,8 +30,11 @@ class Case:
     wrapped: dict  # the kind of each input that is a sequence or an optional
 
 
-def generate(rng, mode, row_wise=False):
-    """With `row_wise`, no operator mixes query rows, so everything should be cached."""
+def generate(rng, mode, row_wise=False, pooled=False):
+    """With `row_wise`, no operator mixes query rows, so everything should be cached.
+
+    With `pooled` too, they meet through sums and in no attention, so they should run in passes.
+    """
     old = [] if row_wise else [11, 12, 13, *[10] * (mode != "split")]
     b = Builder(rng, rng.choice([*old, 14, 17, 18, 18, 21, 21]), mode != "query")
     lengths = {"B": rng.randint(1, 3)} if rng.random() < 0.6 else {}
@@ -46,6 +49,8 @@ def generate(rng, mode, row_wise=False):
         axes = range(x.rank)
         if step in operators.ALONG_AXIS and (row_wise or rng.random() < 0.5):
             axes = [i for i in axes if not x.axes[i].rows]
+        if pooled and (rng.random() < 0.4 or (row_wise and step is operators.attend_to_earlier)):
+            step, axes = rng.choice(pooling.MEETINGS), [i for i, a in enumerate(x.axes) if a.rows]
         if axes and (y := b.attempt(step, x, rng.choice(axes))) and _entries(y) < 20_000:
             b.pool.append(y)
     outputs = [b.pool[-1], *rng.sample(b.pool, rng.randint(0, 1))]

@@ -4,7 +4,6 @@ A rule returns that result, built on `Pool.total`, or None if the rows meet in a
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 from onnx import helper
@@ -12,18 +11,18 @@ from onnx import helper
 from ortkv_format.manifest import Merge
 
 from ...ir import dims, views
-from ...ir.build import carriers, cast, op, reduce, remake
+from ...ir.build import carriers, cast, op, reduce
 from ...ir.constants import integers, scalar
-from ...ir.graph import BOOL, FLOAT, FLOATS, HALVES, Node, Tensor, commuted
+from ...ir.graph import BOOL, FLOAT, FLOATS, HALVES, Node, Tensor
 from ...ops.attention.neutral import ATTENTION, Blind, blind_rows
 from ...rules.reductions import reduced_axes
 from ..rows import Mixed
+from .factors import Factored, exponentials, factored, summed
 from .pool import MEETINGS, Along, Meeting, Pool
 
 Axes = Sequence[int]
 _MERGES: dict[str, Merge] = {"Sum": "sum", "Prod": "product", "Max": "max", "Min": "min"}
 _SCATTERS = {b"add": "Sum", b"mul": "Prod", b"max": "Max", b"min": "Min"}
-_MOST_VIEWS = 6
 
 
 def meeting(names: str) -> Callable[[Meeting], Meeting]:
@@ -62,44 +61,11 @@ def _count(x: Tensor, axes: Axes) -> Tensor:
 
 def _reduced(pool: Pool, kind: str, x: Tensor, axes: Axes) -> Tensor:
     """`Reduce<kind>`, with the axes kept, as are those of the helpers below."""
-    x, scale = _without_factor(pool, x, axes) if kind == "Sum" else (x, _same)
-    of_rows = lambda rows: [reduce(f"Reduce{kind}", rows, axes, 1)]  # noqa: E731
-    return scale(pool.total(_MERGES[kind], of_rows, _over(pool, x, axes))[0])
-
-
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
-def _without_factor(pool: Pool, x: Tensor, axes: Axes) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`sum(w / z)` is `sum(w) / z`, which need not wait a pass for z, if that is a sum itself.
-
-    Returns w, and what scales its sum.
-    """
-    seen_through: list[Node] = []
-    inner = x
-    while inner.op in ("reshape", "transpose") and len(seen_through) < _MOST_VIEWS:
-        seen_through.insert(0, inner.node)
-        inner = inner.source
-    if inner.dtype not in FLOATS or inner.known_shape is None:
-        return x, _same
-    for rest, factor in [inner.node.operands] if inner.op == "Div" else commuted(inner, "Mul"):
-        if not factor.on_queries or pool.axis(factor) is not None or factor.known_shape is None:
-            continue
-        if rest.known_shape != inner.shape:
-            continue
-        factor = views.broadcast(factor, inner.shape)
-        for view in seen_through:
-            rest, factor = remake(view, [rest])[0], remake(view, [factor])[0]
-        for axis in axes:
-            factor = views.unbroadcast(factor, axis)
-        if all(factor.shape[axis] == 1 for axis in axes):
-            return pool.settled(rest), partial(_scaled, inner.op, factor)
-    return x, _same
-
-
-def _scaled(name: str, factor: Tensor, total: Tensor) -> Tensor:
-    return op(name, total, factor)
+    if kind != "Sum":
+        of_rows = lambda rows: [reduce(f"Reduce{kind}", rows, axes, 1)]  # noqa: E731
+        return pool.total(_MERGES[kind], of_rows, _over(pool, x, axes))[0]
+    terms = [(factored(pool, x, axes), _over(pool, x, axes)[1], axes)]
+    return summed(pool, terms, lambda rows: reduce("ReduceSum", rows, axes, 1))
 
 
 def _moments(pool: Pool, x: Tensor, axes: Axes) -> Sequence[Tensor]:
@@ -116,22 +82,17 @@ def _moments(pool: Pool, x: Tensor, axes: Axes) -> Sequence[Tensor]:
     return pool.total("variance", of_rows, _over(pool, x, axes))[1:]
 
 
-def _powers(x: Tensor, axes: Axes, ceiling: float = np.inf) -> tuple[Tensor, Tensor]:
-    """The maximum, and `exp(x - maximum)`. Entries that are all -inf give zeros."""
-    lowest = np.finfo(helper.tensor_dtype_to_np_dtype(x.dtype)).min
-    top = op("Max", reduce("ReduceMax", x, axes, 1), _like(x, float(lowest)))
-    top = top if ceiling == np.inf else op("Min", top, _like(x, ceiling))
-    return top, op("Exp", op("Sub", x, top))
-
-
-def _exponentials(pool: Pool, x: Tensor, axes: Axes, ceiling: float = np.inf) -> Sequence[Tensor]:
+def _normaliser(pool: Pool, x: Tensor, axes: Axes, ceiling: float = np.inf) -> Sequence[Tensor]:
     """The maximum, and the sum of `exp(x - maximum)`."""
 
     def of_rows(rows: Tensor) -> list[Tensor]:
-        top, powers = _powers(rows, axes, ceiling)
+        top, powers = exponentials(rows, axes, ceiling)
         return [top, reduce("ReduceSum", powers, axes, 1)]
 
-    return pool.total("softmax", of_rows, _over(pool, x, axes))
+    top, total = pool.total("softmax", of_rows, _over(pool, x, axes))
+    if ceiling == np.inf:
+        pool.maxima[top] = x
+    return top, total
 
 
 def _deviating(pool: Pool, x: Tensor, axes: Axes) -> Tensor | None:
@@ -163,7 +124,7 @@ def _reduction(pool: Pool, kind: str, x: Tensor, axes: Axes) -> Tensor | None:
     if kind == "LogSum":
         return op("Log", _reduced(pool, "Sum", x, axes))
     largest = np.finfo(helper.tensor_dtype_to_np_dtype(x.dtype)).max
-    top, total = _exponentials(pool, x, axes, ceiling=float(largest))
+    top, total = _normaliser(pool, x, axes, ceiling=float(largest))
     return op("Add", top, op("Log", total))
 
 
@@ -188,7 +149,7 @@ def _pool(pool: Pool, node: Node) -> Tensor | None:
 @meeting("Softmax LogSoftmax")
 def _softmax(pool: Pool, node: Node) -> Tensor:
     x = _wide(node.operand(0))
-    top, total = _exponentials(pool, x, [node.attrs.get("axis", -1) % x.rank])
+    top, total = _normaliser(pool, x, [node.attrs.get("axis", -1) % x.rank])
     shifted = op("Sub", x, top)
     if node.op == "Softmax":
         return op("Div", op("Exp", shifted), total)
@@ -260,15 +221,17 @@ def _product(pool: Pool, node: Node) -> Tensor | None:
     label = node.axes.of_input(found[0][0])[found[0][1]]
     if label is None or label in node.axes.outputs[0]:
         return None
-    summed, scales = dict(carriers(node, label)), []
-    for index, x in enumerate(factors if node.op == "MatMul" else ()):
-        if all(factor.rank > 1 for factor in factors):
-            factors[index], scale = _without_factor(pool, _wide(x), [summed[index]])
-            scales.append(scale)
-    operands = [(_wide(x), summed.get(index)) for index, x in enumerate(factors)]
-    (total,) = pool.total("sum", lambda *rows: [op(node.op, *rows, **node.attrs)], *operands)
-    for scale in scales:
-        total = scale(total)
+
+    axes, terms = dict(carriers(node, label)), []
+    scalable = node.op == "MatMul" and all(x.rank > 1 for x in factors)
+    for index, x in enumerate(map(_wide, factors)):
+        along = [axes[index]] if index in axes else []
+        terms.append(
+            (factored(pool, x, along) if scalable else Factored(x), axes.get(index), along)
+        )
+    if sum(term.logits is not None for term, _, _ in terms) > 1:
+        terms[1] = Factored(_wide(factors[1])), *terms[1][1:]
+    total = summed(pool, terms, lambda *rows: op(node.op, *rows, **node.attrs))
     if node.op == "Gemm" and (bias := node.optional(2)):
         total = op("Add", total, op("Mul", _wide(bias), _like(total, node.attrs.get("beta", 1))))
     return total
@@ -287,7 +250,7 @@ def _attention(pool: Pool, node: Node) -> Tensor:
         q = op("Mul", q, _like(q, node.attrs["scale"]))
         scores = op("MatMul", q, views.transpose(k, (0, 1, 3, 2)))
         scores = op("Where", own["shown"], scores, _like(q, 0)) if "shown" in own else scores
-        top, powers = _powers(op("Add", scores, own["bias"]) if "bias" in own else scores, [3])
+        top, powers = exponentials(op("Add", scores, own["bias"]) if "bias" in own else scores, [3])
         return [top, reduce("ReduceSum", powers, [3], 1), op("MatMul", powers, v)]
 
     operands = [(q, None), (k, 2), (v, 2), *((mask, 3) for mask in masks.values())]

@@ -25,6 +25,7 @@ from ..work import _peak_bytes as peak_bytes
 from ..work import typical_lengths
 from .chunked import ChunkedQuery, Group, in_chunks, scalar_input
 from .keeping import to_keep
+from .pool import varies
 
 _ONCE = -1
 _MANY_ROWS = 4096  # in a fixed axis that is worth passes, although the batch can be chunked
@@ -76,6 +77,9 @@ class _Turn(NamedTuple):
 
     sums: int  # how many rounds of them it waits for
     group: int  # or _ONCE
+
+
+_FIRST = _Turn(0, _ONCE)
 
 
 @dataclass
@@ -160,7 +164,7 @@ class _Planner:
 
     def _turn(self, tensors: Iterable[Tensor]) -> _Turn:
         def latest(operands: Iterable[Tensor]) -> _Turn:
-            turns = [self._turns[x.node] for x in operands] or [_Turn(0, _ONCE)]
+            turns = [_FIRST, *(self._turns.get(x.node, _FIRST) for x in operands)]
             return _Turn(*map(max, zip(*turns, strict=True)))
 
         for node in Topology(tensors, lambda x: x.node in self._turns).nodes:
@@ -200,7 +204,7 @@ class _Planner:
     def _is_value(self, x: Tensor, before: float = math.inf) -> bool:
         """The same for all chunks, and so computed once, `before` that round of sums."""
         sums, group = self._turns[x.node]
-        computed = x.on_queries and x.op != "input" and x.known_shape is not None
+        computed = varies(x) and x.op != "input" and x.known_shape is not None
         return group == _ONCE and sums < before and computed and is_worth_storing(x)
 
     def _keep_rows(self) -> None:

@@ -21,7 +21,7 @@ from ...ir.flow import backward, forward, restricted
 from ...ir.graph import Node, Origin, Tensor, Type
 from ...ir.marks import Mark
 from ...ir.rewrite import Rewrite
-from ...ir.stage import union
+from ...ir.stage import Stage, union
 from ...ir.topology import Topology
 from ..rows import Mixed, Proof, Rows, follow, one_row
 
@@ -54,6 +54,9 @@ class Pool:
         self.proof = proof
         self.sums: dict[tuple[object, ...], Sum] = {}  # each after those that it reads
         self.means: dict[Tensor, tuple[Tensor, Sequence[int]]] = {}  # of what, along which axes
+        self.maxima: dict[Tensor, Tensor] = {}  # of the logits of a softmax
+        self._open: set[Node] = set()
+        self._slices: dict[tuple[Tensor, Mark], Tensor] = {}
         self._done: dict[Node, Sequence[Tensor]] = {}
         # A node may mix rows and yet do no harm, if only slices of it are read.
         self._failed: dict[Node, Mixed] = {}
@@ -103,18 +106,27 @@ class Pool:
         node = x.node
         if not x.on_queries:
             return x
+        if node in self._open:  # Views simplify, which can lead back here.
+            self._failed[node] = Mixed(f"{node.origin} mixes query rows", [])
+            return x
         if node not in self._done:
-            inputs = [tensor and self.settled(tensor) for tensor in node.inputs]
-            found = self._followed(node) if inputs == [*node.inputs] else remake(node, inputs)
-            self._done[node] = node.outputs  # ends the search, if it leads back here
-            self._done[node] = [*map(self.settled, found)]
+            self._open.add(node)
+            try:
+                inputs = [tensor and self.settled(tensor) for tensor in node.inputs]
+                found = self._followed(node) if inputs == [*node.inputs] else remake(node, inputs)
+                self._done[node] = found if found == node.outputs else [*map(self.settled, found)]
+            finally:
+                self._open.remove(node)
         return self._done[node][x.index]
 
     def _followed(self, node: Node) -> Sequence[Tensor]:
         """Its own outputs, or others that take their place."""
         if self._is_free_of_rows(node):
             return node.outputs
-        if found := self._by_pieces(node):
+        if node.op == "slice" and node.operand(0).node in self._failed:
+            if (rows := self._rows_of(node.operand(0), node.attrs["window"])).node is not node:
+                return [rows]
+        elif found := self._by_pieces(node):
             return found
         try:
             follow(self.proof, node)
@@ -145,16 +157,24 @@ class Pool:
             if marks and backward(node.outputs[0], marks[0]):
                 tiles = [self._tile(node, window) for window in marks[0].windows()]
                 return [
-                    views.concat([tile[output] for tile in tiles], mark.axis, mark.outer)
-                    for output, mark in enumerate(marks)
+                    _stacked([tile[output.index] for tile in tiles], mark, output)
+                    for output, mark in zip(node.outputs, marks, strict=True)
                 ]
         return None
 
-    def _tile(self, node: Node, window: Mark) -> list[Tensor]:
-        sources = backward(node.outputs[0], window) or ()
-        pairs = zip(node.inputs, sources, strict=True)
-        inputs = [views.slice_(x, mark) if x and mark else x for x, mark in pairs]
+    def _tile(self, node: Node, window: Mark, output: int = 0) -> list[Tensor]:
+        pairs = zip(node.inputs, backward(node.outputs[output], window) or (), strict=True)
+        inputs = [self._rows_of(x, mark) if x and mark else x for x, mark in pairs]
         return [*map(self.settled, restricted(node, inputs, window))]
+
+    def _rows_of(self, x: Tensor, window: Mark) -> Tensor:
+        """A slice. Where x is made from the count of joined rows, as a mask is, so is its slice."""
+        is_mask = x.node in self._failed and x.node.inputs and not varies(x)
+        if is_mask and backward(x, window):
+            if (x, window) not in self._slices:
+                self._slices[x, window] = self._tile(x.node, window, x.index)[x.index]
+            return self._slices[x, window]
+        return views.slice_(x, window)
 
     def _met(self, node: Node) -> Sequence[Tensor] | None:
         ranked = all(x.known_shape is not None for x in (*node.operands, *node.outputs[:1]))
@@ -194,4 +214,16 @@ class Pool:
     def _within(self, x: Tensor, axis: int | None, window: Mark) -> Tensor:
         if axis is None or x.shape[axis] == 1:
             return x
-        return self.settled(views.slice_(x, window.on(axis)))
+        return self.settled(self._rows_of(x, window.on(axis)))
+
+
+def varies(x: Tensor) -> bool:
+    """Whether it depends on more of the queries than their lengths."""
+    return any(cause.stage is Stage.QUERIES and cause.aspect != "lengths" for cause in x.causes)
+
+
+def _stacked(pieces: Sequence[Tensor], seam: Mark, like: Tensor) -> Tensor:
+    """A concat that stays outermost, where `views.concat` would move a repeat outside it."""
+    return like.graph.view(
+        "concat", pieces, like.dtype, like.shape, axis=seam.axis, outer=seam.outer
+    )
