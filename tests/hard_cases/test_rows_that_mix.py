@@ -35,8 +35,9 @@ ACROSS = {
 def assert_chunks_refused(compiled, node=""):
     feeds = random_feeds(compiled.model, A=5, Q=4)
     cache = compiled.session.prime({"a": feeds["a"]})
-    with pytest.raises(ortkv.Error, match=f"could change the result.*node.*{node}"):
-        compiled.session.query(cache, {"q": feeds["q"]}, chunk=2)
+    if not compiled.manifest.passes:  # which `check` has compared in chunks
+        with pytest.raises(ortkv.Error, match=f"could change the result.*node.*{node}"):
+            compiled.session.query(cache, {"q": feeds["q"]}, chunk=2)
     with pytest.raises(ortkv.Error, match=f"could change the result.*node.*{node}"):
         compiled.session.stream(cache, [{"q": feeds["q"]}])
 
@@ -174,7 +175,10 @@ def test_random_anchors_are_drawn_on_each_call(kind):
     assert_close(second["y"], feeds["q"] @ second["z"].transpose(0, 2, 1))
     assert compiled.report["flops"]["prime"] > 0
     assert all(output.random for output in compiled.manifest.outputs)
-    assert_chunks_refused(compiled)  # each chunk would see other anchors
+    assert_chunks_refused(compiled)  # each item would see other anchors
+    if compiled.manifest.passes:
+        chunked = compiled.session.query(cache, {"q": feeds["q"]}, chunk=1)
+        assert_close(chunked["y"], feeds["q"] @ chunked["z"].transpose(0, 2, 1))
 
 
 def test_two_equal_draws_stay_two():

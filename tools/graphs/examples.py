@@ -65,14 +65,14 @@ def lookup() -> ModelProto:
 
 
 def coupled() -> ModelProto:
-    """Queries are normalised against each other, so they cannot run in chunks."""
+    """Each query adds up those before it, so they cannot run in chunks."""
     text = """coupled (float[A, 4] anchors, float[Q, 4] points) => (float[Q, A] y) {
         keys = MatMul(anchors, w)
         turned = Transpose(keys)
         scores = MatMul(points, turned)
-        [across_queries] y = Softmax<axis=0>(scores)
+        [across_queries] y = CumSum(scores, rows)
     }"""
-    return parse(text, random_weights(w=(4, 4)))
+    return parse(text, random_weights(w=(4, 4)) | {"rows": 0})
 
 
 def table() -> ModelProto:

@@ -9,8 +9,7 @@ from ...ir.topology import Topology
 from ...rules.cost import Costs
 from ..cut import is_worth_storing
 
-# In floating-point operations that take as long. Kept rows may have to go through a file.
-_FOR_A_KEPT_BYTE, _FOR_A_COMPUTED_BYTE = 60, 4
+_FOR_A_KEPT_BYTE = 100  # FLOPs that take as long. Kept rows may have to go through a file.
 
 
 def to_keep(
@@ -44,8 +43,7 @@ def to_keep(
     topology = Topology(wanted, lambda x: is_given(x) or x in kept)
     price |= {x: keeping(x) / 2 for x in topology.given if x in kept and x not in wanted}
     for node in topology.nodes:
-        moved = 0 if node.op == "reshape" else sum(map(costs.bytes, node.outputs))
-        own = costs.flops([node]) + _FOR_A_COMPUTED_BYTE * moved
+        own = costs.flops([node]) + costs.other_work([node])
         again[node] = own + sum(price.get(x, 0) for x in set(node.operands))
         if Note.DRAW in node.attrs:
             again[node] = math.inf

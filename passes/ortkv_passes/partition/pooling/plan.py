@@ -269,7 +269,7 @@ class _Planner:
             return dims.mentions(dims.product(node.outputs[0].known_shape or ()), group.rows)
 
         orders = ([*filter(with_rows, in_order(self._graph, entry))] for entry in graphs)
-        peak = max((peak_bytes(order, self._costs) for order in orders), default=0)
+        peak = max((peak_bytes(order, (), self._costs) for order in orders), default=0)
         size = self._costs.value(entries(next(iter(group.inputs.values()))))
         return schema.RowGroup(group.axes, max(peak // max(size, 1), 1))
 
