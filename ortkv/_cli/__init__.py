@@ -21,6 +21,7 @@ from ortkv._cli import (
     run,
     serve,
     store,
+    sweep,
     terminal,
     tune,
     verify,
@@ -38,7 +39,8 @@ def commands() -> None:
     """
 
 
-for module in (demo, export, optimize, explain, verify, run, tune, bench, serve, store, doctor):
+_MODULES = demo, export, optimize, explain, verify, run, sweep, tune, bench, serve, store, doctor
+for module in _MODULES:
     commands.add_command(module.command)
 
 
@@ -62,19 +64,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("ORTKV_DEBUG", "0") not in ("", "0"):
             raise
-        terminal.note(f"Error: {_describe(error)}")
+        terminal.note(f"Error: {terminal.describe(error)}")
         return CHECK_FAILED if isinstance(error, ortkv.CheckError | ortkv.GuardError) else BAD_INPUT
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, ortkv.Error):
-        return str(error)
-    if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
-    if isinstance(error, MemoryError):
-        return "Out of memory. Use fewer anchors, or a smaller --chunk."
-    summary = " ".join(str(error).split())[:400]
-    return (
-        f"Unexpected {type(error).__name__}: {summary}\n"
-        "This may be a bug in ortkv. Set ORTKV_DEBUG=1 for a traceback."
-    )

@@ -73,7 +73,7 @@ class Job:
         else:
             self._anchors, self._queries = partition(manifest, files.feeds, anchors)
             Inputs(manifest, "prime").accept(self._anchors)
-        self._selection = Selection(manifest, files, only, output, self._anchors is not None)
+        self._selection = self._select(only)
         self._queries |= self._selection.empty_queries()
         takes = Inputs(manifest, "query")
         takes.bind(takes.accept(self._queries)[0], {})
@@ -83,14 +83,17 @@ class Job:
             if path.resolve().is_relative_to(bundle.folder):
                 raise Error(f"{path} is inside the bundle, which owns its folder. Name another.")
 
-    def run(self, chunk: int | None, restart: bool, **options: Any) -> list[outputs.Result]:
+    def run(
+        self, chunk: int | None, restart: bool, sessions: Sessions | None = None, **options: Any
+    ) -> list[outputs.Result]:
+        """`sessions`, made with the same `options`, saves loading the bundle for each job."""
         manifest = self._bundle.manifest
         if (chunk or self._cluster) and is_sequence(manifest.inputs):
             raise Error("A growing sequence runs as one step. Leave out --chunk and --ray.")
         if self._cluster and self._selection.has_strings:
             raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
         self._options = options
-        sessions = Sessions(self._bundle, options)
+        sessions = sessions or Sessions(self._bundle, options)
         if chunk or self._cluster:
             check_chunk(manifest, chunk or 1)
         try:
@@ -107,6 +110,10 @@ class Job:
         named = dict(zip((output.name for output in manifest.outputs), values, strict=True))
         self.note = Note.of(manifest, None)
         return self._write(self._selection.whole_results(named))
+
+    def _select(self, only: Sequence[str]) -> Selection:
+        given = self._bundle.manifest, self._files, only
+        return Selection(*given, self._output, self._anchors is not None)
 
     def _get_cache(self, session: Session) -> Cache:
         if self._cache_file is not None and self._cache_file.exists():

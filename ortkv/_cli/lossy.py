@@ -33,8 +33,17 @@ options = gathered(
 )
 
 
-def chosen(bundle: "ortkv.Bundle", stored: bool, **given: Any) -> "ortkv.Compression | None":
-    """The setting that those options stand for, in a run of this bundle."""
+def chosen(
+    bundle: "ortkv.Bundle", max_error: float | None, **given: Any
+) -> "ortkv.Compression | None":
+    """The setting that those options stand for, in a run of this bundle with this --max-error."""
+    setting = _setting(bundle, **given)
+    if max_error is not None:
+        _check_audit(bundle, setting, max_error)
+    return setting
+
+
+def _setting(bundle: "ortkv.Bundle", stored: bool, **given: Any) -> "ortkv.Compression | None":
     refined = given["policy"] is not None or given["repair"] or given["merge"] is not None
     refined = refined or given["fit"]
     asked = given["keep"] is not None or given["float16"] or given["int8"]
@@ -65,7 +74,7 @@ def as_options(setting: "ortkv.Compression") -> str:
     return " ".join(words + ["--fit"] * bool(setting.fit))
 
 
-def check_audit(
+def _check_audit(
     bundle: "ortkv.Bundle", setting: "ortkv.Compression | None", max_error: float
 ) -> None:
     if math.isnan(max_error):

@@ -27,6 +27,7 @@ from ortkv_format.manifest import Precision
     metavar="NAME:AXIS",
     help="Like --split, and each step's rows become anchors. Name every input on that axis.",
 )
+@options.draws("sample")
 @options.source
 @options.anchors
 @click.option(

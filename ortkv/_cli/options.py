@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce, wraps
+from inspect import signature
 from typing import Any
 
 import click
@@ -62,6 +63,50 @@ source = gathered("source", click.argument("model"), sample, trust_remote_code, 
 """The arguments of `models.opened`."""
 opening = gathered("opening", device, threads, custom_ops)
 """The arguments of `ortkv.Session`."""
+
+
+def draws(into: str) -> Decorator:
+    """Adds --draw and --seed. The draws join the arguments `into`, as `read_feeds` takes them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def join(draw: tuple[str, ...], seed: int, **values: Any) -> None:
+            from ortkv._jobs.files.draws import Draw
+
+            if draw and not values[into]:
+                raise click.UsageError(f"--draw takes rows of the --{into}, and there is none.")
+            values[into] += tuple(Draw.parse(text, seed) for text in draw)
+            command(**values, **{"seed": seed} if takes_seed else {})
+
+        takes_seed = "seed" in signature(command).parameters
+        return _draw(_seed(join))
+
+    return decorate
+
+
+_draw = click.option(
+    "--draw",
+    multiple=True,
+    metavar="NAME=COUNT[:HOW]",
+    help="Use this many random rows of an input. HOW is area or volume to weight them, or "
+    "of=INPUT to take rows of that input, or their indices.",
+)
+_seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draws."
+)
+chunk = count("--chunk", help="Query rows at a time. Default: chosen.")
+only = click.option(
+    "--only",
+    multiple=True,
+    metavar="OUTPUT",
+    help="Write only this output. Queries that it does not need may be left out.",
+)
+audited = click.option(
+    "--max-error",
+    type=click.FloatRange(0, 1),
+    metavar="E",
+    help="Lossy: run as fast as this relative error allows, and audit the results.",
+)
 
 
 def parse_counts(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, int]:

@@ -20,7 +20,7 @@ from ortkv._cli import lossy, options, terminal
     metavar="OUTPUTS",
     help="A folder, or a file: .npz, .npy, .safetensors, .csv, .parquet, .vtu, .vtp or .vtk.",
 )
-@options.count("--chunk", help="Query rows at a time. Default: chosen.")
+@options.chunk
 @options.opening
 @click.option(
     "--cache",
@@ -29,28 +29,11 @@ from ortkv._cli import lossy, options, terminal
     metavar="FILE",
     help="Load the cache from this file, or save it there if there is none.",
 )
-@click.option(
-    "--max-error",
-    type=click.FloatRange(0, 1),
-    metavar="E",
-    help="Lossy: run as fast as this relative error allows, and audit the results.",
-)
+@options.audited
 @lossy.options
 @options.anchors
-@click.option(
-    "--only",
-    multiple=True,
-    metavar="OUTPUT",
-    help="Write only this output. Queries that it does not need may be left out.",
-)
-@click.option(
-    "--draw",
-    multiple=True,
-    callback=options.parse_counts,
-    metavar="NAME=COUNT",
-    help="Use this many random rows of an input, such as anchors from a mesh.",
-)
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draws.")
+@options.only
+@options.draws("inputs")
 @click.option("--restart", is_flag=True, help="Discard an interrupted run; do not resume it.")
 @click.option(
     "--ray",
@@ -71,7 +54,6 @@ def command(
     max_error: float | None,
     anchors: int | None,
     only: tuple[str, ...],
-    draw: dict[str, int],
     seed: int,
     restart: bool,
     ray: str | None,
@@ -85,8 +67,9 @@ def command(
     .npy, CSV, Parquet or mesh file. The same command resumes a run that was interrupted.
     """
     from ortkv._cli.job import Job
+    from ortkv._jobs.files.doubts import not_finite
     from ortkv._jobs.files.feeds import read_feeds
-    from ortkv._jobs.files.ranges import range_warnings
+    from ortkv._jobs.files.ranges import range_warnings, unchecked_units
     from ortkv._jobs.ray.answers import Cluster
 
     if workers and not ray:
@@ -94,16 +77,20 @@ def command(
     cluster = Cluster(ray, workers) if ray else None
     loaded = ortkv.Bundle.load(bundle)
     terminal.note_target(loaded.manifest.target, opening["providers"])
-    setting = lossy.chosen(loaded, **compression)
-    if max_error is not None:
-        lossy.check_audit(loaded, setting, max_error)
+    setting = lossy.chosen(loaded, max_error, **compression)
     primed = cache_file is not None and cache_file.exists()
     entries = loaded.manifest.inputs
-    files = read_feeds(inputs, entries, decimal=decimal, draws=draw, seed=seed, primed=primed)
+    files = read_feeds(inputs, entries, decimal=decimal, primed=primed)
     job = Job(loaded, files, output, only, cache_file, anchors, cluster, setting, max_error, seed)
-    for warning in range_warnings(files.feeds, loaded.manifest.report.get("ranges", {})):
+    for warning in range_warnings(files, loaded.manifest):
         terminal.warn(warning)
+    if unchecked := unchecked_units(files, loaded.manifest):
+        terminal.note(unchecked)
     results = job.run(chunk, restart, **opening)
+    for result in results:
+        for part in result.parts:
+            if found := not_finite(part, masks=True):
+                terminal.warn(f"The output {result.name!r} has {found}.")
     terminal.say(f"Wrote {output}.")
     header = ["output", "type", "shape"]
     rows = [[result.name, result.dtype, terminal.shape(result.shape)] for result in results]

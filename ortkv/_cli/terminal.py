@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from ortkv._errors import printable
+from ortkv._errors import Error, printable
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 
@@ -26,6 +26,20 @@ def note(text: str) -> None:
 
 def warn(text: str) -> None:
     note(f"Warning: {text}")
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+    if isinstance(error, MemoryError):
+        return "Out of memory. Use fewer anchors, or a smaller --chunk."
+    summary = " ".join(str(error).split())[:400]
+    return (
+        f"Unexpected {type(error).__name__}: {summary}\n"
+        "This may be a bug in ortkv. Set ORTKV_DEBUG=1 for a traceback."
+    )
 
 
 def say_json(data: Any) -> None:

@@ -48,6 +48,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     "--store", is_flag=True, help="Store the recommended setting in the bundle. None is fitted."
 )
 @options.anchors
+@options.draws("inputs")
 @options.opening
 @options.decimal
 @options.as_json
@@ -71,6 +72,7 @@ def command(
     """
     from ortkv._compression.compressor import checked
     from ortkv._jobs.files.feeds import read_feeds
+    from ortkv._jobs.files.ranges import range_warnings
     from ortkv._runtime.chunks import check_chunk
     from ortkv._runtime.parts import by_part
     from ortkv._tune.search import Search, recommend
@@ -85,13 +87,15 @@ def command(
         for policy in policies or [None]:
             checked(loaded, ortkv.Compression(keep, policy))
     plot = _plot_file(plot, loaded.folder, as_json)
-    feeds = read_feeds(inputs, loaded.manifest.inputs, decimal=decimal).feeds
+    files = read_feeds(inputs, loaded.manifest.inputs, decimal=decimal)
+    for warning in range_warnings(files, loaded.manifest):
+        terminal.warn(warning)
     # Part by part, so that the anchors' exact rows do not dilute an output's error.
     session = ortkv.Session(by_part(loaded), **opening)
     check_chunk(session.manifest, chunk)
     with terminal.working("Priming"):
         start = time.perf_counter()
-        workload = divide(session, feeds, anchors, chunk)
+        workload = divide(session, files.feeds, anchors, chunk)
         priming = time.perf_counter() - start
         search = Search(workload, lambda s: terminal.note(f"Trying {lossy.as_options(s)}"))
     trials = sorted(

@@ -19,6 +19,7 @@ _device = click.option(
 
 @click.command("verify")
 @click.argument("bundle")
+@options.draws("sample")
 @options.source
 @options.anchors
 @options.gathered("opening", _device, options.custom_ops)

@@ -1,6 +1,7 @@
 """Which outputs a run writes, and which of their parts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,24 @@ from ortkv._jobs.files.outputs import Result, check_one_table, storable
 from ortkv._loss import is_discrete
 from ortkv._runtime.ort.arrays import numpy_dtype
 from ortkv._runtime.parts import keyed_parts
-from ortkv_format.manifest import Manifest, Output, Part
+from ortkv_format.manifest import Input, Manifest, Output, Part
 from ortkv_format.pairs import group_rows, symbols_of
 from ortkv_format.shapes import evaluate
 
 
 class Selection:
     def __init__(
-        self, manifest: Manifest, files: Files, only: Sequence[str], path: Path, has_anchors: bool
+        self,
+        manifest: Manifest,
+        files: Files,
+        only: Sequence[str],
+        path: Path | None,
+        has_anchors: bool,
     ) -> None:
+        """With no `path`, the results go to one file for each set of query rows: see `by_rows`."""
         self._manifest, self._files, self._has_anchors = manifest, files, has_anchors
-        self._on_mesh = path.suffix.lower() in meshes.SUFFIXES
+        suffix = path.suffix.lower() if path else ""
+        self._on_mesh, self._in_csv = suffix in meshes.SUFFIXES, suffix == ".csv" or not path
         self._queries = [entry for entry in manifest.inputs if entry.role != "anchor"]
         self._declared = {output.name: output for output in manifest.outputs}
         for name in only:
@@ -33,7 +41,7 @@ class Selection:
                     f"The outputs are {listing(self._declared)}."
                 )
         rows = group_rows(self._queries, files.feeds)
-        self._absent = self._absent_groups(set(rows), allowed=bool(only) or self._on_mesh)
+        self._absent = self._absent_groups(set(rows), bool(only) or self._on_mesh or not path)
         chosen = {name: self._kept_parts(self._declared[name]) for name in only or self._declared}
         if empty := [name for name in only if not chosen[name]]:
             raise Error(f"{listing(empty)} has no rows for the queries that were given. Add them.")
@@ -43,9 +51,9 @@ class Selection:
         self.has_strings = any(self._declared[name].dtype == "object" for name in self.outputs)
         kinds = (self._declared[name].dtype or "" for name in self.outputs)
         self.has_integers = any(is_discrete(numpy_dtype(kind)) for kind in kinds if kind)
-        if self._on_mesh:
+        if path and self._on_mesh:
             self._check_mesh(path)
-        elif path.suffix.lower() in (".csv", ".parquet"):
+        elif suffix in (".csv", ".parquet"):
             whole = {k: p for k, p in self.queried.items() if k in self.outputs}
             check_one_table({k: rows[p.group] for k, p in whole.items() if p.group is not None})
 
@@ -63,7 +71,8 @@ class Selection:
         results = []
         for name, parts in self.outputs.items():
             values = [queried[k] if k in queried else primed[p.name] for k, p in parts.items()]
-            results.append(self._result(name, [storable(name, value) for value in values]))
+            values = [storable(name, value) for value in values]
+            results.append(self._result(name, values, list(parts.values())))
         return self._placed(results)
 
     def whole_results(self, values: Mapping[str, Any]) -> list[Result]:
@@ -72,7 +81,33 @@ class Selection:
             n for n, kept in self.outputs.items() if self._declared[n].parts[len(kept) :]
         ]:
             raise Error(f"The uncached graph does not mark the queries' rows in {listing(joined)}.")
-        return self._placed([self._result(n, [storable(n, values[n])]) for n in self.outputs])
+        return self._placed(
+            [
+                self._result(name, [storable(name, values[name])], list(parts.values()))
+                for name, parts in self.outputs.items()
+            ]
+        )
+
+    def by_rows(self, results: Sequence[Result]) -> dict[str | None, list[Result]]:
+        """The results' parts, under the first query input whose rows they have, or else None."""
+        divided: dict[str | None, list[Result]] = {}
+        for result in results:
+            parts = list(self.outputs[result.name].values())
+            pieces: list[tuple[Result, list[Input]]] = [(result, [])]
+            if len(parts) == len(result.parts):
+                pieces = [
+                    (self._result(result.name, [value], [part]), self._sources(part))
+                    for part, value in zip(parts, result.parts, strict=True)
+                ]
+            keys = [
+                found[0].name if found and r.row_axis is not None else None for r, found in pieces
+            ]
+            if len(set(keys)) < len(keys):  # Two parts would have one name in one file.
+                divided.setdefault(None, []).append(replace(result, location=None))
+                continue
+            for key, (piece, _) in zip(keys, pieces, strict=True):
+                divided.setdefault(key, []).append(piece)
+        return divided
 
     def _absent_groups(self, given: set[int], allowed: bool) -> set[int]:
         groups = {entry.group for entry in self._queries if entry.group is not None}
@@ -98,13 +133,37 @@ class Selection:
         lost_its_queries = any(part.group in self._absent for part in output.parts)
         return {} if lost_its_queries and all(p.group is None for p in kept.values()) else kept
 
+    def _sources(self, part: Part) -> list[Input]:
+        """The query inputs whose rows the part may have."""
+        if part.graph == "prime" or (part.group is None and self._manifest.chunking.exact):
+            return []
+        given = (e for e in self._queries if e.role == "query" and e.name in self._files.feeds)
+        return [entry for entry in given if part.group in (None, entry.group)]
+
     def _location(self, part: Part) -> meshes.Location | None:
         """Where on a mesh the part's rows lie."""
-        if part.graph == "prime" or (part.group is None and self._manifest.chunking.exact):
-            return None
-        entries = [e for e in self._queries if e.role == "query" and part.group in (None, e.group)]
-        found = {self._files.locations.get(entry.name) for entry in entries} - {None}
+        names = [e.name for e in self._sources(part) if e.name not in self._files.drawn]
+        found = {self._files.locations.get(name) for name in names} - {None}
         return found.pop() if len(found) == 1 else None
+
+    def _coordinates(self, part: Part, rows: int) -> tuple[Result, ...]:
+        """Of the part's rows: from a mesh, a table's x, y and z, or arrays of 3 or 2 columns."""
+        files, found = self._files, []
+        for entry in self._sources(part):
+            name, array, axis = entry.name, files.feeds[entry.name], entry.axis
+            header, width = files.headers.get(name), array.shape[-1] if array.ndim > 1 else 0
+            if name in files.locations:
+                points = files.locations[name].coordinates[files.drawn.get(name, slice(None))]
+                found.append((0, Result(name, [points], row_axis=0)))
+            elif header and {"x", "y"} <= set(header) and width == len(header):
+                columns = [header.index(axis) for axis in "xyz" if axis in header]
+                points = array if columns == list(range(width)) else array[..., columns]
+                found.append((0, Result(name, [points], row_axis=axis)))
+            elif not header and array.dtype.kind == "f" and width in (2, 3):
+                found.append((4 - width, Result(name, [array], row_axis=axis)))
+        found = [(rank, r) for rank, r in found if len(r.as_table()) == rows and r.shape[-1] < 4]
+        best = min((rank for rank, _ in found), default=0)
+        return tuple(result for rank, result in found if rank == best)[: None if best else 1]
 
     def _check_mesh(self, path: Path) -> None:
         found = {self._location(part) for part in self.queried.values()}
@@ -115,19 +174,26 @@ class Selection:
                 "Give a query input as NAME=FILE.vtu, with no --draw, or write .npz."
             )
         several_parts = any(len(parts) > 1 for parts in self.outputs.values())
-        if several_parts or len({location.path for location in locations}) > 1:
+        if several_parts or len({location.mesh for location in locations}) > 1:
             raise Error(f"{path} holds one mesh, and the queries lie on two. Run once for each.")
-        meshes.check_writable(locations[0], path.suffix.lower())
+        meshes.check_writable(locations[0].mesh, path.suffix.lower())
 
-    def _result(self, name: str, values: list[np.ndarray]) -> Result:
-        output, part = self._declared[name], next(iter(self.outputs[name].values()))
-        axis = output.axis if len(values) > 1 else None
-        row_axis = next((p.axis for p in self.outputs[name].values() if p.axis is not None), None)
-        location = self._location(part) if self._on_mesh else None
-        if location is not None and row_axis is None:
-            sizes = values[0].shape
-            row_axis = sizes.index(location.rows) if location.rows in sizes else None
-        return Result(name, values, axis, row_axis, None if row_axis is None else location)
+    def _result(self, name: str, values: list[np.ndarray], parts: list[Part]) -> Result:
+        axis = self._declared[name].axis if len(values) > 1 else None
+        row_axis = next((part.axis for part in parts if part.axis is not None), None)
+        if len(parts) > 1:
+            return Result(name, values, axis, row_axis)
+        location, sizes = self._location(parts[0]), values[0].shape
+        if row_axis is None:  # The graph does not say, so it is the axis as long as the queries.
+            tables = (self._files.feeds[entry.name].shape for entry in self._sources(parts[0]))
+            rows = (
+                location.rows if location else max((max(s, default=0) for s in tables), default=0)
+            )
+            row_axis = sizes.index(rows) if rows in sizes else None
+        if row_axis is None:
+            return Result(name, values)
+        places = self._coordinates(parts[0], sizes[row_axis]) if self._in_csv else ()
+        return Result(name, values, None, row_axis, location, places)
 
     def _placed(self, results: list[Result]) -> list[Result]:
         if not self._on_mesh:

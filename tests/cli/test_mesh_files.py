@@ -6,6 +6,7 @@ import pytest
 from written_bundles import two_domains
 
 from ortkv import Error
+from ortkv._jobs.files.draws import Draw
 from ortkv._jobs.files.feeds import read_feeds
 from ortkv._jobs.files.meshes import read_mesh
 from ortkv_format.manifest import Input
@@ -47,7 +48,7 @@ def test_drawn_rows_follow_the_seed_and_match_across_inputs(cli, pyvista):
     ]
     arguments = ["at=body.vtp:points,normals", "height=body.vtp:height"]
     first, again, other = (
-        read_feeds(arguments, inputs, draws={"at": 7, "height": 7}, seed=seed).feeds
+        read_feeds([*arguments, *(Draw(e.name, 7, seed=seed) for e in inputs)], inputs).feeds
         for seed in (0, 0, 1)
     )
     np.testing.assert_equal(first, again)

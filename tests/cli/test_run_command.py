@@ -78,7 +78,9 @@ def test_one_domain_only_as_a_table(cli, feeds):
     assert "--only" in cli("run", "bundle", "in.npz:anchors,volume", "-o", "v.csv", status=2).err
     cli("run", "bundle", "in.npz:anchors,volume", "-o", "v.csv", "--only", "velocity")
     written = np.loadtxt("v.csv", np.float32, delimiter=",", skiprows=1)
-    np.testing.assert_allclose(written, two_domain_outputs(feeds)["velocity"][0], atol=1e-6)
+    expected = np.hstack([feeds["volume"][0], two_domain_outputs(feeds)["velocity"][0]])
+    np.testing.assert_allclose(written, expected, atol=1e-6)
+    assert Path("v.csv").read_text().startswith("x,y,z,velocity_0,")
 
 
 def test_a_saved_cache_is_reused_and_refuses_other_anchors(cli, feeds):

@@ -35,6 +35,8 @@ class Result:
     axis: int | None = None
     row_axis: int | None = None
     location: meshes.Location | None = None
+    coordinates: "tuple[Result, ...]" = ()
+    """Where its rows are, for a CSV file."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -211,16 +213,26 @@ def _flat(table: np.ndarray) -> np.ndarray:
 def _write_csv(path: Path, results: Sequence[Result]) -> None:
     tables = [result.as_table() for result in results]
     check_one_table({r.name: len(table) for r, table in zip(results, tables, strict=True)})
-    header = []
-    for result, table in zip(results, tables, strict=True):
-        for index in np.ndindex(*(n for n in table.shape[1:] if n != 1)):
-            header.append(spreadsheet_text("_".join([result.name, *map(str, index)])))
+    header = [name for r, table in zip(results, tables, strict=True) for name in _names(r, table)]
+    places = {place.name: place for result in results for place in result.coordinates}
+    leading, names = [place.as_table() for place in places.values()], []
+    for place, table in zip(places.values(), leading, strict=True):
+        axes = list("xyz"[: table.shape[-1]])
+        if len(places) > 1 or set(axes) & set(map(str.lower, header)):
+            axes = [f"{place.name}_{axis}" for axis in axes]
+        names += axes if math.prod(table.shape[1:]) == len(axes) else _names(place, table)
+    tables, header = [*leading, *tables], list(map(spreadsheet_text, [*names, *header]))
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
         for start in range(0, len(tables[0]), _CSV_ROWS_AT_A_TIME):
             cells = [_cells(table[start : start + _CSV_ROWS_AT_A_TIME]) for table in tables]
             writer.writerows(np.hstack(cells).tolist())
+
+
+def _names(result: Result, table: np.ndarray) -> list[str]:
+    indices = np.ndindex(*(n for n in table.shape[1:] if n != 1))
+    return ["_".join([result.name, *map(str, index)]) for index in indices]
 
 
 def _cells(rows: np.ndarray) -> np.ndarray:

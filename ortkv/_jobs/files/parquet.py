@@ -57,6 +57,11 @@ def read_parquet(path: Path, columns: Sequence[str], width: int | None) -> np.nd
     return np.asarray(mapped)
 
 
+def defaults(path: Path, width: int | None) -> list[str]:
+    """The columns that are read where none is chosen."""
+    return _default_columns(arrow().parquet.read_schema(_files(path)[0]), width)
+
+
 def write_parquet(
     path: Path, tables: Mapping[str, np.ndarray], metadata: Mapping[str, str]
 ) -> None:

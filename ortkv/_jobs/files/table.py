@@ -54,11 +54,20 @@ def read_table(
 
     With none chosen, those that make up `width`: x, y and z if the header has them, or else all.
     """
+    return read_named(path, columns, width, decimal)[0]
+
+
+def read_named(
+    path: Path, columns: Sequence[str], width: int | None, decimal: str | None
+) -> tuple[np.ndarray, list[str] | None]:
+    """The same, and the `plain` names of those columns if they have any."""
     text = _decode(path)
     delimiter = _choose_delimiter(text, width, decimal)
     table = _find_table(path, delimiter, _split(path, text, delimiter), columns or "xyz")
     chosen = [_find_column(table, name) for name in columns] or _default_columns(table, width)
-    return _parse(table, chosen, decimal or _decimal_mark(table, chosen))
+    names = table.header and [plain(table.header[column]) for column in chosen]
+    values = _parse(table, chosen, decimal or _decimal_mark(table, chosen))
+    return values, None if not names or all(map(str.isdecimal, names)) else names
 
 
 def _decode(path: Path) -> str:
@@ -152,8 +161,8 @@ def _find_table(path: Path, delimiter: str, rows: list[_Row], wanted: Sequence[s
 
 
 def _merit(cells: list[str], wanted: Sequence[str]) -> tuple[int, int]:
-    names = {_plain(_without_comment(cell)) for cell in cells} - {""}
-    return len(names & set(map(_plain, wanted))), len(names)
+    names = {plain(_without_comment(cell)) for cell in cells} - {""}
+    return len(names & set(map(plain, wanted))), len(names)
 
 
 def _without_comment(cell: str) -> str:
@@ -194,7 +203,8 @@ def _is_numbering(cells: list[str], others: list[_Row], path: Path) -> bool:
     return False
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
+    """In lower case and without its unit. Any usual name of a coordinate is x, y or z."""
     name = _UNIT.sub("", " ".join(name.casefold().split()))
     return _PARAVIEW_AXES.get(name, re.sub(r"[-_ ]?coordinate[-_ ]?", "", name))
 
@@ -202,7 +212,7 @@ def _plain(name: str) -> str:
 def _find_column(table: _Table, name: str) -> int:
     header = table.header or []
     matches = [i for i, other in enumerate(header) if other == name]
-    matches = matches or [i for i, other in enumerate(header) if _plain(other) == _plain(name)]
+    matches = matches or [i for i, other in enumerate(header) if plain(other) == plain(name)]
     if len(matches) > 1:
         raise Error(f"{table.path} has {len(matches)} columns named {name!r}. Rename the others.")
     if matches:
@@ -216,7 +226,7 @@ def _find_column(table: _Table, name: str) -> int:
 
 
 def _default_columns(table: _Table, width: int | None) -> list[int]:
-    names = [_plain(name) for name in table.header or ()]
+    names = [plain(name) for name in table.header or ()]
     axes = [axis for axis in "xyz" if axis in names]
     if len(axes) == width and width > 1:
         return [_find_column(table, axis) for axis in axes]

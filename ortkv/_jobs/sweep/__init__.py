@@ -1,0 +1,1 @@
+"""Runs a folder of designs: its cases, their records, and their forces."""
