@@ -1,5 +1,7 @@
 """What `ortkv sweep` does: a job for each case, on one set of sessions."""
 
+import math
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +24,8 @@ from ortkv._jobs.sweep import forces
 from ortkv._jobs.sweep.cases import Case
 from ortkv._jobs.sweep.ledger import Ledger, Record, identity, table
 from ortkv._version import __version__
+
+_SECONDS_BETWEEN_TABLES = 2
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,14 @@ class Sweep:
     decimal: str | None
 
     def run(self, cases: Sequence[Case]) -> dict[str, Record]:
-        records = {case.name: Record() for case in cases}
+        records, written = {case.name: Record() for case in cases}, -math.inf
         self.ledger.prepare()
         try:
             for number, case in enumerate(cases, 1):
                 terminal.note(f"Case {number} of {len(cases)}: {case.name}")
-                self.ledger.write_table(table(records, self.reference))
+                if time.monotonic() - written >= _SECONDS_BETWEEN_TABLES:
+                    self.ledger.write_table(table(records, self.reference))
+                    written = time.monotonic()
                 records[case.name] = self._try(case, is_first=number == 1)
         finally:
             self.ledger.write_table(table(records, self.reference))

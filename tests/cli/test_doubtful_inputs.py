@@ -16,13 +16,6 @@ from ortkv_format.manifest import Input
 RUN = ("run", "bundle", "in.npz", "-o", "out.npz")
 
 
-@pytest.fixture
-def feeds(tmp_path):
-    two_domains(tmp_path)
-    np.savez(tmp_path / "in.npz", **two_domain_feeds())
-    return two_domain_feeds()
-
-
 def test_clean_inputs_get_no_warning(cli, feeds):
     add_to_report(ortkv.Bundle.load("bundle"), ranges=measure_ranges(two_domain_feeds(seed=1)))
     assert "Warning" not in cli(*RUN).err

@@ -117,6 +117,22 @@ def test_surfaces(tmp_path, suffix):
     np.testing.assert_allclose(read(path, "cells,normals,area"), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_an_obj_file_as_a_modeller_saves_it(tmp_path, encoding):
+    text = "v 0 0 0\nv 3 0 0\nv 0 3 0 1.0\nv 9 9 9\nvt 0 0\nvn 0 0 1\nmtllib gone.mtl\ng wing\n"
+    text += "usemtl paint\ns off\nf 1/1/1 2/1/1 3/1/1"
+    (tmp_path / "a.obj").write_text(text, encoding, newline="\r\n")
+    assert read(tmp_path / "a.obj", "cells,area").tolist() == [[1, 1, 0, 4.5]]
+
+
+def test_scaling_leaves_the_fields(tmp_path):
+    mesh = wall()
+    mesh.point_data.set_vectors(np.ones((6, 3)), "u")
+    mesh.save(tmp_path / "wall.vtp")
+    expected = np.hstack([POINTS[:6] / 2, np.ones((6, 3))])
+    np.testing.assert_equal(read(tmp_path / "wall.vtp", "points,u,scale=0.5"), expected)
+
+
 def test_blocks_of_one_kind_are_joined(tmp_path):
     wheels = pyvista.MultiBlock({"front": wall(1), "rear": wall(2).cast_to_unstructured_grid()})
     pyvista.MultiBlock({"body": wall(3), "gone": None, "wheels": wheels}).save(tmp_path / "c.vtm")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from killed_commands import killed_at
-from written_bundles import centred, running_sum, two_domain_feeds, two_domain_outputs, two_domains
+from written_bundles import centred, running_sum, two_domain_feeds, two_domain_outputs
 
 import ortkv
 from ortkv._bundle.folder import add_to_report
@@ -16,13 +16,6 @@ from ortkv._jobs.files.ranges import measure_ranges
 from ortkv_format.codec import parse_manifest
 
 RUN = ("run", "bundle", "in.npz", "-o", "out.npz")
-
-
-@pytest.fixture
-def feeds(tmp_path):
-    two_domains(tmp_path)
-    np.savez(tmp_path / "in.npz", **two_domain_feeds())
-    return two_domain_feeds()
 
 
 def assert_written(expected, path="out.npz"):
@@ -81,6 +74,32 @@ def test_one_domain_only_as_a_table(cli, feeds):
     expected = np.hstack([feeds["volume"][0], two_domain_outputs(feeds)["velocity"][0]])
     np.testing.assert_allclose(written, expected, atol=1e-6)
     assert Path("v.csv").read_text().startswith("x,y,z,velocity_0,")
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "coordinates"),
+    [("x,y,z", "", [0, 1, 2]), ("Y,Z,X", ":y,z,x", [2, 0, 1]), ("age,height,weight", "", [])],
+)
+def test_a_table_of_results_has_its_coordinates(cli, feeds, header, columns, coordinates):
+    rows = feeds["volume"][0]
+    np.savetxt("p.csv", rows, delimiter=",", header=header, comments="")
+    cli(
+        "run",
+        "bundle",
+        "in.npz:anchors",
+        f"volume=p.csv{columns}",
+        "--only=velocity",
+        "-o",
+        "v.csv",
+    )
+    expected = np.hstack([rows[:, coordinates], two_domain_outputs(feeds)["velocity"][0]])
+    np.testing.assert_allclose(np.loadtxt("v.csv", delimiter=",", skiprows=1), expected, atol=1e-6)
+
+
+def test_coordinates_never_take_an_outputs_name(tmp_path):
+    points = outputs.Result("at", [np.ones((5, 2))], row_axis=0)
+    outputs.write(tmp_path / "y.csv", [outputs.Result("y", [np.ones(5)], coordinates=(points,))])
+    assert (tmp_path / "y.csv").read_text().startswith("at_x,at_y,y\n")
 
 
 def test_a_saved_cache_is_reused_and_refuses_other_anchors(cli, feeds):

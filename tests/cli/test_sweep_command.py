@@ -115,6 +115,22 @@ def test_conventions(sweep, options, drag, lift):
     np.testing.assert_allclose(found, [drag, lift, drag / 20, lift / 20], rtol=1e-5)
 
 
+def test_a_model_whose_points_meet_through_a_mean(sweep, cli):
+    pooled = """g (float[1, Q, 3] x) => (float[1, Q, 1] pressure, float[1, 1, 3] centre)
+        <float[3, 1] g = {-2, 0.5, -3}, int64[1] one = {1}> {
+        centre = ReduceMean(x, one)
+        offset = Sub(x, centre)
+        pressure = MatMul(offset, g)
+    }"""
+    onnx.save(parse(pooled), "pooled.onnx")
+    ortkv.optimize("pooled.onnx", query=["x"], check=False).save("pooled")
+    cli("sweep", "pooled", "designs", "{}:cells", "-o", "out", "--chunk", 5, "--format", "csv")
+    np.testing.assert_allclose(force("c"), -3 * GRADIENT, rtol=1e-5)
+    rows = np.loadtxt("out/fields/c.x.csv", delimiter=",", skiprows=1)
+    np.testing.assert_allclose(rows[:, 3], rows[:, :3] @ GRADIENT, atol=1e-5)
+    np.testing.assert_allclose(np.load("out/fields/c.other.npz")["centre"], 0, atol=1e-6)
+
+
 def test_ambient_pressure_on_an_open_surface(sweep):
     pyvista.Plane(i_size=2).save("designs/lid.vtp")
     for ambient in (0, 5):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ortkv._errors import Error, listing, printable, suggestion
 from ortkv._jobs.files.mesh import formats
-from ortkv._jobs.files.mesh.geometry import Geometry
+from ortkv._jobs.files.mesh.geometry import Geometry, without_fields
 
 SUFFIXES = (".vtu", ".vtp", ".vtk", ".stl")
 """Those of an output. The last is known only to be refused."""
@@ -37,7 +37,7 @@ class Mesh:
         self.path, self.choice = path, choice
         self.data = formats.read(path, choice.blocks, choice.time)
         if choice.scale != 1:
-            self.data = self.data.scale(choice.scale, transform_all_input_vectors=False)
+            self.data = _scaled(self.data, choice.scale)
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -145,6 +145,14 @@ def write_mesh(
         mesh.field_data[name] = [text]
     if not _save(mesh, path, suffix):
         raise Error(f"Could not write the mesh in {path.parent}. Check that the disk has room.")
+
+
+def _scaled(mesh: Any, factor: float) -> Any:
+    """VTK would scale a velocity too."""
+    scaled = without_fields(mesh).scale(factor)
+    scaled.GetPointData().ShallowCopy(mesh.GetPointData())
+    scaled.GetCellData().ShallowCopy(mesh.GetCellData())
+    return scaled
 
 
 def _save(mesh: Any, path: Path, suffix: str) -> bool:

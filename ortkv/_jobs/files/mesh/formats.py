@@ -3,9 +3,11 @@
 import math
 import re
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,8 @@ SUFFIXES = (
     *(".case", ".cgns", ".cas", ".h5", ".e", ".exo", ".ex2", ".exii"),
     *(".neu", ".inp", ".nek5000", ".p3d", ".vrt", ".res", ".grdecl"),
 )
+_HARMLESS = re.compile("InformationKey|Ignoring point color")
+"""The saved range of an array that has NaN, and the fourth number of an OBJ's point."""
 
 
 def is_mesh(path: Path) -> bool:
@@ -49,8 +53,6 @@ def library() -> Any:
 def read(path: Path, patterns: Sequence[str] = (), time: str | None = None) -> Any:
     """One data set: the blocks that `patterns` name, at `time` or else the last."""
     library()
-    if path.is_file() and (sign := cut_short(path)):
-        raise _damaged(path, f" ({sign})")
     is_sturdy = path.is_dir() or path.suffix.lower() in _STURDY
     if not is_sturdy and crashes(_read_blocks, str(path.absolute()), patterns, time):
         raise _damaged(path, " (it crashes VTK's reader)")
@@ -63,8 +65,10 @@ def read(path: Path, patterns: Sequence[str] = (), time: str | None = None) -> A
 
 
 def _read_blocks(name: str | Path, patterns: Sequence[str], time: str | None) -> Any:
-    with _complaints(path := Path(name)):
-        reader = _reader(path, patterns)
+    with _complaints(path := Path(name)), _unmarked(path) as readable:
+        if path.is_file() and (sign := cut_short(readable)):
+            raise _damaged(path, f" ({sign})")
+        reader = _reader(readable, patterns)
         _set_time(reader, time, path)
         data = reader.read(validate=False)
     if path.suffix.lower() == ".cgns":
@@ -72,6 +76,18 @@ def _read_blocks(name: str | Path, patterns: Sequence[str], time: str | None) ->
             if {"Patches", "Surfaces"} <= set(zone.keys()) and any(zone["Patches"]):
                 del zone["Surfaces"]  # The same faces again.
     return data
+
+
+@contextmanager
+def _unmarked(path: Path) -> Iterator[Path]:
+    """The file, or a copy with no byte-order mark. With one, VTK loses an OBJ's first point."""
+    with ExitStack() as stack:
+        if path.suffix.lower() in (".obj", ".ply", ".stl"):
+            file = stack.enter_context(path.open("rb"))
+            if file.read(len(BOM_UTF8)) == BOM_UTF8:
+                path = Path(stack.enter_context(TemporaryDirectory()), path.name)
+                path.write_bytes(file.read())
+        yield path
 
 
 def _damaged(path: Path, detail: str = "") -> Error:
@@ -99,8 +115,7 @@ def _complaints(path: Path) -> Iterator[None]:
     finally:
         vtkOutputWindow.SetInstance(usual)
     entries = re.split(r"\n(?=ERROR: |Warning: |Generic Warning: )", logged())
-    # A range that is saved beside an array cannot be read back if the array has NaN.
-    entries = [entry for entry in entries if entry.strip() and "InformationKey" not in entry]
+    entries = [entry for entry in entries if entry.strip() and not _HARMLESS.search(entry)]
     if grave := [entry for entry in entries if not _is_partial(entry)]:
         raise _damaged(path, _reason(grave[0]))
     for reason in list(dict.fromkeys(map(_reason, entries)))[:3]:

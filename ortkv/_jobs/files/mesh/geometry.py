@@ -19,14 +19,18 @@ _DIMENSIONS[[0, 1, 2]], _DIMENSIONS[_LINE], _DIMENSIONS[[5, 7, 9]] = 0, 1, 2
 _DIMENSIONS[[10, 11, 12, 13, 14, 15, 16, _POLYHEDRON]] = 3
 
 
+def without_fields(mesh: Any) -> Any:
+    bare = type(mesh)()
+    bare.CopyStructure(mesh)
+    return bare
+
+
 class Geometry:
     """Each cell is measured as one piece, or as several if it is curved or a strip."""
 
     def __init__(self, mesh: Any, facing: str) -> None:
         self._facing, self._count = facing, mesh.n_cells
-        bare = type(mesh)()
-        bare.CopyStructure(mesh)
-        grid = bare.cast_to_unstructured_grid()
+        grid = without_fields(mesh).cast_to_unstructured_grid()
         self._owners = None
         if (_DIMENSIONS[grid.celltypes] < 0).any():
             from vtkmodules.vtkFiltersGeneral import vtkDataSetTriangleFilter
