@@ -38,7 +38,6 @@ def operators(path):
     return [node.op_type for node in onnx.load(path).graph.node]
 
 
-@pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
 def test_restated_operators_match_pytorch(source, target, exporter):
     reductions = itertools.product(["sum", "mean", "prod", "amax", "amin"], [True, False])
@@ -57,6 +56,8 @@ return results + [
     base.long().scatter_reduce(0, index, whole, "mean"),
     base.long().scatter_reduce(0, index, whole, "amax", include_self=False),
     base.index_add(0, bins, x, alpha=2),
+    base.index_put((bins - 6,), x, accumulate=True),
+    base.clone().index_put_((index, whole % 4), x[:, :1], True),
     base.index_reduce(0, bins, x, "mean", include_self=False),
     torch.clamp(x, min=0.5, max=5),
     x.clone().clip_(-1, 0.5),
@@ -68,6 +69,7 @@ return results + [
     text = source(forward, ROWS)
     assert export_source(text, target, exporter=exporter).notes == []
     assert_matches(text, target, [3, 40])
+    assert "ScatterND" not in operators(target)  # Its sums race in ONNX Runtime.
 
 
 def test_a_saved_program_is_restated_too(tmp_path, target):
@@ -192,3 +194,20 @@ def test_an_error_has_the_line_and_a_way_round(source, target, forward, way_roun
     with pytest.raises(ExportError, match=way_round) as caught:
         export_source(source(forward, ROWS), target)
     assert f"net.py:8: {forward}" in str(caught.value)
+
+
+@pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
+def test_draws_for_each_row_stay_random_and_apart(source, target, exporter):
+    forward = "return torch.rand_like(x), torch.randn_like(x) - torch.randn_like(x) + x"
+    (note,) = export_source(source(forward, ROWS), target, exporter=exporter).notes
+    assert "draws random values" in note
+    assert list(target.parent.iterdir()) == [target]
+    session = onnxruntime.InferenceSession(target, providers=["CPUExecutionProvider"])
+    uniform, normal = session.run(None, {"x": np.zeros((10000, 4), np.float32)})
+    assert len(np.unique(uniform)) > 1000
+    np.testing.assert_allclose([uniform.mean(), normal.var()], [0.5, 2], rtol=0.1)
+
+
+def test_a_model_that_draws_is_still_checked(source, target):
+    with pytest.raises(MismatchError, match="at n="):
+        export_source(source("return torch.rand_like(x) * len(x)", ROWS), target)

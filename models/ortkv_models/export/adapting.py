@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ortkv_models.export.check import relative_error
+from ortkv_models.export.draws import STEADY
 from ortkv_models.export.operators import Restating, operator_name
 from ortkv_models.export.recipe import Flat, Recipe, named_tensors
 from ortkv_models.export.searches import AS_ON_A_GPU
@@ -23,17 +25,17 @@ _CASTS = {"to", "type", "type_as", "bfloat16", "_to_copy"}
 
 def adapted(recipe: Recipe) -> Recipe:
     """The recipe in float32 if it computes in bfloat16, and with a GPU's neighbour searches."""
-    with _Survey() as survey:
+    with _Survey() as survey, warnings.catch_warnings(action="ignore"):
         before = _outputs(recipe)
     if searches := sorted(survey.operators & AS_ON_A_GPU.keys()):
         note = (
             f"{' and '.join(searches)} became the search that it is on a GPU. Where there are more "
             "neighbours than it may keep, or ties, its CPU kernel keeps others."
         )
-        recipe = _within(recipe, lambda: Restating(dict(AS_ON_A_GPU)), note)
+        recipe = _within(recipe, lambda: Restating(AS_ON_A_GPU), note)
     module, inputs = recipe.module, named_tensors(recipe.inputs).values()
-    stored = itertools.chain(module.parameters(), module.buffers(), inputs)
-    if survey.bfloat16 or any(map(_is_bfloat16, stored)):
+    tensors = itertools.chain(module.parameters(), module.buffers(), inputs, before)
+    if survey.bfloat16 or any(map(_is_bfloat16, tensors)):
         recipe = _widened(recipe, before)
     return recipe
 
@@ -56,7 +58,7 @@ def _widened(recipe: Recipe, before: list[Tensor]) -> Recipe:
 
 def _outputs(recipe: Recipe) -> list[Tensor]:
     """Those for the example. A model that fails on it is reported later."""
-    with contextlib.suppress(Exception), torch.no_grad():
+    with contextlib.suppress(Exception), torch.no_grad(), Restating(STEADY):
         flat = Flat(recipe)
         result = flat.call([tensor.clone() for tensor in flat.example.values()])
         return list(named_tensors(result).values())

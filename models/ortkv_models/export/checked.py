@@ -17,6 +17,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from ortkv_models.export.branches import Branches
 from ortkv_models.export.check import TOLERANCE, Mismatch, check, relative_error
+from ortkv_models.export.draws import has_draws, steadied
 from ortkv_models.export.failures import (
     Cause,
     Failure,
@@ -40,6 +41,10 @@ _ATTEMPTS: list[tuple[Exporter, bool]] = [
     ("dynamo", True),
 ]
 _MOST_BRANCHES = 8
+_DRAWS = (
+    "The model draws random values, so its results vary from run to run, and from PyTorch's. It "
+    "was checked with one fixed sequence in their place."
+)
 _LARGEST_SINGLE_FILE = 1_900_000_000  # protobuf stops at 2 GiB
 
 
@@ -103,7 +108,11 @@ class _Attempt:
             others = variations(self.recipe, sample, model.graph, tracer.boundaries)
             trials = itertools.chain([Variation("the example", sample)], others)
             try:
-                return model.graph, [*joined, *check(path, flat, trials, example)]
+                if has_draws(model):
+                    notes = [_DRAWS, *check(steadied(path), flat, trials, example)]
+                else:
+                    notes = check(path, flat, trials, example)
+                return model.graph, [*joined, *notes]
             except Mismatch as mismatch:
                 lengths = example | mismatch.variation.changed
                 condition, self.branch = branches.departure(lengths) or (None, self.branch)
@@ -143,7 +152,7 @@ def _output_names(recipe: Recipe, flat: Flat) -> list[str]:
     if any(relative_error(first[n], second[n]) > TOLERANCE for n in names):
         raise ExportError(
             f"{recipe} gives different outputs for the same inputs, so no export can be checked. "
-            "Make its random draws or its state an input."
+            "Make its state or its draws an input, or draw with rand_like or randn_like."
             + "".join(f"\n  {line}" for line in random_draws(lambda: flat.run(flat.sample())))
         )
     if not names:

@@ -123,8 +123,23 @@ def _index_reduce(
 
 
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
-    """TorchScript keeps only one of the values for an index that repeats."""
+    """Where an index repeats, TorchScript keeps one value, and dynamo's ScatterND loses some.
+
+    ONNX Runtime's kernel for it adds from several threads with no lock, on large inputs only.
+    """
     return _index_reduce(input, dim, index, source if alpha == 1 else source * alpha, "sum")
+
+
+def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+    """With `accumulate`, an `index_add` over the indexed axes as one."""
+    if not accumulate or any(i is None or i.dtype in (torch.bool, torch.uint8) for i in indices):
+        return torch.ops.aten.index_put(input, indices, values, accumulate)
+    rows, rest = indices[0] % input.shape[0], input.shape[len(indices) :]
+    for axis, index in enumerate(indices[1:], 1):
+        rows = rows * input.shape[axis] + index % input.shape[axis]
+    source = values.expand(*rows.shape, *rest).reshape(-1, *rest)
+    flat = input.flatten(0, len(indices) - 1)
+    return _index_add(flat, 0, rows.flatten(), source).reshape(input.shape)
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | int | None = None) -> Tensor:
@@ -144,6 +159,7 @@ RESTATED: Restated = {
     "scatter_add": _scatter_add,
     "index_reduce": _index_reduce,
     "index_add": _index_add,
+    "index_put": _index_put,
     "cdist": _cdist,
     "physicsnemo::radius_search_warp": hash_grid_search,
 }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ortkv_models.export.draws import STEADY
 from ortkv_models.export.operators import RESTATED, Restating
 from ortkv_models.result import Feeds, Roles
 
@@ -68,7 +69,7 @@ class Flat(nn.Module):
 
     def run(self, feeds: Feeds) -> Feeds:
         """PyTorch's outputs by name. The feeds are copied, as a model may write into them."""
-        with torch.no_grad():
+        with torch.no_grad(), Restating(STEADY):
             result = self.call([torch.tensor(feeds[name]) for name in self.example])
         return {name: tensor.numpy() for name, tensor in named_tensors(result).items()}
 
