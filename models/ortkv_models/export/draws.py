@@ -66,7 +66,7 @@ def steadied(path: Path) -> Path:
     numbers = {"opset": model.opset_imports[""], "stride": _STRIDE, "period": _PERIOD}
     for op, (low, width) in _RANGES.items():
         text = _FUNCTION.format(op=op, low=low, step=width / _PERIOD, **numbers)
-        function = ir.from_proto(onnx.parser.parse_function(text))
+        function = ir.serde.deserialize_function(onnx.parser.parse_function(text))
         model.functions[function.identifier()] = function
     model.opset_imports["steady"] = 1
     ir.save(model, copy := path.with_name(f"steady-{path.name}"))
