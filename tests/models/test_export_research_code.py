@@ -87,6 +87,7 @@ def test_a_saved_program_is_restated_too(tmp_path, target):
     [
         ("y = x * 2 if x.shape[0] > 1000 else x + 1", [1, 1000, 1001, 3000]),
         slow("y = x * 2 if x.shape[0] == 77 else x + 1", [76, 77, 78]),
+        slow("y = x * 2 if x.shape[0] == 5 else x + 1", [4, 5, 6]),  # as in the example
         slow("y = x.topk(4 if x.shape[0] > 4 else x.shape[0], dim=0).values", [1, 2, 3, 4, 5, 9]),
         slow(
             "n = x.shape[0]; y = -x if n % 2 else x[::2] if n // 3 > 9 else x", [2, 7, 28, 30, 31]

@@ -121,7 +121,7 @@ def test_a_frozen_branch_or_size_is_refused(source, target, forward, where):
 
 def test_a_branch_too_large_to_check_is_reported(source, target):
     (note,) = export_source(source("return -x if x.shape[0] > 10**6 else x + 1"), target).notes
-    assert "x_0=1000001" in note
+    assert "x_0=1000001 (net.py:8: return -x" in note
 
 
 def test_an_operator_with_no_onnx_form_fails_in_a_few_lines(source, target, capfd):

@@ -157,9 +157,17 @@ return (
     assert closest.T.tolist() == edges_by_hand("nearest", x, x, batch, batch)
 
 
-def test_an_unknown_search_is_pointed_to_ours(extension, source, target):
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return torch.ops.pyg.radius_search(x) + 1",
+        "def knn_by_hand(): return [x[x[:, 0] > a] for a in x.unique()]\n"
+        "return torch.polar(x, x).real, *knn_by_hand()",
+    ],
+)
+def test_an_unknown_search_is_pointed_to_ours(extension, source, target, forward):
     with pytest.raises(ExportError, match=r"(?s)net.py:8.*one of ortkv.torch"):
-        export_source(source("return torch.ops.pyg.radius_search(x) + 1"), target)
+        export_source(source(forward), target)
 
 
 class Pooled(torch.nn.Module):

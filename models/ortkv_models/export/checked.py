@@ -1,6 +1,7 @@
 """Export a recipe: trace it, compare the graph with PyTorch, and only then move it into place."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import logging
@@ -19,7 +20,6 @@ from ortkv_models.export.branches import Branches
 from ortkv_models.export.check import TOLERANCE, Mismatch, check, relative_error
 from ortkv_models.export.draws import has_draws, steadied
 from ortkv_models.export.failures import (
-    Cause,
     Failure,
     diagnose,
     frozen_values,
@@ -59,7 +59,7 @@ def export(recipe: Recipe, path: Path, *, exporter: Exporter | None = None) -> E
     tracer = Tracer(flat, recipe.axes, _output_names(recipe, flat))
     failures: list[Failure] = []
     for name, follow_values in _ATTEMPTS:
-        on_values = [failure for failure in failures if failure.cause is Cause.VALUE]
+        on_values = [failure for failure in failures if failure.reads_values]
         if exporter not in (None, name) or (follow_values and not on_values):
             continue
         attempt = _Attempt(recipe, tracer, name, follow_values)
@@ -106,7 +106,8 @@ class _Attempt:
             model = branches.model()
             _save(model, path, data_name)
             others = variations(self.recipe, sample, model.graph, tracer.boundaries)
-            trials = itertools.chain([Variation("the example", sample)], others)
+            located_others = (_with_branch(other, branches, example) for other in others)
+            trials = itertools.chain([Variation("the example", sample)], located_others)
             try:
                 if has_draws(model):
                     notes = [_DRAWS, *check(steadied(path), flat, trials, example)]
@@ -116,7 +117,8 @@ class _Attempt:
             except Mismatch as mismatch:
                 lengths = example | mismatch.variation.changed
                 condition, self.branch = branches.departure(lengths) or (None, self.branch)
-                if condition is None or len(joined) == _MOST_BRANCHES:
+                # An If on a length that grows could not be cached, and TorchScript may need none.
+                if condition is None or len(joined) == _MOST_BRANCHES or self.recipe.roles.grow:
                     raise
                 try:
                     other = tracer.dynamo(self.follow_values, mismatch.variation.feeds)
@@ -128,8 +130,8 @@ class _Attempt:
                 # That trace may have fixed a length, which then leaves no condition to break.
                 tracer.boundaries += [
                     lengths | {axis: n}
-                    for axis in map(str, condition.free_symbols)
-                    for n in (lengths[axis], lengths[axis] + 1, 2 * lengths[axis] + 1)
+                    for axis, length in lengths.items()
+                    for n in (length, length + 1, 2 * length + 1)
                 ]
                 joined.append(f"The graph holds both sides of {condition}, from {self.branch}")
 
@@ -138,6 +140,13 @@ class _Attempt:
         on_length = decisions.fixed[0] if decisions.fixed else self.branch
         who = f"{self.name} exporter" + ", following the example's values," * self.follow_values
         return diagnose(who, error, on_length, self.origins)
+
+
+def _with_branch(variation: Variation, branches: Branches, example: dict[str, int]) -> Variation:
+    """Name the line that makes lengths matter which are too large to run."""
+    if variation.feeds is None and (branch := branches.departure(example | variation.changed)):
+        return dataclasses.replace(variation, description=f"{variation.description} ({branch[1]})")
+    return variation
 
 
 def _output_names(recipe: Recipe, flat: Flat) -> list[str]:

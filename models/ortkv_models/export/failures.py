@@ -3,6 +3,7 @@
 import enum
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from ortkv_models.export.check import Mismatch
-from ortkv_models.export.lines import Line, behind, caller
+from ortkv_models.export.lines import Line, behind, caller, is_users
 from ortkv_models.result import ExportError, MismatchError, brief
 
 
@@ -47,9 +48,9 @@ class Cause(enum.Enum):
     )
 
 
-# By the words of an error, or of the line that raised it.
+# By the words of an error, of the line that raised it, and of the functions that it was in.
 _SIGNS = {
-    Cause.SEARCH: re.compile(r"(?i)radius_(search|graph)|\b(radius|knn)\w*\(|::\w*knn|kdtree"),
+    Cause.SEARCH: re.compile(r"(?i)\b(radius|knn)\w*\(|::\w*(radius|knn)|ball_query|kdtree"),
     Cause.SAMPLING: re.compile(r"\bfps\b|(farthest|furthest)_point"),
     Cause.OUTSIDE: re.compile(r"\.numpy\(\)|data pointer"),
 }
@@ -62,6 +63,7 @@ class Failure:
     cause: Cause
     line: Line | None
     is_mismatch: bool
+    reads_values: bool
 
     def __str__(self) -> str:
         where = f"\n    {self.line}" if self.line else ""
@@ -76,7 +78,7 @@ def diagnose(
     line = behind(error)
     is_mismatch = isinstance(error, Mismatch)
     at_other_lengths = isinstance(error, Mismatch) and error.variation.changed
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if reads_values := isinstance(error, GuardOnDataDependentSymNode):
         cause, reason = Cause.VALUE, "the model's Python code reads a tensor's values"
     elif on_length and (at_other_lengths or "specialized" in str(error)):
         cause, line = Cause.LENGTH, on_length
@@ -85,18 +87,19 @@ def diagnose(
         named = (origins[word] for word in re.findall(r"\w+", str(error)) if word in origins)
         line = line or next(named, None)
         cause = Cause.DIFFERENCE if is_mismatch else Cause.OPERATOR
-        text = f"{reason} {line.text if line else ''}"
-        cause = next((sign for sign, words in _SIGNS.items() if words.search(text)), cause)
-    return Failure(exporter, reason, cause, line, is_mismatch)
+    stack = traceback.extract_tb(error.__traceback__)
+    calls = [f"{frame.name}(" for frame in stack if is_users(frame.filename)]
+    text = " ".join([reason, line.text if line else "", *calls])
+    cause = next((sign for sign, words in _SIGNS.items() if words.search(text)), cause)
+    return Failure(exporter, reason, cause, line, is_mismatch, reads_values)
 
 
 def refusal(model: str, failures: Sequence[Failure]) -> ExportError:
     message = "\n  ".join([f"Could not export {model}, and wrote nothing.", *map(str, failures)])
     # Where later tries got past the reading of a value, what stopped them matters more.
-    located = [failure.cause for failure in failures if failure.line] or [failures[0].cause]
-    last = failures[-1]
-    got_further = located[0] is Cause.VALUE and last.line and not last.is_mismatch
-    cause = last.cause if got_further else located[0]
+    first, last = next((f for f in failures if f.line), failures[0]), failures[-1]
+    got_further = first.reads_values and last.line and not last.is_mismatch
+    cause = (last if got_further else first).cause
     kind = MismatchError if any(failure.is_mismatch for failure in failures) else ExportError
     return kind(f"{message}\n{cause.value}")
 

@@ -12,6 +12,7 @@ import sympy
 import torch
 from onnx_ir.passes import common as passes
 from onnxscript.optimizer import fold_constants
+from torch._dynamo.exc import UserError
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
@@ -55,8 +56,13 @@ class Tracer:
         axes, names = self.axes, list(self.flat.example)
         # The other side of `n == 1` fixes that length, and rightly.
         kind = Dim.AUTO if axes is None or other_side else Dim.DYNAMIC
-        program = self._program(other_side, kind, follow_values)
-        if other_side is None and (apart := self._apart(program)):
+        try:
+            program = self._program(other_side, kind, follow_values)
+            apart = None if other_side or self._keeps_axes(program) else self._apart()
+        except UserError:  # A dynamic axis was fixed.
+            if other_side or not (apart := self._apart()):
+                raise
+        if apart:
             program = self._program(apart, kind, follow_values)
         lengths = _symbolic_lengths(program, names)
         labels: dict[str, str] = {}
@@ -119,15 +125,19 @@ class Tracer:
         ):
             return torch.export.export(self.flat, self._examples(feeds), dynamic_shapes=(shapes,))
 
-    def _apart(self, program: ExportedProgram) -> Feeds | None:
-        """Another example, if a branch tied together axes that were only equal in this one."""
+    def _labels(self) -> list[str]:
+        return [*dict.fromkeys(n for given in (self.axes or {}).values() for n in given.values())]
+
+    def _keeps_axes(self, program: ExportedProgram) -> bool:
+        lengths = _symbolic_lengths(program, list(self.flat.example)).values()
+        return len({str(n) for n in lengths if str(n).isidentifier()}) >= len(self._labels())
+
+    def _apart(self) -> Feeds | None:
+        """Another example, if a branch on `==` tied an axis to what it equals only in this one."""
         if not (self.axes and any(isinstance(c, sympy.Eq) for c in self.decisions.branches)):
             return None
-        named = dict.fromkeys(label for given in self.axes.values() for label in given.values())
-        lengths = _symbolic_lengths(program, list(self.flat.example)).values()
-        if len({str(n) for n in lengths if str(n).isidentifier()}) >= len(named):
-            return None
-        steps = {label: 2**index for index, label in enumerate(named)}  # No two sums are equal.
+        named = self._labels()
+        steps = {label: 2**index for index, label in enumerate(named)}  # No two sums grow alike.
         sample = self.flat.sample()
         shapes = {name: list(array.shape) for name, array in sample.items()}
         for name, given in self.axes.items():
