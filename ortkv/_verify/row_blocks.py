@@ -1,4 +1,4 @@
-"""Rewrites the original's attention as a Loop over blocks of query rows, to bound its memory.
+"""Rewrites the original's attention and searches as Loops over blocks of rows, to bound memory.
 
 Each block runs the original's own nodes. Nothing is shared with the compiler's passes, so that
 one mistake cannot appear on both sides of the check.
@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from ortkv._builder import Builder, Value
+from ortkv._verify.pair_blocks import PairFinder, Pairs
 
 Node = onnx.NodeProto
 
@@ -23,7 +24,7 @@ _ELEMENTWISE = {
 
 
 def in_row_blocks(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor]) -> int:
-    """Rewrite `model` in place. Returns the number of attentions; if 0, discard the model."""
+    """Rewrite `model` in place. Returns the number of loops; if 0, discard the model."""
     nodes = list(model.graph.node)
     readers: dict[str, list[int]] = defaultdict(list)
     standard = next((entry for entry in model.opset_import if not entry.domain), None)
@@ -37,6 +38,7 @@ def in_row_blocks(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor
         readers[output.name].append(-1)
     ranks = {name: len(t.shape.dim) for name, t in types.items() if t.HasField("shape")}
     replaced: dict[int, list[Node]] = {}
+    searches = [*map(PairFinder(model.graph, types, readers).starting_at, range(len(nodes)))]
     count = 0
     for index in range(len(nodes)):
         region = [] if index in replaced else _attention_from(index, nodes, readers, ranks)
@@ -45,7 +47,16 @@ def in_row_blocks(model: onnx.ModelProto, types: dict[str, onnx.TypeProto.Tensor
             known = types.get(members[-1].output[0])
             element_type = known.elem_type if known else TensorProto.FLOAT
             replaced |= {member: [] for member in region}
-            replaced[region[-1]] = _loop(members, element_type, f"row_blocks.{index}.")
+            replaced[region[-1]] = _attention_loop(members, element_type, f"row_blocks.{index}.")
+            count += 1
+    for index, pairs in enumerate(searches):
+        if (
+            pairs
+            and not replaced.keys() & set(pairs.nodes)
+            and types.keys() >= pairs.results.keys()
+        ):
+            replaced |= {member: [] for member in pairs.nodes}
+            replaced[pairs.nodes[-1]] = _pairs_loop(nodes, pairs, types, f"row_blocks.{index}.")
             count += 1
     rewritten = [new for i, node in enumerate(nodes) for new in replaced.get(i, [node])]
     model.graph.ClearField("node")
@@ -99,38 +110,68 @@ def _is_row_softmax(node: Node, ranks: dict[str, int]) -> bool:
     return axis in (-1, ranks.get(node.input[0], 0) - 1)
 
 
-def _loop(region: list[Node], element_type: int, prefix: str) -> list[Node]:
+def _attention_loop(region: list[Node], element_type: int, prefix: str) -> list[Node]:
     first, last = region[0], region[-1]
     inside = {node.output[0] for node in region}
     whole = {(0, 1), (0, 2)} if first is last else {(0, 1), (len(region) - 1, 1)}
     sliced = [
-        (index, slot)
+        (node, slot, -2)
         for index, node in enumerate(region)
         for slot, name in enumerate(node.input)
         if name and name not in inside and (index, slot) not in whole
     ]
     op = Builder(prefix)
+    keys = op.Size(first.input[1]) / _length(op, first.input[0], -1)
+    return _loop(op, region, sliced, {last.output[0]: (-2, element_type)}, keys)
 
-    def length(x: Value | str, axis: int) -> Value:  # `op.length` needs opset 15.
-        return op.Gather(op.Shape(x), [axis])
 
+def _pairs_loop(
+    nodes: list[Node], pairs: Pairs, types: dict[str, onnx.TypeProto.Tensor], prefix: str
+) -> list[Node]:
+    op, region = Builder(prefix), [nodes[index] for index in pairs.nodes]
+    # Clip takes its bounds as scalars only.
+    sliced = [
+        (nodes[index], slot, axis)
+        for (index, slot), axis in pairs.sliced.items()
+        if not (slot and nodes[index].op_type == "Clip")
+    ]
+    results = {name: (axis, types[name].elem_type) for name, axis in pairs.results.items()}
+    return _loop(op, region, sliced, results, op.Size(pairs.columns) * 2)
+
+
+def _length(op: Builder, x: Value | str, axis: int) -> Value:  # `op.length` needs opset 15.
+    return op.Gather(op.Shape(x), [axis])
+
+
+def _loop(
+    op: Builder,
+    region: list[Node],
+    sliced: list[tuple[Node, int, int]],
+    results: dict[str, tuple[int, int]],
+    entries_in_row: Value,
+) -> list[Node]:
+    """`sliced` has nodes, their inputs and the rows' axes. `results` has such axes, and types."""
     # A mask or a scale may have one row or none, and is then the same for every block.
-    operands = [op.Expand(region[index].input[slot], [1, 1]) for index, slot in sliced]
-    lengths = [length(operand, -2) for operand in operands]
+    operands = [op.Expand(node.input[slot], [1] * -axis) for node, slot, axis in sliced]
+    lengths = [_length(op, x, axis) for x, (_, _, axis) in zip(operands, sliced, strict=True)]
     rows = op.Max(*lengths, [1])
-    keys = op.Size(first.input[1]) / length(first.input[0], -1)
-    block = op.Max([SCORES_PER_BLOCK] / op.Max(keys, [1]), [1])
-    result, last.output[0] = last.output[0], f"{prefix}block"
+    block = op.Max([SCORES_PER_BLOCK] / op.Max(entries_in_row, [1]), [1])
+    for node in region:
+        node.output[:] = [f"{name}.block" if name in results else name for name in node.output]
 
-    def run_block(trip: Value, parts: Value) -> list[Value]:
-        for (index, slot), operand, own in zip(sliced, operands, lengths, strict=True):
+    def run_block(trip: Value, *parts: Value) -> list[Value]:
+        for (node, slot, axis), operand, own in zip(sliced, operands, lengths, strict=True):
             start = op.Where(own > [1], trip * block, [0])
-            region[index].input[slot] = op.Slice(operand, start, start + block, [-2]).name
+            node.input[slot] = op.Slice(operand, start, start + block, [axis]).name
         op.add(*region)
-        return [op.SequenceInsert(parts, last.output[0])]
+        return [op.SequenceInsert(p, f"{n}.block") for p, n in zip(parts, results, strict=True)]
 
-    sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type, None))
-    empty = op.SequenceEmpty(dtype=element_type)
-    blocks = op.loop((rows + block - [1]) / block, run_block, [(empty, sequence)])
-    op.node("ConcatFromSequence", *blocks, outputs=[result], axis=-2)
+    def empty(element_type: int) -> tuple[Value, onnx.TypeProto]:
+        kind = helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type, None))
+        return op.SequenceEmpty(dtype=element_type), kind
+
+    carried = [empty(element_type) for _, element_type in results.values()]
+    blocks = op.loop((rows + block - [1]) / block, run_block, carried)
+    for parts, (name, (axis, _)) in zip(blocks, results.items(), strict=True):
+        op.node("ConcatFromSequence", parts, outputs=[name], axis=axis)
     return op.take()
