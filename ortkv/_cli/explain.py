@@ -77,14 +77,20 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
     report, count = manifest.report, len(manifest.cache)
     stops = report.get("stops", [])
     if (share := _saved_share(report)) is not None:
-        work = {graph: flops(value or 0) for graph, value in report["flops"].items()}
+        work = {graph: flops(value or 0) for graph, value in _work(report).items()}
+        counted = (
+            "The original takes about"
+            if "work" in report
+            else "The original's matrix products take"
+        )
         say(
-            f"Work: {share:.1%} less on each call. The original's matrix products take "
-            f"{work['original']}; prime takes {work['prime']} once, and query {work['query']}."
+            f"Work: {share:.1%} less on each call. {counted} {work['original']}; "
+            f"prime takes {work['prime']} once, and query {work['query']}."
         )
     if count:
         say(f"Cache: {count} tensor{'s' * (count != 1)}, {size(_cache_bytes(report))}.")
-    if not count or (stops and share is not None and share <= 0):
+    cached = _saved_share({"flops": report.get("flops")})  # Fused kernels save work too.
+    if not count or (stops and cached is not None and cached <= 0):
         why = "the graph mixes anchors with queries" if stops else "no work needs the anchors alone"
         say(f"Nothing is cached{' that saves work' * bool(count)}: {why}. The bundle still runs.")
     if brief:
@@ -149,8 +155,13 @@ def _describe_precision(report: dict[str, Any]) -> Iterator[str]:
         yield f"Speed over the exact bundle, with {found['instructions']}: {' and '.join(ratios)}."
 
 
+def _work(report: dict[str, Any]) -> dict[str, Any]:
+    """Older bundles counted only their matrix products."""
+    return report.get("work") or report.get("flops") or {}
+
+
 def _saved_share(report: dict[str, Any]) -> float | None:
-    work = report.get("flops") or {}
+    work = _work(report)
     return 1 - (work["query"] or 0) / work["original"] if work.get("original") else None
 
 

@@ -26,7 +26,8 @@ class TimeLimits:
 
 def flops_of(bundle: BundleFolder) -> float:
     """The original's work in one call, as the compiler counted it."""
-    return (bundle.manifest.report.get("flops") or {}).get("original") or 0
+    report = bundle.manifest.report
+    return (report.get("work") or report.get("flops") or {}).get("original") or 0
 
 
 def time_limits(bundle: BundleFolder) -> TimeLimits:

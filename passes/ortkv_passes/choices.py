@@ -32,7 +32,7 @@ _PASSES = passes(_TARGET)
 
 
 def survey(model: Model, sample: Mapping[str, np.ndarray] | None = None) -> list[dict[str, Any]]:
-    """For each input, its best role and the share of a call's matrix work that the cache saves."""
+    """For each input, its best role and the share of a call's work that the cache saves."""
     source = load(model)
     specs = assign_roles(source, {}, sample)
     feeds = None if sample is None else checked_sample(source, specs, sample)
@@ -83,6 +83,9 @@ def _saved_share(program: Program, role: Role, named: dict[str, int | None]) -> 
     rows = {atom: 1024 for count in program.rows for atom in dims.leaves(count)}
     costs = Costs(typical_lengths(program) | (rows if role == "grow" else {}))
     roots = [output.named for output in program.outputs]
-    per_call = costs.flops(n for n in Topology(roots).nodes if n.outputs[0].on_queries)
-    original = costs.flops(Topology(program.original).nodes)
+    nodes = Topology(roots).nodes
+    each_call = [node for node in nodes if node.outputs[0].on_queries]
+    per_call = costs.flops(each_call) + costs.other_work(each_call)
+    # Not the original's other work, of which fusions save some whatever the role.
+    original = costs.flops(Topology(program.original).nodes) + costs.other_work(nodes)
     return max(1 - per_call / original, 0.0) if original else 0.0

@@ -13,6 +13,7 @@ from ..ir.registry import BODIES, RESULTS
 from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
 from ..program import Program
+from ..rules.cost import OTHER_STEPS
 from .activations import ACTIVATION_TEXTS, Activation, activation_of
 from .functions import function
 
@@ -145,6 +146,11 @@ def _fused(layer: _Layer, rewrite: Rewrite, unfused: Tensor) -> Tensor:
         activation=int(layer.activation),
         transposed=int(layer.transposed),
     )
+
+
+@OTHER_STEPS.add(LINEAR)
+def _nothing_but_its_product(_: Node) -> int:
+    return 0
 
 
 @RESULTS.add(LINEAR)

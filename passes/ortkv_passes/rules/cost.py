@@ -20,6 +20,7 @@ MULTIPLICATIONS = Registry[Dim]()
 # entry of a node's largest tensor. In a step's time a matrix product does about this many FLOPs.
 OTHER_STEPS = Registry[Dim]()
 _FLOPS_IN_A_STEP = 32
+_STEPS_FOR_A_ROW = 24  # to start on one, where a kernel goes by rows
 _FREE = (*LEAVES, "reshape", "barrier", "Shape", "Size")
 
 
@@ -122,6 +123,13 @@ def _several_passes(node: Node) -> Dim:
     return 3 * entries(node.operand(0))
 
 
+def _goes_by_rows(node: Node, largest: Tensor) -> bool:
+    """It broadcasts more than a scalar, or reduces."""
+    if node.axes is None or not node.axes.broadcasts:
+        return node.op.startswith(("Reduce", "Arg"))
+    return any(entries(x) not in (1, entries(largest)) for x in node.operands)
+
+
 class Costs:
     def __init__(self, lengths: Mapping[Atom, Dim], default: int = 1024) -> None:
         self._lengths, self._default = lengths, default
@@ -141,12 +149,16 @@ class Costs:
 
     def _steps(self, node: Node) -> int:
         tensors = [*node.operands, *node.outputs]
-        if is_product(node) or node.op in _FREE or node.outputs[0].is_constant:
+        if node.outputs[0].is_constant or any(x.known_shape is None for x in tensors):
             return 0
-        if node.op in OTHER_STEPS and all(x.known_shape is not None for x in tensors):
+        if node.op in OTHER_STEPS:
             return self.value(OTHER_STEPS[node.op](node))
-        sized = (x for x in tensors if x.known_shape is not None and not x.is_constant)
-        return max((self.value(entries(x)) for x in sized), default=0)
+        if is_product(node) or node.op in _FREE:
+            return 0
+        computed = (x for x in tensors if not x.is_constant)
+        largest = max(computed, key=lambda x: self.value(entries(x)))
+        rows = dims.product(largest.shape[:-1]) if _goes_by_rows(node, largest) else 0
+        return self.value(entries(largest) + _STEPS_FOR_A_ROW * rows)
 
     def bytes(self, tensor: Tensor) -> int:
         if not tensor.dtype or tensor.known_shape is None:

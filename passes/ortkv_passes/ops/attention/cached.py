@@ -12,13 +12,14 @@ from ...ir.marks import Mark
 from ...ir.registry import RESULTS
 from ...ir.stage import Stage
 from ...program import Program
-from ...rules.cost import MULTIPLICATIONS
+from ...rules.cost import MULTIPLICATIONS, OTHER_STEPS
 from .neutral import ATTENTION, result_type
 
 CACHED_ATTENTION = "ortkv::CachedAttention"
 CAUSAL_ATTENTION = "ortkv::CausalAttention"  # the same operands, and then `last`
 RESULTS[CACHED_ATTENTION] = RESULTS[CAUSAL_ATTENTION] = result_type
 MULTIPLICATIONS[CACHED_ATTENTION] = MULTIPLICATIONS[ATTENTION]
+OTHER_STEPS[CACHED_ATTENTION] = OTHER_STEPS[CAUSAL_ATTENTION] = OTHER_STEPS[ATTENTION]
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
 _TOKENS = 2
 

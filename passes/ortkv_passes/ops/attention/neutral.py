@@ -3,13 +3,13 @@
 from enum import IntEnum
 from typing import Any
 
-from ...ir import views
+from ...ir import dims, views
 from ...ir.axes import Axes
 from ...ir.build import op
 from ...ir.dims import Dim
 from ...ir.graph import FLOAT, Node, Tensor, Type
 from ...ir.registry import RESULTS, SIMPLIFIERS, rule
-from ...rules.cost import MULTIPLICATIONS, entries
+from ...rules.cost import MULTIPLICATIONS, OTHER_STEPS, entries
 
 ATTENTION = "ortkv::Attention"
 
@@ -57,6 +57,12 @@ def result_type(node: Node) -> Type:
 @MULTIPLICATIONS.add(ATTENTION)
 def _multiplications(node: Node) -> Dim:
     return (entries(node.operand(0)) + entries(node.outputs[0])) * node.operand(1).shape[2]
+
+
+@OTHER_STEPS.add(ATTENTION)
+def _scores(node: Node) -> Dim:
+    """The softmax of a fused kernel takes about a step for each."""
+    return dims.product(node.operand(0).shape[:3]) * node.operand(1).shape[2]
 
 
 @SIMPLIFIERS.add(ATTENTION)
