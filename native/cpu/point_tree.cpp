@@ -11,11 +11,14 @@ constexpr size_t kEnoughTasks = 32;
 constexpr double kCostPerLevel = 40 * Workers::kElementCost;
 
 Box box_of(const Point& p) {
-  return {{p.at[0], p.at[1], p.at[2]}, {p.at[0], p.at[1], p.at[2]}, p.id};
+  Box box{{}, {}, p.id};
+  std::copy_n(p.at, kAxes, box.low);
+  std::copy_n(p.at, kAxes, box.high);
+  return box;
 }
 
 Box joined(Box a, const Box& b) {
-  for (int axis = 0; axis < 3; ++axis) {
+  for (int axis = 0; axis < kAxes; ++axis) {
     a.low[axis] = std::min(a.low[axis], b.low[axis]);
     a.high[axis] = std::max(a.high[axis], b.high[axis]);
   }
@@ -40,7 +43,7 @@ struct Part {
       box = joined(box, box_of(first[i]));
     }
     int widest = 0;
-    for (int axis = 1; axis < 3; ++axis) {
+    for (int axis = 1; axis < kAxes; ++axis) {
       if (box.high[axis] - box.low[axis] > box.high[widest] - box.low[widest]) widest = axis;
     }
     std::nth_element(
@@ -70,8 +73,8 @@ Box PointTree::fill(Span span, const Point* ordered) const {
   Box box = box_of(ordered[start]);
   for (int place = 0; place < Leaf::kSize; ++place) {
     const bool spare = start + place >= size();
-    const Point point = spare ? Point{{kNaN, kNaN, kNaN}, 0} : ordered[start + place];
-    for (int axis = 0; axis < 3; ++axis) own.at[axis][place] = point.at[axis];
+    const Point point = spare ? Point{{kNaN}, 0} : ordered[start + place];
+    for (int axis = 0; axis < kAxes; ++axis) own.at[axis][place] = point.at[axis];
     own.ids[place] = point.id;
     if (!spare) box = joined(box, box_of(point));
   }

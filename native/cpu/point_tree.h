@@ -1,4 +1,4 @@
-// A k-d tree over points of up to three coordinates, in plain memory that a tensor can hold.
+// A k-d tree over points of up to four coordinates, in plain memory that a tensor can hold.
 #pragma once
 
 #include <algorithm>
@@ -9,13 +9,15 @@
 
 namespace ortkv::cpu {
 
+constexpr int kAxes = 4;
+
 // Missing coordinates are zero, which changes no distance.
 struct Point {
-  float at[3];
+  float at[kAxes];
   uint32_t id;
 
   bool is_finite() const {
-    return std::isfinite(at[0]) && std::isfinite(at[1]) && std::isfinite(at[2]);
+    return std::all_of(at, at + kAxes, [](float x) { return std::isfinite(x); });
   }
 };
 
@@ -25,33 +27,37 @@ struct Points {
   int64_t batch, count, width;
 
   Point get(int64_t entry, int64_t row) const {
-    Point point{{0, 0, 0}, static_cast<uint32_t>(row)};
+    Point point{{}, static_cast<uint32_t>(row)};
     const float* own = data + ((batch == 1 ? 0 : entry) * count + row) * width;
     for (int64_t axis = 0; axis < width; ++axis) point.at[axis] = own[axis];
+    if (width == 4) std::swap(point.at[1], point.at[2]);  // ReduceSum pairs them crosswise.
     return point;
   }
 };
 
 // Rounds as ONNX Runtime's Mul and ReduceSum do, given -ffp-contract=off.
-inline float squared_length(float x, float y, float z) { return x * x + y * y + z * z; }
+template <class Gap>
+float squared_length(const Gap& gap) {
+  const float a = gap(0), b = gap(1), c = gap(2), d = gap(3);
+  return (a * a + b * b) + (c * c + d * d);
+}
 
 struct Box {
-  float low[3], high[3];
+  float low[kAxes], high[kAxes];
   uint32_t first_id;
 
   // Rounding never reverses an order, so this is at most any of its points' rounded distances.
   float squared_distance(const Point& to) const {
-    const auto gap = [&](int axis) {
+    return squared_length([&](int axis) {
       return to.at[axis] - std::min(std::max(to.at[axis], low[axis]), high[axis]);
-    };
-    return squared_length(gap(0), gap(1), gap(2));
+    });
   }
 };
 
 // Spare places hold NaN.
 struct Leaf {
   static constexpr int kSize = 16;
-  float at[3][kSize];
+  float at[kAxes][kSize];
   uint32_t ids[kSize];
 };
 

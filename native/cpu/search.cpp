@@ -117,16 +117,15 @@ struct Walk {
   Best& best;
 
   void offer(const Point& p) const {
-    const float* c = centre.at;
-    best.offer(order.key(squared_length(c[0] - p.at[0], c[1] - p.at[1], c[2] - p.at[2]), p.id));
+    const float square = squared_length([&](int axis) { return centre.at[axis] - p.at[axis]; });
+    best.offer(order.key(square, p.id));
   }
 
   void visit(const Leaf& leaf) const {
-    const float x = centre.at[0], y = centre.at[1], z = centre.at[2];
     const float limit = order.limit(best.bar());
     float squares[Leaf::kSize];
     for (int i = 0; i < Leaf::kSize; ++i) {
-      squares[i] = squared_length(x - leaf.at[0][i], y - leaf.at[1][i], z - leaf.at[2][i]);
+      squares[i] = squared_length([&](int axis) { return centre.at[axis] - leaf.at[axis][i]; });
     }
     int near[Leaf::kSize], count = 0;
     for (int i = 0; i < Leaf::kSize; ++i) {  // With no branch to mispredict.
@@ -150,8 +149,8 @@ struct Walk {
 };
 
 Points points_of(const Tensor& x) {
-  x.require(x.rank == 3 && x.shape[2] >= 1 && x.shape[2] <= 3 && x.shape[1] <= INT32_MAX,
-            "[B, rows, D], with D from 1 to 3 and fewer than 2^31 rows");
+  x.require(x.rank == 3 && x.shape[2] >= 1 && x.shape[2] <= kAxes && x.shape[1] <= INT32_MAX,
+            "[B, rows, D], with D from 1 to 4 and fewer than 2^31 rows");
   return {x.data<float>(), x.shape[0], x.shape[1], x.shape[2]};
 }
 
@@ -233,7 +232,7 @@ struct Search {
     int64_t counts[2] = {0, 0};
     for (int64_t row = 0; row < points.count; ++row) {
       const Point p = points.get(entry, row);
-      const bool is_nan = std::isnan(squared_length(p.at[0], p.at[1], p.at[2]));
+      const bool is_nan = std::isnan(squared_length([&](int axis) { return p.at[axis]; }));
       if (!p.is_finite() && counts[is_nan]++ < k) found.push_back(p);
     }
     return found;
@@ -242,8 +241,8 @@ struct Search {
 
 void run_nearest(const ort::Call& call, const NearestOrder& order) {
   const Search search(call);
-  const bool least_of_none = order.form == Form::kReduceMin && search.k == 1 && !search.points.count;
-  if (!least_of_none) search.require_enough_points();
+  const bool may_be_of_none = order.form == Form::kReduceMin && search.k == 1;
+  if (!may_be_of_none) search.require_enough_points();
   const Tensor distances = call.output(0, {search.batch, search.centres.count, search.k});
   const Tensor indices = call.output(1, {search.batch, search.centres.count, search.k});
   search.run(call.input(3), order, [&](int64_t offset, const std::vector<Key>& keys) {

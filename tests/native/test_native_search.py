@@ -19,14 +19,15 @@ BODIES = {
 
 
 @cache
-def sessions(name, k, library):
-    model = search_model(BODIES[name], k=k, radius=0.25)
+def sessions(name, k, library, width):
+    shapes = {"centres": f"B,Q,{width}", "points": f"B,N,{width}"}
+    model = search_model(BODIES[name], k=k, radius=0.25, **shapes)
     bundle = ortkv.optimize(model, query=["c", "p"], check=False)
     return original(model), open_session(bundle.folder / "query.onnx", library, threads=2)
 
 
-def cloud(kind, rng, *shape):
-    points = rng.normal(size=(*shape, 3))
+def cloud(kind, rng, *shape, width=3):
+    points = rng.normal(size=(*shape, width))
     if kind == "lattice":
         points = np.round(2 * points) / 2
     elif kind == "one place":
@@ -40,7 +41,7 @@ def cloud(kind, rng, *shape):
 
 
 def compare(name, k, library, centres, points):
-    plain, ours = sessions(name, k, library)
+    plain, ours = sessions(name, k, library, centres.shape[2])
     feeds = {"c": centres, "p": points}
     for found, wanted in zip(ours.run(["y", "i"], feeds), plain.run(None, feeds), strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
@@ -51,8 +52,8 @@ def compare(name, k, library, centres, points):
 @pytest.mark.parametrize("name", BODIES)
 def test_kernel(name, k, kind):
     rng = np.random.default_rng(k)
-    for batch, centres, points in [(3, 150, 333), (1, 70, 1500)]:
-        clouds = cloud(kind, rng, batch, centres), cloud(kind, rng, batch, points)
+    for batch, centres, points, width in [(3, 150, 333, 3), (1, 70, 1500, 3), (2, 51, 601, 4)]:
+        clouds = (cloud(kind, rng, batch, rows, width=width) for rows in (centres, points))
         compare(name, k, cpu_library(), *clouds)
 
 
@@ -78,9 +79,9 @@ def test_empty_operands(name, form):
     [
         ({"Points": np.zeros((1, 8, 2), "f4")}, "like Centres"),
         ({"Points": np.zeros((3, 8, 3), "f4")}, "like Centres"),
-        ({"Centres": np.zeros((2, 4, 4), "f4")}, "D from 1 to 3"),
+        ({"Centres": np.zeros((2, 4, 5), "f4")}, "D from 1 to 4"),
         ({"Index": np.zeros(5, "i4")}, "what SpatialIndex gives"),
-        ({"Index": np.full(79, 9, "i4")}, "what SpatialIndex gives"),
+        ({"Index": np.full(99, 9, "i4")}, "what SpatialIndex gives"),
     ],
 )
 def test_wrong_operands_are_named(changed, message):

@@ -38,6 +38,7 @@ SEARCHES = {
         y = Slice(v, one, k, last)  i = Slice(j, one, k, last)""",
         {},
     ),
+    "four coordinates": (SQUARED + TOP, {"centres": "B,Q,4", "points": "B,N,4"}),
     "shared points": (SQUARED + TOP, {"points": "1,N,3"}),
     "shared centres": (SQUARED + TOP, {"centres": "1,Q,3"}),
     "no batch": (

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from tools.graphs.build import parse
+from tools.graphs.build import parse, value_info
 
 DIFFERENCES = "c4 = Unsqueeze(c, two)  p4 = Unsqueeze(p, one)  gap = Sub(c4, p4)\n"
 SQUARED = DIFFERENCES + "squares = Pow(gap, power)  d = ReduceSum<keepdims=0>(squares, last)\n"
@@ -40,3 +40,11 @@ def search_model(
     text = f"g (float[{centres}] c, float[{points}] p) => ({outputs}) {{ {body} }}"
     stock = _STOCK | {"k": np.array([k]), "radius": radius, "power": 2.0}
     return parse(text, weights, stock=stock, opset=opset)
+
+
+def with_unused_query(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With an input `q` that is only returned, so that the whole search can lie in `prime`."""
+    model.graph.input.append(value_info("q", np.float32, [1, "R"]))
+    model.graph.node.append(onnx.helper.make_node("Neg", ["q"], ["z"]))
+    model.graph.output.append(value_info("z", np.float32))
+    return model

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
+from ..ir.dims import Shape
 from ..ir.graph import BOOL, INT64, Node
 from ..ir.names import Names
 from ..ir.protos import captures
@@ -47,6 +48,11 @@ def as_loop(
         [outputs[index] for index in order],
         body=helper.make_graph(body, names.numbered("one_tile"), given, made),
     )
+
+
+def restacked(name: str, shape: Shape, speller: Speller) -> str:
+    """A Loop's stacked result. ONNX's reference evaluator leaves out its first axis."""
+    return speller.node("Reshape", name, speller.vector(shape), allowzero=1)
 
 
 def _take_dependent(nodes: list[NodeProto], reached: set[str]) -> list[NodeProto]:

@@ -15,7 +15,7 @@ from ..ir.weights import Weight
 from ..ops.tiling.loop import TILE, TILES
 from ..partition.schedule import in_order, is_stored
 from ..program import EntryPoint, Program
-from .loops import as_loop
+from .loops import as_loop, restacked
 from .spell import Speller
 
 
@@ -38,7 +38,7 @@ class OnnxNodes:
                     self._values |= {x: self._names.numbered("rows") for x in node.outputs}
                     self._tiles[node.attrs["loop"]] = node
                 elif node.op == TILES:
-                    self.nodes.append(self._loop(node))
+                    self._add_loop(node)
                 elif node.op not in PRIMITIVES:
                     self.nodes.append(self._operator(node))
                 elif node.op != "input":
@@ -73,7 +73,7 @@ class OnnxNodes:
             self.opaque.update(zip(outputs, node.outputs, strict=True))
         return proto
 
-    def _loop(self, node: Node) -> NodeProto:
+    def _add_loop(self, node: Node) -> None:
         start, size = map(self._name_of, self._tiles[node.attrs["loop"]].outputs)
         inputs = [*map(self._name_of, node.operands)]
         outputs = {self._names.numbered("tiles"): x for x in node.outputs}
@@ -81,8 +81,9 @@ class OnnxNodes:
         proto.name = self._names.plain(f"tiles of {node.origin.name}")
         inner = {name for graph in subgraphs(proto) for name in defined_names(graph)}
         self.opaque = {name: x for name, x in self.opaque.items() if name not in inner} | outputs
-        self._values |= {x: name for name, x in outputs.items()}
-        return proto
+        self.nodes.append(proto)
+        for (name, x), is_joined in zip(outputs.items(), node.attrs["joins"], strict=True):
+            self._values[x] = name if is_joined else restacked(name, x.shape, self._speller)
 
     def _rename(self, owner: NodeProto, outer: Mapping[str, str]) -> None:
         """Point subgraphs' captures at our values, and keep their own names out of the way."""

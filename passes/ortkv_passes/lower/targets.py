@@ -30,7 +30,7 @@ from .halves import drop_round_trips, narrow_cache
 from .index import index_points
 from .narrow import narrow_weights
 from .precision import PRECISIONS, convert_precision
-from .tiles import tile_intermediates, tile_on_device
+from .tiles import tile_attention, tile_intermediates, tile_on_device
 from .workarounds import cast_before_transposing, keep_quantizers_apart, widen_float16_views
 
 # From here on Reshape can make an empty tensor, and Softmax has its present meaning.
@@ -70,7 +70,7 @@ _PORTABLE = Target(
     opset=LOWEST_OPSET,
     cache_types=_AS_THE_CPU_HOLDS_THEM,
     weight_types=(),
-    lowerings=(tile_intermediates,),
+    lowerings=(tile_intermediates, tile_attention),
     workarounds=(*_FOR_ANY_PROVIDER, widen_float16_views),
     bodies={},
     package=inlined,

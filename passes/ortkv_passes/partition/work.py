@@ -8,7 +8,7 @@ from ..ir.dims import Atom, Dim
 from ..ir.graph import FLOATS, Node, Tensor
 from ..ir.stage import Stage
 from ..ir.topology import Topology
-from ..ops.tiling.loop import in_loops, in_tiles, tile_sizes
+from ..ops.tiling.loop import Sizes, in_loops, in_tiles, tile_sizes
 from ..program import Program
 from ..rules.cost import Costs
 from .grow import TAIL
@@ -50,11 +50,18 @@ def estimated_work(program: Program) -> dict[str, int]:
 
 
 def tiled(program: Program, roots: list[Tensor], tile_bytes: int) -> list[Tensor]:
-    """With loops around large intermediates. The runtime bounds a growing cache's steps itself."""
+    """With loops around large intermediates."""
+    sizes = sizes_to_judge_by(program)
+    return in_tiles(roots, sizes, tile_bytes) if sizes else roots
+
+
+def sizes_to_judge_by(program: Program) -> Sizes | None:
+    """None for a growing cache, whose steps the runtime bounds itself."""
     if any(slot.rows for slot in program.cache.values()):
-        return roots
+        return None
     batches = [atom for atom, length in _lengths_by_axis(program).items() if length == 1]
-    return in_tiles(roots, batches, _chunked_atoms(program), tile_bytes)
+    in_passes = [atom for rows in program.chunk_rows for atom in dims.leaves(rows)]
+    return Sizes(batches, [*_chunked_atoms(program), *in_passes])
 
 
 def _chunked_atoms(program: Program) -> list[Atom]:

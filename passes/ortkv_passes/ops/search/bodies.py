@@ -11,6 +11,12 @@ from .neutral import NEAREST, SEARCHES, SPATIAL_INDEX, Form
 _PAIRS_IN_A_TILE, _PAIRS_ON_A_DEVICE = 1 << 20, 1 << 25
 _NEAREST = "Nearest <form, root> (Centres, Points, K, Index)"
 _FIRST_WITHIN = "FirstWithin <negated, root, strict> (Centres, Points, K, Radius, Index)"
+_SUMS = (
+    "sum = Identity (s0)",
+    "sum = Add (s0, s1)",
+    "first = Add (s0, s1) sum = Add (first, s2)",
+    "even = Add (s0, s2) odd = Add (s1, s3) sum = Add (even, odd)",
+)
 _OPERANDS = """
     centres_shape = Shape (Centres)
     points_shape = Shape (Points)
@@ -42,15 +48,14 @@ def _body(node: Node, pairs: int) -> FunctionProto:
     is_small = isinstance(size, int) and size <= pairs
     text, tile = _OPERANDS, ""
     for axis in axes:
-        low, high = ("zero", "one", "two", "three")[axis : axis + 2]
+        low, high = ("zero", "one", "two", "three", "four")[axis : axis + 2]
         text += f"p{axis} = Slice (by_axis, {low}, {high}, one)\n"
         tile += f"""
             c{axis} = Slice (tile, {low}, {high}, two)
             gap{axis} = Sub (c{axis}, p{axis})
-            {"square" if axis else "sum"}{axis} = Mul (gap{axis}, gap{axis})
+            s{axis} = Mul (gap{axis}, gap{axis})
         """
-        tile += f"sum{axis} = Add (sum{axis - 1}, square{axis})\n" if axis else ""
-    tile += f"d = {'Sqrt' if attrs['root'] else 'Identity'} (sum{axes[-1]})\n"
+    tile += f"{_SUMS[axes[-1]]} d = {'Sqrt' if attrs['root'] else 'Identity'} (sum)\n"
     tile += _nearest(node) if node.op == NEAREST else _first_within(node)
     if is_small:
         text += f"tile = Identity (Centres) {tile} Y = Identity (y) Indices = Identity (indices)"
@@ -90,7 +95,8 @@ def _in_tiles(tile: str, pairs: int, dtype: str) -> str:
         budget = Constant <value = int64[1] {{{pairs}}}> ()
         centres_batch = Gather (centres_shape, zero)
         points_batch = Gather (points_shape, zero)
-        batch = Max (centres_batch, points_batch)
+        is_shared = Equal (centres_batch, one)
+        batch = Where (is_shared, points_batch, centres_batch)
         pairs_in_row = Mul (batch, point_count)
         divisor = Max (pairs_in_row, one)
         fitting = Div (budget, divisor)
@@ -116,14 +122,14 @@ def _in_tiles(tile: str, pairs: int, dtype: str) -> str:
                 {tile}
             }}
         >
-        tiles_shape = Shape (Y_tiles)
-        result_batch = Gather (tiles_shape, one)
+        stacked_shape = Concat <axis = 0> (trips, batch, rows, K)
         all_rows = Mul (trips, rows)
-        joined_shape = Concat <axis = 0> (result_batch, all_rows, K)
+        joined_shape = Concat <axis = 0> (batch, all_rows, K)
     """
-    for name in ("Y", "Indices"):
+    for name in ("Y", "Indices"):  # ONNX's reference evaluator needs the first Reshape
         text += f"""
-            {name}_by_batch = Transpose <perm = [1, 0, 2, 3]> ({name}_tiles)
+            {name}_stacked = Reshape <allowzero = 1> ({name}_tiles, stacked_shape)
+            {name}_by_batch = Transpose <perm = [1, 0, 2, 3]> ({name}_stacked)
             {name}_joined = Reshape <allowzero = 1> ({name}_by_batch, joined_shape)
             {name} = Slice ({name}_joined, zero, centre_count, one)
         """

@@ -13,9 +13,8 @@ from ...rules.cost import OTHER_STEPS
 NEAREST, FIRST_WITHIN = "ortkv::Nearest", "ortkv::FirstWithin"
 SEARCHES = (NEAREST, FIRST_WITHIN)
 SPATIAL_INDEX = "ortkv::SpatialIndex"
-MOST_COORDINATES = 3  # ONNX Runtime sums more in an order that depends on their address
 # The steps that a tree takes for each neighbour found, each centre, and each point that it holds.
-_PER_NEIGHBOUR, _PER_CENTRE, _PER_POINT = 150, 600, 200
+_PER_NEIGHBOUR, _PER_CENTRE, _PER_POINT = 150, 700, 450
 
 
 class Form(IntEnum):
@@ -58,7 +57,8 @@ def _search_work(node: Node) -> Dim:
     batch, centres, count = node.outputs[0].shape
     if index_of(node):
         return batch * centres * (_PER_CENTRE + _PER_NEIGHBOUR * count)
-    return batch * centres * 3 * dims.product(node.operand(1).shape[1:])
+    _, points, width = node.operand(1).shape
+    return batch * centres * points * 3 * (width + 2)
 
 
 @OTHER_STEPS.add(SPATIAL_INDEX)

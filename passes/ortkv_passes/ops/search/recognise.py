@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import dims, views
-from ...ir.build import build, cast, op
+from ...ir.build import build, cast, op, reduce
 from ...ir.constants import as_list, integers
 from ...ir.dims import Dim
 from ...ir.graph import FLOAT, INT32, INT64, Node, Tensor
@@ -15,7 +15,7 @@ from ...ir.rewrite import Rewrite
 from ...program import Program
 from ...rules.reductions import reduced_axes
 from . import bodies  # noqa: F401  (they register themselves)
-from .neutral import FIRST_WITHIN, MOST_COORDINATES, NEAREST, Form
+from .neutral import FIRST_WITHIN, NEAREST, Form
 
 _MIRRORED = {"Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
 _MIRRORED |= {b: a for a, b in _MIRRORED.items()}
@@ -159,7 +159,7 @@ def _summed(x: Tensor) -> _Pairs | None:
     if difference is None or difference.op != "Sub" or difference.shape != x.source.shape:
         return None
     rank, width = difference.rank, (difference.shape or (0,))[-1]
-    if [*(reduced_axes(x.node) or ())] != [rank - 1] or width not in range(1, MOST_COORDINATES + 1):
+    if [*(reduced_axes(x.node) or ())] != [rank - 1] or not _sums_as_we_do(x, width):
         return None
     a, b = (views.with_rank(operand, rank) for operand in difference.node.operands)
     if a.shape[-1] != b.shape[-1]:
@@ -167,6 +167,18 @@ def _summed(x: Tensor) -> _Pairs | None:
     if x.rank == rank:
         a, b = (views.reshape(t, (*t.shape[:-1], 1, width)) for t in (a, b))
     return _Pairs(a, b, root=x.op == "ReduceL2")
+
+
+def _sums_as_we_do(x: Tensor, width: Dim) -> bool:
+    """Up to three terms are added in turn, and four crosswise, where a vector holds just so many.
+
+    ONNX Runtime adds more in an order that depends on their address.
+    """
+    if width != 4 or x.op != "ReduceSum":
+        return width in (1, 2, 3)
+    terms = np.array([[2**24, 1, -(2**24), 1], [2**25, 1, -(2**25), 1]], np.float32)
+    sums = reduce("ReduceSum", views.constant(x.graph, terms), [1], keepdims=0).value
+    return sums is not None and sums.tolist() == [2, 2]
 
 
 def _squared(x: Tensor) -> Tensor | None:

@@ -33,30 +33,40 @@ _LONG, _ROWS_IN_A_CHUNK = 1 << 17, 1024  # lengths to judge a symbolic size by
 _NEUTRAL = {"Add": 0, "Max": -np.inf, "Min": np.inf}
 
 
-def in_tiles(
-    roots: Sequence[Tensor], batches: Iterable[Atom], chunked: Iterable[Atom], tile_bytes: int
-) -> list[Tensor]:
+class Sizes:
+    """Judges symbolic sizes: a batch is one, a chunk a thousand rows, and the rest is long."""
+
+    def __init__(self, batches: Iterable[Atom], chunked: Iterable[Atom]) -> None:
+        ones: dict[Atom, Dim] = dict.fromkeys(batches, 1)
+        self.chunked = frozenset(chunked)
+        self.whole = Costs(ones, _LONG)
+        self._in_a_chunk = Costs(ones | dict.fromkeys(self.chunked, _ROWS_IN_A_CHUNK), _LONG)
+
+    def is_large(self, size: Dim, tile_bytes: int) -> bool:
+        fits_one_tile = isinstance(size, int) and size <= tile_bytes
+        return self._in_a_chunk.value(size) >= _LARGE and not fits_one_tile
+
+
+def _bytes(x: Tensor) -> Dim:
+    known = x.dtype and x.known_shape is not None
+    return dims.product(x.shape) * byte_count(x.dtype, 1) if known else 0
+
+
+def in_tiles(roots: Sequence[Tensor], sizes: Sizes, tile_bytes: int) -> list[Tensor]:
     """The same tensors, with a loop around each large one behind them that allows it."""
-    ones: dict[Atom, Dim] = dict.fromkeys(batches, 1)
-    costs = Costs(ones, _LONG)
-    in_a_chunk = Costs(ones | dict.fromkeys(chunked, _ROWS_IN_A_CHUNK), _LONG)
-
-    def is_large(x: Tensor) -> bool:
-        one_tile = dims.static(x.known_shape) is not None and costs.bytes(x) <= tile_bytes
-        return in_a_chunk.bytes(x) >= _LARGE and not one_tile
-
     roots, tried = list(roots), set[Tensor]()
     while True:
         topology = Topology(roots)
-        looped, finder = in_loops(topology.nodes), Finder(topology, costs)
+        looped, finder = in_loops(topology.nodes), Finder(topology, sizes.whole)
         free = (x for node in topology.nodes if node not in looped for x in node.outputs)
-        for x in sorted(filter(is_large, free), key=finder.size, reverse=True):
+        large = (x for x in free if sizes.is_large(_bytes(x), tile_bytes))
+        for x in sorted(large, key=finder.size, reverse=True):
             region = None if x in tried or x in finder.reached else finder.around(x)
             if region and looped.isdisjoint(region.members):
                 break
         else:
             return roots
-        rewrite = Rewrite(_looped(region, x, tile_bytes))
+        rewrite = Rewrite(as_tiles(region, x, _bytes(x), tile_bytes))
         roots = rewrite.run(roots)
         tried = {rewrite[x] for x in (*tried, *finder.reached)}
 
@@ -78,12 +88,15 @@ def _tile(graph: Graph, causes: Causes) -> tuple[Dim, Dim]:
     return start, size
 
 
-def _looped(region: Region, largest: Tensor, tile_bytes: int) -> dict[Tensor, Tensor]:
-    """What takes the place of each tensor that leaves the region."""
-    graph, rows = largest.graph, region.rows
-    graph.origin = largest.node.origin
-    start, size = _tile(graph, largest.causes)
-    row_bytes = dims.exact(dims.product(largest.shape), rows) * byte_count(largest.dtype, 1)
+def as_tiles(region: Region, about: Tensor, largest: Dim, tile_bytes: int) -> dict[Tensor, Tensor]:
+    """What takes the place of each tensor that leaves the region.
+
+    `largest` is the most bytes in one of its tensors, and the loop is named after `about`.
+    """
+    graph, rows = about.graph, region.rows
+    graph.origin = about.node.origin
+    start, size = _tile(graph, about.causes)
+    row_bytes = dims.exact(largest, rows)
     fitting = dims.floor_divide(tile_bytes, dims.maximum(row_bytes, 1))
     each = dims.minimum(dims.maximum(fitting, 1), rows)
     trips = dims.maximum(dims.floor_divide(rows + each - 1, dims.maximum(each, 1)), 1)
@@ -97,7 +110,7 @@ def _looped(region: Region, largest: Tensor, tile_bytes: int) -> dict[Tensor, Te
         ]
         tiles.update(zip(node.outputs, _on_tile(node, member, inputs, size), strict=True))
 
-    graph.origin = largest.node.origin
+    graph.origin = about.node.origin
     leaving = dict(region.leaving())
     joins = tuple(STACKED if mark else JOINED_BY[x.op] for x, mark in leaving.items())
     results = [_padded(tiles[x], m, size, each) if m else tiles[x] for x, m in leaving.items()]
