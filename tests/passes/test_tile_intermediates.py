@@ -6,6 +6,7 @@ from support.graphs import CROSS, Compiled, graph
 
 from ortkv_passes.lower import tiles
 from ortkv_passes.ops.tiling.loop import TILES
+from ortkv_passes.ops.tiling.regions import Region
 from tools.graphs.build import random_weights
 from tools.graphs.oracle import assert_close, random_feeds
 
@@ -114,3 +115,11 @@ def test_fixed_lengths_are_judged_by_their_size(anchors, loops):
     compiled = Compiled(model)
     assert compiled.operators("query").count("Loop") == loops
     assert compiled.manifest.chunking.bytes_per_row < 1000
+
+
+def test_a_long_run_of_large_tensors_is_searched_once():
+    layers = " ".join(f"h{i} = Sin(x{i})  x{i + 1} = Add(x{i}, h{i})" for i in range(300))
+    body = f"x0 = MatMul(a, wide)  {layers}  y = Softmax<axis=1>(x300)"
+    with mock.patch.object(Region, "add_maker", autospec=True, side_effect=Region.add_maker) as add:
+        Compiled(model_of(body))
+    assert add.call_count < 5 * 600

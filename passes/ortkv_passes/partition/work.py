@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..ir import dims
 from ..ir.dims import Atom, Dim
-from ..ir.graph import FLOATS, Node, Tensor
+from ..ir.graph import FLOATS, LEAVES, Node, Tensor
 from ..ir.stage import Stage
 from ..ir.topology import Topology
 from ..ops.tiling.loop import Sizes, in_loops, in_tiles, tile_sizes
@@ -15,6 +15,7 @@ from .grow import TAIL
 from .schedule import in_order
 
 _TYPICAL_ROWS, _TYPICAL_PROMPT = 1024, 512
+_FLOPS_IN_A_CALL = 150_000  # what a product does in the time that it takes to start a node
 TILE_BYTES = 8 << 20  # of the largest tensor in a loop
 
 
@@ -45,7 +46,8 @@ def estimated_work(program: Program) -> dict[str, int]:
         nodes = orders[name] if name in orders else Topology(program.original).nodes
         costs = Costs(lengths := typical_lengths(program))
         all_rows = {size: costs.value(rows) for size, rows in tile_sizes(nodes).items()}
-        work[name] = flops + Costs(lengths | all_rows).other_work(nodes)
+        calls = sum(node.op not in LEAVES and not node.outputs[0].is_constant for node in nodes)
+        work[name] = flops + Costs(lengths | all_rows).other_work(nodes) + _FLOPS_IN_A_CALL * calls
     return work
 
 

@@ -5,6 +5,7 @@ The loop's body stays in the one graph, where later passes see it: it is whateve
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -40,11 +41,12 @@ class Sizes:
         ones: dict[Atom, Dim] = dict.fromkeys(batches, 1)
         self.chunked = frozenset(chunked)
         self.whole = Costs(ones, _LONG)
-        self._in_a_chunk = Costs(ones | dict.fromkeys(self.chunked, _ROWS_IN_A_CHUNK), _LONG)
+        in_a_chunk = Costs(ones | dict.fromkeys(self.chunked, _ROWS_IN_A_CHUNK), _LONG)
+        self._in_a_chunk = cache(in_a_chunk.value)
 
     def is_large(self, size: Dim, tile_bytes: int) -> bool:
         fits_one_tile = isinstance(size, int) and size <= tile_bytes
-        return self._in_a_chunk.value(size) >= _LARGE and not fits_one_tile
+        return self._in_a_chunk(size) >= _LARGE and not fits_one_tile
 
 
 def _bytes(x: Tensor) -> Dim:
@@ -54,21 +56,21 @@ def _bytes(x: Tensor) -> Dim:
 
 def in_tiles(roots: Sequence[Tensor], sizes: Sizes, tile_bytes: int) -> list[Tensor]:
     """The same tensors, with a loop around each large one behind them that allows it."""
-    roots, tried = list(roots), set[Tensor]()
+    roots, hopeless = list(roots), set[Tensor]()
     while True:
         topology = Topology(roots)
-        looped, finder = in_loops(topology.nodes), Finder(topology, sizes.whole)
+        looped, finder = in_loops(topology.nodes), Finder(topology, sizes.whole, hopeless)
         free = (x for node in topology.nodes if node not in looped for x in node.outputs)
         large = (x for x in free if sizes.is_large(_bytes(x), tile_bytes))
         for x in sorted(large, key=finder.size, reverse=True):
-            region = None if x in tried or x in finder.reached else finder.around(x)
+            region = None if x in hopeless else finder.around(x)
             if region and looped.isdisjoint(region.members):
                 break
         else:
             return roots
         rewrite = Rewrite(as_tiles(region, x, _bytes(x), tile_bytes))
         roots = rewrite.run(roots)
-        tried = {rewrite[x] for x in (*tried, *finder.reached)}
+        hopeless = {rewrite[x] for x in hopeless}
 
 
 def in_loops(nodes: Iterable[Node]) -> set[Node]:

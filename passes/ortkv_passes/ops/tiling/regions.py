@@ -112,17 +112,21 @@ def _measures_itself(x: Tensor) -> bool:
 class Finder:
     """Finds regions in one graph. `costs` has the lengths at which to compare sizes."""
 
-    def __init__(self, topology: Topology, costs: Costs) -> None:
+    def __init__(self, topology: Topology, costs: Costs, hopeless: set[Tensor]) -> None:
         self._topology, self._length, self.size = topology, costs.value, cache(costs.bytes)
-        self.reached: set[Tensor] = set()  # a search from one of these would end the same way
+        self.hopeless = hopeless  # a region that needs one would fail as another did
+        self._reached: set[Tensor] = set()
 
     def around(self, x: Tensor) -> Region | None:
         """Along the axis that leaves the least outside. None if a loop would save too little."""
+        self._reached = {x}
         grown = [
             (found[0], found[1].reduces_rows, -self._length(length), axis, found[1])
             for axis, length in enumerate(x.shape)
             if self._length(length) >= _LEAST_GAIN and (found := self._grown(x, axis))
         ]
+        if not grown:
+            self.hopeless |= self._reached
         return min(grown)[-1] if grown else None
 
     def _grown(self, x: Tensor, axis: int) -> tuple[int, Region] | None:
@@ -133,7 +137,6 @@ class Finder:
         topology, best = self._topology, None
         region, enough = Region(topology, x.shape[axis]), self.size(x) // _LEAST_GAIN
         small = _SMALL_ROW * max(map(self._length, x.shape))
-        self.reached.add(x)
         growing = region.add_maker(x, Mark(axis, 1, (1, region.rows)))
         while growing and len(region.members) < _MOST_NODES and region.is_consistent():
             border = [pair for pair in region.entering() if pair[0].op != "constant"]
@@ -143,11 +146,13 @@ class Finder:
                 enough = size // _WORTH_MORE_NODES
             if mark is None or largest in topology.outputs or (best and size <= small):
                 break
+            if largest in self.hopeless:
+                break
             if largest.node not in region.members:
                 growing = region.add_maker(largest, mark)
             else:
                 readers = [node for node in topology.readers(largest) if node not in region.members]
                 growing = all(region.add_reader(node, largest, mark) for node in readers)
-            if growing and not best:
-                self.reached.add(largest)
+            if growing:
+                self._reached.add(largest)
         return best
