@@ -11,7 +11,7 @@ from .encodings import graph_for
 from .manifest import CacheHeader, Manifest, Passes
 from .migrations import Json, migrated, migrated_header
 
-_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes")
+_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes", "stream")
 
 
 class InvalidManifest(ValueError):
@@ -40,8 +40,16 @@ def parse_manifest(data: Json) -> Manifest:
         has_rows = entry.group is not None or entry.is_joined
         _require(entry.axis is not None or not has_rows, f"input {entry.name!r} has no axis")
     for tensor in manifest.cache:
-        agree = (tensor.update != "fixed") == bool(tensor.grows and tensor.grows.rows)
+        grows, replaces = tensor.update in ("append", "write"), tensor.update == "replace"
+        agree = grows == bool(tensor.grows and tensor.grows.rows) and replaces == bool(tensor.next)
         _require(agree, f"the update of cache tensor {tensor.name!r} disagrees with `grows`")
+    if stream := manifest.stream:
+        growing = {entry.name for entry in manifest.inputs if entry.role == "grow"}
+        fits = (
+            stream.period.keys() == growing
+            and min([stream.most_periods, *stream.period.values()]) > 0
+        )
+        _require(fits, "the stream's period does not fit the inputs that grow")
     groups = {None, *(entry.group for entry in manifest.inputs)}
     for output in manifest.outputs:
         joins = len(output.parts) == 1 or (len(output.parts) > 1 and output.axis is not None)

@@ -88,9 +88,11 @@ class CacheTensor:
     name: str
     dtype: str | None = field(init=False)
     shape: Shape | None
-    update: Literal["fixed", "append", "write"]
+    update: Literal["fixed", "append", "write", "replace"]
     encoding: Encoding
     grows: Growth | None = None
+    next: str | None = None
+    """For `replace`, the output that holds its value after a step."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.encoding.dtype)
@@ -175,6 +177,31 @@ class Passes:
 
 
 @dataclass(frozen=True)
+class Timing:
+    rows: int
+    """In one period of the stream."""
+    delay: int
+    """The most rows of the first input that one of its rows waits for."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A step gives the rows that became final, which need not be as many as it took."""
+
+    period: dict[str, int]
+    """The rows of each growing input after which the steps repeat themselves."""
+    outputs: dict[str, Timing]
+    most_periods: int
+    """In a step that is best not run as several."""
+    ends: bool
+    """It has the control `end`, and a step may have no rows."""
+    shortest: dict[str, int] | None
+    """The fewest rows that the original takes. None here and below if no valid length was found."""
+    trial: dict[str, int] | None
+    """Valid lengths that fill every window, to test with."""
+
+
+@dataclass(frozen=True)
 class Attention:
     keys: str
     values: str
@@ -205,6 +232,7 @@ class CacheHeader:
     length: int
     symbols: dict[str, int]
     compression: dict[str, Any] | None
+    ended: bool = False
 
 
 @dataclass(frozen=True)
@@ -242,6 +270,7 @@ class Manifest:
     precision: Precision | None = None
     """The coarsest that any float32 arithmetic was converted to. Results are then not exact."""
     passes: Passes | None = None
+    stream: Stream | None = None
 
     def __post_init__(self) -> None:
         joined = (entry.role for entry in self.inputs if entry.is_joined)

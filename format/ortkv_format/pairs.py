@@ -102,7 +102,10 @@ def sequence_anchors(inputs: Sequence[Input], feeds: Feeds) -> Feeds:
 
 
 def step_feeds(inputs: Sequence[Input], feeds: Feeds, start: int, end: int) -> Feeds:
-    """The feeds of the step that adds rows `start` to `end` of a whole sequence."""
+    """The feeds of the step that adds rows `start` to `end` of a whole sequence.
+
+    Those count the first growing input's rows. Any of another rate keeps pace with it.
+    """
     total, step = sequence_length(inputs, feeds), {}
     for entry in (e for e in inputs if e.role != "anchor" and e.name in feeds):
         array = feeds[entry.name]
@@ -110,8 +113,18 @@ def step_feeds(inputs: Sequence[Input], feeds: Feeds, start: int, end: int) -> F
             # Where `columns` is not stated, an unchecked length of the whole sequence shows it.
             spans_all = entry.columns is None and length is None and array.shape[axis] == total
             if entry.role == "grow" and axis == (entry.axis or 0) % array.ndim:
-                array = array.take(range(start, end), axis)
+                rows = range(*(n * array.shape[axis] // total for n in (start, end)))
+                array = array.take(rows, axis)
             elif axis == entry.columns or spans_all:
                 array = array.take(range(end), axis)
         step[entry.name] = array
     return step
+
+
+def stream_lengths(inputs: Sequence[Input], rows: Mapping[str, int]) -> dict[str, int]:
+    """Values of the symbols at which each growing input has so many `rows` in all."""
+    lengths: dict[str, int] = {}
+    for entry in (entry for entry in inputs if entry.role == "grow"):
+        old, new = (str(shape[entry.axis or 0]) for shape in shapes_taken(entry))
+        lengths |= {old: rows[entry.name] // 2, new: rows[entry.name] - rows[entry.name] // 2}
+    return lengths

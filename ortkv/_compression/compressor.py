@@ -72,7 +72,7 @@ class Compressor:
             counts = self._runner.share_budget(
                 {pair: (tensors[pair.keys], tensors[pair.values]) for pair in self._fixed}, setting
             )
-            target = self._target(setting, *state.counts, first=not self._fixed)
+            target = self._target(setting, *state.counts[:2], first=not self._fixed)
             counts |= dict.fromkeys(self._growing, target)
             counts = {p: n for p, n in counts.items() if n < shape_of(tensors[p.keys])[2]}
             if not counts and not stands and not setting.stored_type:
@@ -100,7 +100,7 @@ class Compressor:
 
     def step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         """A step, and then an eviction if the cache has become too long."""
-        record, (length, held) = cache.compression or {}, cache.state.counts
+        record, (length, held) = cache.compression or {}, cache.state.counts[:2]
         setting = getattr(record, "setting", None) or Compression.from_json(record)
         rows = self._rows(feeds)
         target = self._target(

@@ -10,6 +10,7 @@ import numpy as np
 from ortkv._errors import Error
 from ortkv._runtime import cache_file
 from ortkv._runtime.ort.arrays import duplicate, to_host
+from ortkv._runtime.ort.dlpack import Library
 from ortkv._runtime.results import each, join
 from ortkv._runtime.state.store import State
 from ortkv_format.locks import Lock
@@ -17,9 +18,9 @@ from ortkv_format.manifest import CacheHeader
 
 
 class Cache:
-    """The anchors' share of a graph's work. Only `Session.step` ever changes one.
+    """The anchors' share of a graph's work. Only `Session.step` and `flush` ever change one.
 
-    `state`, `primed`, `lock` and `holding` are for the other layers of ortkv, not for users.
+    `state`, `primed`, `library`, `lock` and `holding` are for ortkv's other layers, not for users.
     """
 
     def __init__(
@@ -34,6 +35,10 @@ class Cache:
         self.compression = compression
         """How it was compressed, as JSON values; None for an exact cache."""
         self.state, self.primed = state, primed
+        self.ended = False
+        """Its stream was flushed, and takes no more steps."""
+        self.library: Library | None = None
+        """Whose tensors the last step took."""
         self.lock = state.store.device.turn or Lock()
         """Held through a step, and by whoever needs `state` and `compression` to agree."""
 
@@ -73,7 +78,7 @@ class Cache:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. `Session.load_cache` reads it."""
         with self.lock:
-            state, compression = self.state, self.compression
+            state, compression, ended = self.state, self.compression, self.ended
         header = CacheHeader(
             fingerprint=self.fingerprint,
             anchors_digest=self.anchors_digest,
@@ -81,6 +86,7 @@ class Cache:
             length=state.counts.length,
             symbols=state.store.symbols,
             compression=compression,
+            ended=ended,
         )
         cache_file.save(path, header, self._on_host(state), self.primed)
 
@@ -103,7 +109,9 @@ class Cache:
 
     def holding(self, state: State, compression: dict[str, Any] | None) -> Cache:
         """Another cache of the same anchors."""
-        return Cache(state, self.primed, self.anchors_digest, compression)
+        other = Cache(state, self.primed, self.anchors_digest, compression)
+        other.ended, other.library = self.ended, self.library
+        return other
 
 
 def _read_only(value: Any) -> Any:

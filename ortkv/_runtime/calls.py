@@ -84,6 +84,8 @@ class Calls:
         return RunError(f"{error} {hint}")
 
     def _rows(self, groups: Rows, arrays: dict[str, Any]) -> int:
+        if self._manifest.stream:
+            return next(arrays[name].shape[axis] for name, axis in self.growth.inputs.items())
         rows = max(groups.values(), default=0)
         for name, axis in self.growth.inputs.items():
             if (rows := arrays[name].shape[axis] if name in arrays else rows) == 0:

@@ -28,7 +28,7 @@ class Inputs:
     """The inputs that `prime`, `query` (and `step`) or `run` takes."""
 
     def __init__(self, manifest: Manifest, side: Side) -> None:
-        self._side = side
+        self._side, self._in_step = side, manifest.stream is None
         self._all = {entry.name: entry for entry in manifest.inputs}
         self.entries = {name: e for name, e in self._all.items() if _takes(side, e)}
         self._shapes = {name: getattr(e, _SHAPE_KEY[side]) for name, e in self.entries.items()}
@@ -123,7 +123,7 @@ class Inputs:
         first: dict[object, tuple[str, int]] = {}
         for name, shape in given.items():
             entry = self.entries[name]
-            group = "grow" if entry.role == "grow" else entry.group
+            group = "grow" if entry.role == "grow" and self._in_step else entry.group
             if group is not None and entry.axis is not None:
                 other, rows = first.setdefault(group, (name, shape[entry.axis]))
                 if rows != shape[entry.axis]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ortkv._errors import ShapeError
 from ortkv._runtime.feeds import Symbols
-from ortkv._runtime.ort.arrays import dtype_of, shape_of
+from ortkv._runtime.ort.arrays import dtype_of, shape_of, to_host
 from ortkv._runtime.state.store import State, build_state
 from ortkv_format.encodings import stored_tensors
 from ortkv_format.manifest import Manifest
@@ -38,6 +38,7 @@ class Growth:
     def first_state(self, empty: State, symbols: Symbols, rows: int) -> State:
         """An empty cache reshaped for its first step, which settles the batch size."""
         store, tensors = empty.store, empty.tensors()
+        kept = store.symbols | {s: symbols[s] for s in self._persistent if s in symbols}
         for entry in stored_tensors(store.manifest, store.encodings):
             if entry.grows and entry.shape is not None:
                 guess = tensors[entry.name]
@@ -45,5 +46,9 @@ class Growth:
                 shape = [evaluate(length, symbols) or default for length, default in lengths]
                 shape[entry.grows.axis] = 0
                 tensors[entry.name] = np.zeros(shape, dtype_of(guess))
-        kept = store.symbols | {s: symbols[s] for s in self._persistent if s in symbols}
+            if entry.next and entry.shape is not None:
+                first = to_host(tensors[entry.name])
+                lengths = zip(entry.shape, first.shape, strict=True)
+                shape = [evaluate(n, kept) or 1 if given == 1 else given for n, given in lengths]
+                tensors[entry.name] = np.array(np.broadcast_to(first, shape), order="C")
         return build_state(store.manifest, store.encodings, store.device, tensors, kept, room=rows)

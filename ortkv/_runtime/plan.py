@@ -5,7 +5,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ortkv._errors import RunError
+from ortkv._errors import Error, RunError
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.calls import Call, Calls
 from ortkv._runtime.chunks import Chunked, default_rows
@@ -17,6 +17,7 @@ from ortkv._runtime.passes.runner import PassRunner, Progress
 from ortkv._runtime.results import Gatherer, Layout, View, each, last_row
 from ortkv._runtime.state.store import Store
 from ortkv._runtime.steps import Steps
+from ortkv._runtime.streams import Streams, last_of
 from ortkv._runtime.worker import borrow
 
 
@@ -26,6 +27,7 @@ class Plan:
         self.calls = Calls(engine)
         self.inputs, self.growth = self.calls.inputs, self.calls.growth
         self.steps = Steps(engine, self.calls)
+        self._streams = Streams(manifest, self.calls, self.steps)
         self.passes = PassRunner(engine, self.inputs) if manifest.passes else None
         views: tuple[View, ...] = ("query", "stream", "run")
         self._layouts = {view: Layout(manifest, view) for view in views}
@@ -42,6 +44,11 @@ class Plan:
     ) -> dict[str, Any]:
         layout = self._layouts[view]
         arrays, library = self.inputs.accept(feeds)
+        if self._manifest.stream:
+            _check_open(cache)
+            ends = view == "run" and self._streams.ends
+            values = self._streams.run(cache.state, arrays, library, options, ends)[0]
+            return self._assemble(cache, layout, values, library)
         if self.growth.inputs:
             values = self._try_step(cache, arrays, library, options)
             return self._assemble(cache, layout, values, library)
@@ -83,6 +90,9 @@ class Plan:
         """
         steps = self.steps
         arrays, library = self.inputs.accept(feeds)
+        cache.library = library
+        if self._manifest.stream:
+            return self._step_stream(cache, arrays, library, last)
         state, call = steps.prepare(cache.state, arrays, library, extra)
         tail = min(watched, call.rows) if last else call.rows
         if call.rows > steps.long:
@@ -98,6 +108,31 @@ class Plan:
                 }
         for name in extra:
             outputs[name] = values[name]
+        cache.state = state
+        return outputs
+
+    def flush(self, cache: Cache) -> dict[str, Any]:
+        """The rest of each output that has rows, from a cache whose lock is held."""
+        streams, state, library = self._streams, cache.state, cache.library
+        values = streams.no_rows(state, state.store.symbols) if cache.ended else streams.rest(state)
+        outputs = {
+            o.name: values[name]
+            for o in self._manifest.outputs
+            if (name := o.parts[-1].name) in values
+        }
+        cache.ended = streams.ends and cache.length > 0
+        with working_in(library):
+            return _in_kind(self.calls.uploaded(outputs, library), library)
+
+    def _step_stream(
+        self, cache: Cache, arrays: dict[str, Any], library: Library | None, last: bool
+    ) -> dict[str, Any]:
+        _check_open(cache)
+        values, state, symbols = self._streams.run(cache.state, arrays, library)
+        outputs = self._assemble(cache, self._layouts["query"], values, library)
+        for output in self._manifest.outputs if last else ():
+            if output.layout:
+                outputs[output.name] = last_of(outputs[output.name], output.layout, symbols)
         cache.state = state
         return outputs
 
@@ -181,6 +216,14 @@ class Plan:
 
     def _primed(self, cache: Cache, layout: Layout, library: Library | None) -> dict[str, Any]:
         return self.calls.uploaded({name: cache.primed[name] for name in layout.primed}, library)
+
+
+def _check_open(cache: Cache) -> None:
+    if cache.ended:
+        raise Error(
+            "This stream was flushed, so it has ended. Prime a cache for the next one, or flush a "
+            "fork to look ahead."
+        )
 
 
 def _in_kind(outputs: dict[str, Any], library: Library | None) -> dict[str, Any]:

@@ -118,10 +118,11 @@ class ExactSession:
         return (self._query(cache, item, "stream", chunk) for item in items)
 
     def step(self, cache: Cache, feeds: Feeds, *, last: bool = False) -> dict[str, Any]:
-        """Outputs for these new rows, or for the `last` of them, which then join the cache."""
-        self._check_cache(cache)
-        if not self._plan.growth.inputs:
-            raise Error("This bundle's cache does not grow. Use query(), or compile with grow=.")
+        """Outputs for these new rows, or for the `last` of them, which then join the cache.
+
+        A stream gives the rows that have become final, which may be none.
+        """
+        self._check_grows(cache)
         with cache.lock:
             before = cache.state
             try:
@@ -130,6 +131,15 @@ class ExactSession:
                 cache.state = before
                 before.roll_back()
                 raise
+
+    def flush(self, cache: Cache) -> dict[str, Any]:
+        """The rows that waited for the end of the sequence, of each output that has rows.
+
+        Where a model looks ahead or pads its end, the cache then takes no more steps.
+        """
+        self._check_grows(cache)
+        with cache.lock:
+            return self._plan.flush(cache)
 
     def run(
         self,
@@ -176,7 +186,9 @@ class ExactSession:
         state = self._in_turn(build_state)(
             self.manifest, header.encodings, device, tensors, header.symbols, header.length
         )
-        return Cache(state, parts, header.anchors_digest, header.compression)
+        cache = Cache(state, parts, header.anchors_digest, header.compression)
+        cache.ended = header.ended
+        return cache
 
     def _step(self, cache: Cache, feeds: Feeds, last: bool) -> dict[str, Any]:
         return self._plan.step(cache, feeds, "query", last=last)
@@ -213,6 +225,11 @@ class ExactSession:
                 f"This cache is on {there.kind}:{there.index}, but the session is on "
                 f"{here.kind}:{here.index}. Move it with cache.save() and session.load_cache()."
             )
+
+    def _check_grows(self, cache: Cache) -> None:
+        self._check_cache(cache)
+        if not self._plan.growth.inputs:
+            raise Error("This bundle's cache does not grow. Use query(), or compile with grow=.")
 
     def _check_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         if isinstance(names, str | Mapping):

@@ -48,16 +48,18 @@ class Steps:
         tail: int,
         options: ort.RunOptions | None = None,
         extend: bool = True,
+        end: bool = False,
     ) -> Stepped:
         """One run of the graph, for at least the `tail` last rows. With `extend`, all are added."""
         if self.in_place:
             state = state.writable(call.rows)
         worker, counts = borrow(state.store, call.key), state.counts
         try:
-            values = worker.step(counts, self._inputs.conform(arrays), call.rows, tail, options)
+            given = self._inputs.conform(arrays)
+            values = worker.step(counts, given, call.rows, tail, options, end=end)
         except RunError as error:
             raise self._calls.explained(error, arrays, call, counts.length) from error
-        after = state.committed(worker.staged, call.rows) if extend else state
+        after = state.committed(worker.staged, worker.carried, call.rows) if extend else state
         state.store.idle.append(worker)
         return values, after, tail if self._trims else call.rows
 
@@ -81,14 +83,22 @@ class Steps:
             stepped = self.run(state, call, arrays, tail, options)
         if call.rows > _STEPS_BEFORE_RELEASE * self.long:
             stepped[0].update(_out_of_arena(stepped[0]))
-            borrow(state.store, call.key).release_working_memory(self._inputs.conform(arrays))
+            given = {**self._inputs.conform(arrays), **state.counts.carried}
+            borrow(state.store, call.key).release_working_memory(given)
         return stepped
 
-    def peek(self, state: State, arrays: Arrays, names: tuple[str, ...], guarded: bool) -> Arrays:
-        """Run once on a private state, for the outputs `names`, which stay on the device."""
+    def peek(
+        self,
+        state: State,
+        arrays: Arrays,
+        names: tuple[str, ...],
+        guarded: bool,
+        placed: bool = True,
+    ) -> Arrays:
+        """Run once on a private state, for the outputs `names`, perhaps `placed` on the device."""
         state, call = self.prepare(state, arrays, None)
         state = state.writable(call.rows) if self.in_place else state
-        worker = Worker(call.key._replace(fetch=names, resident=True), state.store)
+        worker = Worker(call.key._replace(fetch=names, resident=placed), state.store)
         arrays = self._inputs.conform(arrays)
         return worker.step(state.counts, arrays, call.rows, call.rows, None, guarded)
 

@@ -12,8 +12,8 @@ from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._runtime.state.holder import Counts
 from ortkv._runtime.state.store import Store
 
-_CONTROLS = ("length", "held", "tail")
-_set_controls = struct.Struct("3q").pack_into  # Faster than assigning to the array.
+_CONTROLS = ("length", "held", "tail", "end")
+_set_controls = struct.Struct("4q").pack_into  # Faster than assigning to the array.
 
 
 class Key(NamedTuple):
@@ -30,7 +30,10 @@ class Worker:
         self.key, graph, manifest = key, key.graph, store.manifest
         self.staged: list[Any] = []
         """For each holder, what the last step computed for it."""
-        self._device, self._holders, self._rows = store.device, store.holders, 0
+        self.carried: dict[str, Any] = {}
+        """The next value of each tensor that the last step replaced."""
+        self._next = [(entry.name, entry.next) for entry in manifest.cache if entry.next]
+        self._device, self._holders, self._rows = store.device, store.holders, -1
         checked = [guard for guard in manifest.guards if guard.name in graph.outputs]
         guards = list(dict.fromkeys(guard.name for guard in checked))
         sources = [source for holder in store.holders for source in holder.sources if source]
@@ -41,7 +44,8 @@ class Worker:
         }
         fetch = [name for name in wanted if name not in self._direct]
         placed = {*key.fetch} - {*guards, *sources} if key.resident else ()
-        self._binding = Binding(graph, fetch, store.device, placed)
+        following = [name for _, name in self._next]
+        self._binding = Binding(graph, [*fetch, *following], store.device, {*placed, *following})
         for holder in store.holders:
             holder.bind(self._binding)
         self._controls = np.zeros(len(_CONTROLS), np.int64)
@@ -75,14 +79,15 @@ class Worker:
         tail: int,
         options: ort.RunOptions | None,
         guarded: bool = True,
+        end: bool = False,
     ) -> dict[str, Any]:
         """Run on `rows` new rows, which end up in `staged`. Only spare rows may be written."""
         if rows != self._rows:
             self._stage(rows)
-        _set_controls(self._control_bytes, 0, counts.length, counts.held, tail)
-        values = self.run(
-            self._shaped(arrays) if self._shape_controls else arrays, options, guarded
-        )
+        _set_controls(self._control_bytes, 0, counts.length, counts.held, tail, end)
+        arrays = self._shaped(arrays) if self._shape_controls else arrays
+        values = self.run({**arrays, **counts.carried} if self._next else arrays, options, guarded)
+        self.carried = {name: values[following] for name, following in self._next}
         for source, window in self._copied:
             new = values[source] if source else np.arange(counts.length, counts.length + rows)
             self._device.write(window, new)

@@ -79,6 +79,7 @@ class Calls:
             for start, end in zip([0, *ends], ends, strict=False)
         ]
         whole, unstated = dict(results[-1]), set()
+        results += [self._session.flush(cache)] if self._manifest.stream else []
         for output in self._manifest.outputs:
             if (layout := output.layout) is None or len(results) == 1:
                 continue

@@ -4,7 +4,7 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from ortkv._bundle.compared import CPU, NEVER_COMPARED
 from ortkv._bundle.folder import BundleFolder
@@ -29,7 +29,7 @@ from ortkv._verify.report import Report
 from ortkv._verify.request import THE_BUNDLE, Request, Stop
 from ortkv._verify.trial import Trial
 from ortkv_format.manifest import INTEGERS
-from ortkv_format.pairs import Pair, join_feeds, sequence_anchors
+from ortkv_format.pairs import Pair, join_feeds, sequence_anchors, stream_lengths
 from ortkv_format.samples import invent_feeds, mask_columns, shrunk
 from ortkv_format.styles import Style, invented_styles, with_padding
 
@@ -168,8 +168,11 @@ class _Check:
             self._report.omit(f"the sample, on which {self._rejection}")
 
     def _check_invented(self, few: bool) -> None:
-        seed = FIRST_SEED + 10
-        styles = invented_styles(self._inputs, self._original.positions)
+        seed, stream = FIRST_SEED + 10, self._manifest.stream
+        if stream and not stream.trial:
+            self._rejection = "no lengths were found that the original takes."
+            return
+        styles = self._styles()
         # NaN hides differences, so it is accepted only where no inputs avoid it.
         order = range(self._first_style(styles, seed), len(styles))
         for most_nan, index in itertools.product((0.0, 0.99), order):
@@ -180,8 +183,11 @@ class _Check:
         style = styles[index]
         if not few:
             # Longer, to pass the end of a sliding window or of a table of relative positions.
-            longer = invented_styles(self._inputs, self._original.positions, _LONGER)[index]
+            longer = self._styles(longer=True)[index]
             self._try(f"longer invented inputs (seed {seed + 2})", longer(seed + 2), seed + 2, 0.99)
+            if stream and stream.shortest:
+                shortest = style(seed, lengths=stream_lengths(self._inputs, stream.shortest))
+                self._try(f"the shortest invented inputs (seed {seed})", shortest, seed, 0.99)
             # An exporter may give one label to lengths that need not be equal.
             apart = style(seed, as_labelled=False)
             if _shapes(apart) != _shapes(style(seed)):
@@ -190,6 +196,14 @@ class _Check:
             seed += 4
             if padded := with_padding(self._inputs, style(seed), leading):
                 self._try(f"invented inputs with padding (seed {seed})", padded, seed, 0.99)
+
+    def _styles(self, longer: bool = False) -> list[Style]:
+        """A stream's lengths must suit its strides, so the manifest gives them."""
+        styles = invented_styles(self._inputs, self._original.positions, *[_LONGER] * longer)
+        if not (stream := self._manifest.stream) or not stream.trial:
+            return styles
+        rows = {name: n + 3 * longer * stream.period[name] for name, n in stream.trial.items()}
+        return [partial(style, lengths=stream_lengths(self._inputs, rows)) for style in styles]
 
     def _first_style(self, styles: list[Style], seed: int) -> int:
         """A growing mask must hide the future, which no step sees. Which value hides is unknown."""

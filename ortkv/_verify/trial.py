@@ -29,7 +29,7 @@ class Trial:
         self._original, self._manifest, self._inputs = original, manifest, manifest.inputs
         self._pair, self._heavy = pair, heavy
         self._feeds = join_feeds(self._inputs, *pair)
-        self._real = _real_rows(self._inputs, self._feeds)
+        self._real = None if manifest.stream else _real_rows(self._inputs, self._feeds)
         self._only_unfused: set[str] = set()
         self.expected = original.run(self._feeds)
 

@@ -11,3 +11,23 @@ class SampleNeeded(CompileError):
 
 class ShapeError(CompileError):
     """Operands whose shapes cannot agree."""
+
+
+class CannotGrow(CompileError):
+    """A refusal of `grow` because of one node, at that `position` in the original."""
+
+    def __init__(self, message: str, position: int) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+class NotCausal(CannotGrow):
+    """Earlier rows depend on later ones."""
+
+
+class NotSupported(CannotGrow):
+    """They seem not to, but no rule carries the node from step to step."""
+
+
+class NotCausalYet(NotCausal, SampleNeeded):
+    """Its mask may be causal for real inputs."""

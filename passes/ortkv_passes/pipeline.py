@@ -1,21 +1,26 @@
 """The compiler, as a list of passes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ortkv_format.manifest import Timing
+
 from .canonical.masks import simplify_masks
 from .canonical.softmax import recognise_softmax
-from .errors import CompileError
+from .errors import CannotGrow, CompileError, NotSupported
 from .frontend.ask_runtime import ask_runtime
 from .frontend.convert import inline_functions, raise_opset
 from .frontend.read import read
 from .frontend.readings import first_readings, further_readings
+from .ir.stage import Stage
 from .ir.topology import Topology
 from .lower.compressed import add_compressed_graph
 from .lower.empty import pad_empty_batches
 from .lower.unread import drop_unread_cache
 from .ops.attention.cached import attend_in_place
+from .ops.attention.neutral import ATTENTION
 from .ops.attention.recognise import recognise_attention
 from .ops.search.recognise import recognise_search
 from .partition.chunking import prove_chunking
@@ -26,9 +31,11 @@ from .partition.pooling.plan import plan_row_passes
 from .partition.prune import prune
 from .partition.schedule import schedule
 from .partition.work import count_work
-from .program import Pass, Program, Target
+from .program import Pass, Program, Reading, Target
 from .rules.cost import is_product
+from .separate.causal import returned_whole
 from .separate.separate import separate
+from .stream.carry import carry_state
 
 
 def passes(target: Target) -> list[Pass]:
@@ -42,6 +49,7 @@ def passes(target: Target) -> list[Pass]:
         recognise_softmax,
         recognise_attention,
         recognise_search,
+        carry_state,
         separate,
         close_loop,
         prune,
@@ -68,6 +76,9 @@ class Step(NamedTuple):
     program: Program
 
 
+Failure = tuple[list[Step], CompileError]
+
+
 def run(program: Program, steps: Sequence[Pass], history: list[Step]) -> Program:
     """Apply some of the passes. `history` gains each result, also if a later pass raises."""
     if read not in steps:
@@ -86,8 +97,9 @@ def _in_turn(program: Program, steps: Sequence[Pass], history: list[Step]) -> Pr
 
 
 def _best_reading(program: Program, steps: Sequence[Pass], history: list[Step]) -> Program:
-    """Keep the reading that caches most. If all fail, raise what the first one did."""
-    readings, finished, failed = first_readings(program), [], []
+    """Keep the reading that caches most. If all fail, raise the likeliest reason."""
+    readings, finished, failed = first_readings(program), list[list[Step]](), list[Failure]()
+    may_stream = program.grows
     while readings:
         trial: list[Step] = []
         try:
@@ -96,19 +108,46 @@ def _best_reading(program: Program, steps: Sequence[Pass], history: list[Step]) 
         except CompileError as error:
             failed.append((trial, error))
         readings += further_readings(trial[0].program) if trial else []
+        if may_stream and not readings and not any(map(_is_a_decoder, finished)):
+            readings, may_stream = [Reading(streams=True)], False
     try:
-        history += max(finished, key=_merit) if finished else failed[0][0]
+        history += max(finished, key=_merit) if finished else _likeliest(failed)[0]
         if not finished:
-            raise failed[0][1]
+            raise _likeliest(failed)[1]
         return history[-1].program
     finally:
         failed.clear()  # Their tracebacks hold this frame, and so all its callers', in a cycle.
 
 
-def _merit(trial: Sequence[Step]) -> tuple[int, int]:
-    """How many of the original's products have a cached tile, and how few stop the split."""
+def _is_a_decoder(trial: Sequence[Step]) -> bool:
+    """It keeps the cache that can be compressed and written in place, or a prompt's rows apart."""
     program = trial[-1].program
+    attends = any(node.op == ATTENTION for node in Topology(program.roots).nodes)
+    parts = (part for output in program.outputs for part in output.parts if part.anchor_rows)
+    prompted = any(part.tensor.reads(Stage.ANCHORS) for part in parts)
+    return (attends or prompted) and not returned_whole(program)
+
+
+def _likeliest(failed: Sequence[Failure]) -> Failure:
+    """The first reading's failure, unless the stream got past that node or knows it better."""
+    first, (trial, last) = failed[0][1], failed[-1]
+    if not isinstance(last, CannotGrow) or not trial[0].program.reading.streams:
+        return failed[0]
+    position = first.position if isinstance(first, CannotGrow) else math.inf
+    return failed[-1 if last.position + isinstance(last, NotSupported) > position else 0]
+
+
+def _merit(trial: Sequence[Step]) -> tuple[float, int]:
+    """How many of the original's products have a cached tile, and how few stop the split.
+
+    A stream keeps the least. It wins if its steps give the same rows as the other reading's, or
+    if those would give the old rows again.
+    """
+    program = trial[-1].program
+    if program.stream:
+        keeps_pace = {*program.stream.outputs.values()} <= {Timing(1, 0)}
+        return math.inf if keeps_pace and not program.stream.ends else -1, 0
     nodes = Topology(part.tensor for output in program.outputs for part in output.parts).nodes
     results = [node.outputs[0] for node in nodes if is_product(node)]
     cached = {x.node.origin for x in results if not (x.is_constant or x.on_queries)}
-    return len(cached), -len(program.stops)
+    return -2 if returned_whole(program) else len(cached), -len(program.stops)

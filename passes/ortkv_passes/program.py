@@ -67,6 +67,7 @@ class Reading(NamedTuple):
 
     boundary: Boundary = None  # where a split input's anchors end
     hidden: Hidden = Hidden(0, -math.inf)  # in a growing square mask
+    streams: bool = False  # the growing inputs are a signal, whose rows may change rate or wait
 
 
 class JoinedRows(NamedTuple):
@@ -135,6 +136,17 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A cache tensor that `prime` starts as `first`, and that each step replaces with `next`."""
+
+    first: Tensor
+    next: Tensor
+    most_bytes: int | None = None
+    name: str = ""
+    next_name: str = ""
+
+
+@dataclass(frozen=True)
 class EntryPoint:
     """One of the bundle's graphs: all that its outputs reach."""
 
@@ -188,6 +200,8 @@ class Program:
     unchunkable: str | None = None  # why chunking may change the result
     needs_rows: bool = False  # a proof took the chunked queries to have a row
     cache: Mapping[Tensor, Slot] = field(default_factory=dict)  # by the query graph's input
+    carried: Mapping[Tensor, Carried] = field(default_factory=dict)  # likewise
+    stream: schema.Stream | None = None
     controls: Mapping[str, Tensor] = field(default_factory=dict)
     measures: Mapping[Atom, Measure] = field(default_factory=dict)  # on the query side
     # From `cut` on. Passes then change `graphs`, and the tensors above only describe their values.
@@ -202,10 +216,15 @@ class Program:
     layers: Mapping[str, tuple[schema.Precision, int]] = field(default_factory=dict)  # and flops
 
     @property
+    def grows(self) -> bool:
+        return any(spec.role == "grow" for spec in self.inputs)
+
+    @property
     def roots(self) -> list[Tensor]:
         """All that must be computed, before the cut."""
         tensors = [t for o in self.outputs for t in (*(part.tensor for part in o.parts), o.named)]
         tensors += [guard.holds for guard in self.guards]
+        tensors += [x for each in self.carried.values() for x in (each.first, each.next)]
         return tensors + [slot.rows for slot in self.cache.values() if slot.rows]
 
     def each_graph(self, change: Callable[[str, EntryPoint], EntryPoint]) -> Program:
@@ -232,6 +251,9 @@ class Program:
             ],
             guards=[replace(guard, holds=new[guard.holds]) for guard in self.guards],
             cache={x: replace(s, rows=s.rows and new[s.rows]) for x, s in self.cache.items()},
+            carried={
+                x: replace(c, first=new[c.first], next=new[c.next]) for x, c in self.carried.items()
+            },
         )
 
     def replacing(self, simpler: Callable[[Tensor], Tensor | None]) -> Program:

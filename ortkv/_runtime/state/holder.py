@@ -1,6 +1,7 @@
 """What the runtime asks of every kind of state."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from ortkv._runtime.ort.binding import Binding
@@ -13,6 +14,8 @@ class Counts(NamedTuple):
     """The rows that steps have added."""
     held: int
     """Of those, the rows that tensors of chosen tokens still hold."""
+    carried: Mapping[str, Any] = MappingProxyType({})
+    """The tensors that each step replaces, on the device."""
 
 
 class Holder(Protocol):

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ortkv._errors import Error, listing
 from ortkv._runtime.feeds import Symbols
 from ortkv._runtime.ort.arrays import shape_of
@@ -14,11 +16,17 @@ from ortkv._runtime.ort.device import Host
 from ortkv._runtime.state.append import Append
 from ortkv._runtime.state.fixed import Fixed
 from ortkv._runtime.state.holder import Counts, Holder
+from ortkv._runtime.state.replace import Replace
 from ortkv._runtime.state.write import Write
 from ortkv_format.encodings import Encodings, graph_for, stored_tensors
 from ortkv_format.manifest import Manifest
 
-HOLDERS: dict[str, type[Holder]] = {"fixed": Fixed, "append": Append, "write": Write}
+HOLDERS: dict[str, type[Holder]] = {
+    "fixed": Fixed,
+    "append": Append,
+    "write": Write,
+    "replace": Replace,
+}
 """By `CacheTensor.update`."""
 
 
@@ -62,11 +70,11 @@ class State(NamedTuple):
         """Every tensor without its spare rows. Some may be OrtValues on the device."""
         return {n: x for h in self.store.holders for n, x in h.tensors(self.counts, newest).items()}
 
-    def committed(self, staged: list[Any], rows: int) -> State:
+    def committed(self, staged: list[Any], carried: Mapping[str, Any], rows: int) -> State:
         """The state after a step of `rows` rows, which filled each holder's `staged` memory."""
         store, counts = self
         holders = [h.commit(counts, x, rows) for h, x in zip(store.holders, staged, strict=True)]
-        return self._with(holders, Counts(counts.length + rows, counts.held + rows))
+        return self._with(holders, Counts(counts.length + rows, counts.held + rows, carried))
 
     def with_room(self, rows: int) -> State:
         """The same contents, in memory that `rows` more will fit."""
@@ -118,9 +126,15 @@ def build_state(
         by_update.setdefault(entry.update, {})[entry] = tensors[entry.name]
         if entry.grows and entry.encoding.tokens == "chosen":
             held = shape_of(tensors[entry.name])[entry.grows.axis]
-    counts = Counts(length, held)
+    carried = {e.name: _placed(x, device) for e, x in by_update.get("replace", {}).items()}
+    counts = Counts(length, held, carried)
     holders = [
         h for k, given in by_update.items() for h in HOLDERS[k].hold(given, device, counts, room)
     ]
     graph = graph_for(manifest, encodings)
     return State(Store(manifest, encodings, graph, device, holders, symbols), counts)
+
+
+def _placed(tensor: Any, device: Host) -> Any:
+    is_array = isinstance(tensor, np.ndarray)
+    return device.place(np.require(tensor, requirements=("C", "A"))) if is_array else tensor

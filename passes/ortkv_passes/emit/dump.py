@@ -43,7 +43,7 @@ def graphs_of(program: Program) -> Mapping[str, EntryPoint]:
     names, inputs, outputs = program.unused_names(), {}, {}
     for spec in program.inputs:
         inputs[spec.name] = spec.tensors[-1]
-        if spec.is_joined and spec.anchors and not program.cache:
+        if spec.is_joined and spec.anchors and not (program.cache or program.stream):
             inputs[names.plain(f"{spec.name}.old")] = spec.anchors
     for output in program.outputs:
         parts = [part.tensor for part in output.parts]
@@ -52,6 +52,8 @@ def graphs_of(program: Program) -> Mapping[str, EntryPoint]:
         outputs[names.numbered("output") if clashes else output.name] = whole
     outputs |= {names.numbered("guard"): all_true(guard.holds) for guard in program.guards}
     outputs |= {names.numbered("new_rows"): s.rows for s in program.cache.values() if s.rows}
+    outputs |= {names.numbered("next_state"): each.next for each in program.carried.values()}
+    inputs |= {names.numbered("state"): x for x in program.carried}
     controls = {names.plain(key): x for key, x in program.controls.items()}
     defaults = {name: weight for name, weight in program.source.weights.items() if name in inputs}
     inputs |= {names.numbered("cache"): x for x in program.cache} | controls

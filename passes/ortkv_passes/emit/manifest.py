@@ -14,8 +14,8 @@ from ..ir.graph import Graph, Tensor
 from ..ir.infer import describe_type
 from ..lower.compressed import TOKEN_AXIS
 from ..partition.cut import in_prime
-from ..partition.work import typical_lengths
-from ..program import Output, Program, Slot
+from ..partition.work import estimated_work, typical_lengths
+from ..program import Carried, Output, Program, Slot
 from ..rules.cost import Costs
 
 _MAX_STOPS = 50
@@ -32,7 +32,10 @@ def describe(program: Program) -> Manifest:
         target=program.target.name,
         graphs={name: f"{name}.onnx" for name in (*program.graphs, "whole")},
         inputs=describe_inputs(program),
-        cache=tuple(_cache_tensor(program, x, slot) for x, slot in program.cache.items()),
+        cache=(
+            *(_cache_tensor(program, x, slot) for x, slot in program.cache.items()),
+            *(_carried_tensor(x, each) for x, each in program.carried.items()),
+        ),
         outputs=tuple(_output(program, output) for output in program.outputs),
         chunking=schema.Chunking(
             not program.unchunkable, program.unchunkable, program.bytes_per_row, program.needs_rows
@@ -50,6 +53,7 @@ def describe(program: Program) -> Manifest:
         precision=_coarsest(program),
         attention=tuple(program.attention),
         passes=program.passes,
+        stream=program.stream,
         report=_report(program),
     )
 
@@ -122,6 +126,11 @@ def _cache_tensor(program: Program, x: Tensor, slot: Slot) -> schema.CacheTensor
     )
 
 
+def _carried_tensor(x: Tensor, each: Carried) -> schema.CacheTensor:
+    encoding = schema.Encoding(dtype_name(x.dtype))
+    return schema.CacheTensor(each.name, _shape(x, {}), "replace", encoding, next=each.next_name)
+
+
 def _output(program: Program, output: Output) -> schema.Output:
     declared = next(o for o in program.source.proto.graph.output if o.name == output.name)
     (dtype, shape, _), rows = describe_type(declared.type), output.step_rows
@@ -166,8 +175,10 @@ def _report(program: Program) -> dict[str, Any]:
     }
     return {
         "flops": dict(program.flops),
+        "work": estimated_work(program),
         "lengths": {atom.text: costs.value(dims.of(atom)) for atom in sorted(used)},
-        "cache_bytes": {slot.name: Costs(lengths).bytes(x) for x, slot in program.cache.items()},
+        "cache_bytes": {slot.name: Costs(lengths).bytes(x) for x, slot in program.cache.items()}
+        | {each.name: each.most_bytes for each in program.carried.values()},
         "stops": [
             {"node": origin.name, "op": origin.op, "reason": reason}
             for origin, reason in program.stops[:_MAX_STOPS]

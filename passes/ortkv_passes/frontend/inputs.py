@@ -34,7 +34,10 @@ class _InputMaker:
         for spec in (spec for spec in specs if spec.role == "anchor"):
             x = tensors[spec.name] = self._plain(spec, Cause(Stage.ANCHORS), Cause(Stage.ANCHORS))
             self._set(spec, anchors=x)
-        if joined := [spec for spec in specs if spec.is_joined]:
+        joined = [spec for spec in specs if spec.is_joined]
+        if self._program.reading.streams:
+            tensors |= {spec.name: self._signal(spec) for spec in joined}
+        elif joined:
             tensors |= self._joined(joined)
         for spec in (spec for spec in specs if spec.role == "query"):
             values = Cause(Stage.QUERIES, spec.name)
@@ -73,6 +76,22 @@ class _InputMaker:
         for axis, atom in atoms.items():
             self._graph.declare(atom, Measure(tensor, axis), frozenset([lengths]))
             self._lengths.presumed_nonempty.append((atom,))
+        return tensor
+
+    def _signal(self, spec: Input) -> Tensor:
+        """A growing input for all time. `carry_state` makes steps of it."""
+        atoms, causes = self._atoms(spec), frozenset([NEW_ROWS, NEW_ROW_COUNT])
+        tensor = self._graph.input(spec.name, Type(spec.dtype, self._shape(spec, atoms)), causes)
+        for axis, atom in atoms.items():
+            is_time = axis == spec.axis
+            known = frozenset([NEW_ROW_COUNT]) if is_time else known_at(Stage.BATCH)
+            self._graph.declare(atom, Measure(tensor, axis), known)
+            if is_time:
+                self._lengths.of_stream.add(atom)
+                self._lengths.least.setdefault(atom, 1)
+            else:
+                self._lengths.presumed_nonempty.append((atom,))
+        self._set(spec, queries=tensor)
         return tensor
 
     def _joined(self, specs: list[Input]) -> dict[str, Tensor]:

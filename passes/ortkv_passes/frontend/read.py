@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..errors import CompileError
+from ..errors import CannotGrow, CompileError
 from ..ir import dims
 from ..ir.dims import Atom, Dim
 from ..ir.graph import Graph
@@ -20,19 +20,23 @@ def read(program: Program) -> Program:
 
     Gather(x, Range(0, n))  ->  slice(x, 0:n)
 
-    Nodes show which input lengths must be equal, so it starts again until it finds no more.
+    Nodes show which input lengths must be equal, or how short a stream may be, so it
+    starts again until it finds no more.
     """
     source, inputs, facts = program.source, program.inputs, dict[Atom, Dim]()
+    least: dict[Atom, int] = {}
     for _ in range(MAX_ROUNDS):
         graph = Graph(source.opsets, Lengths(facts))
+        graph.lengths.least = dict(least)
         declared, tensors = declare_inputs(replace(program, graph=graph))
         outputs = NodeReader(source, graph).read(tensors)
         facts = graph.lengths.all_facts()
         if not any(spec.is_joined for spec in inputs):
             facts = _with_totals_pinned(facts, declared.sample_lengths)
-        if not graph.lengths.found:
+        before, least = least, {atom: n for atom, n in graph.lengths.least.items() if n > 1}
+        if not graph.lengths.found and before == least:
             break
-    if any(spec.role == "grow" for spec in inputs):
+    if program.grows and not program.reading.streams:
         _require_free_rows(declared)
     # Ties found in the last round allowed were used before they were in the inputs' shapes.
     unchecked = set(graph.lengths.found)
@@ -74,7 +78,8 @@ def _require_free_rows(program: Program) -> None:
                 raise CompileError(
                     f"Input {spec.name!r} has the growing axis too. Add --grow {spec.name}:{axis}."
                 )
-    raise CompileError(
+    raise CannotGrow(
         f"The graph needs the growing axis to have the length {total}, so it cannot grow. "
-        "Export the model with that axis dynamic."
+        "Export the model with that axis dynamic.",
+        position=-1,
     )

@@ -20,6 +20,7 @@ from ..ir.lengths import END
 from ..ir.marks import window, with_length
 from ..ir.registry import Registry
 from ..limits import MAX_LENGTH_TEXT
+from .rounding import truncated
 
 Result = Tensor | Sequence[Tensor] | None
 _SPELLINGS = Registry[Result]()
@@ -54,7 +55,11 @@ def dropout(node: Node) -> Result:
 @spelling("Cast CastLike")
 def conversion(node: Node) -> Result:
     dtype = node.attrs["to"] if node.op == "Cast" else node.operand(1).dtype
-    return cast(node.operand(0), dtype) if dtype in _PLAIN else None
+    x = node.operand(0)
+    rounds = dtype in (INT32, INT64) and x.dtype in FLOATS and node.graph.lengths.of_stream
+    if rounds and (length := truncated(x)) is not None:
+        return views.reshape(integers(node.graph, length, dtype), x.shape)
+    return cast(x, dtype) if dtype in _PLAIN else None
 
 
 @spelling("Constant")

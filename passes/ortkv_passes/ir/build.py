@@ -91,6 +91,9 @@ def _before_repeats(node: Node) -> tuple[Tensor, ...] | None:
         found = {i: f for i, axis in long if (f := views.unrepeat(node.operand(i), axis))}
         if not found or any(node.operand(i).shape[axis] != lengths[label] for i, axis in long):
             continue
+        of_stream = node.graph.lengths.of_stream
+        if any(of_stream.intersection(dims.leaves(outer)) for _, outer, _ in found.values()):
+            continue  # Rows that a stream repeats may yet attend to each other.
         inputs = list(node.inputs)
         if len(found) == len(long) and len({f[1:] for f in found.values()}) == 1:
             for index, (source, _, _) in found.items():

@@ -34,6 +34,7 @@ class Atom(str):
         return str(self)
 
 
+_MOST_CASES = 10  # minima, maxima and quotients in a proof, whose time is exponential in them
 Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 _polynomials: WeakValueDictionary[Terms, Poly] = WeakValueDictionary()
@@ -206,6 +207,11 @@ def nonnegative(dim: Dim) -> bool:
     pairs = terms(dim)
     if all(coefficient > 0 for _, coefficient in pairs):
         return True
+    if (
+        sum(atom.count("(") for monomial, _ in pairs for atom in monomial if atom.args)
+        > _MOST_CASES
+    ):
+        return False
     for monomial, coefficient in pairs:
         if len(monomial) == 1 and (atom := monomial[0]).kind in ("min", "max"):
             rest = dim - coefficient * of(atom)

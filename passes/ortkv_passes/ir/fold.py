@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ..limits import MAX_FOLDED, MAX_LENGTH_TEXT, MAX_TRACKED_INTEGERS
-from . import dims, views
+from . import dims, periodic, views
 from .attributes import model_of, node_proto, split_op
 from .bounds import COMPARISONS, compared
 from .constants import as_integers, integers
@@ -78,8 +78,17 @@ def _remainder(lengths: Lengths, a: Dim, b: Dim) -> Dim | None:
     return None if quotient is None else a - b * quotient
 
 
+def _modulus(lengths: Lengths, a: Dim, b: Dim) -> Dim | None:
+    """Of a negative number too, as in the padding `-n % 4`."""
+    positive = isinstance(b, int) and b > 0
+    return a - b * periodic.floor_divide(a, b) if positive else _remainder(lengths, a, b)
+
+
 def _comparison(name: str) -> Callable[..., bool | None]:
-    return lambda lengths, a, b: compared(name, (a, a), (b, b))
+    def compare(lengths: Lengths, a: Dim, b: Dim) -> bool | None:
+        return compared(name, lengths.range(a - b), (0, 0))
+
+    return compare
 
 
 _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
@@ -142,5 +151,7 @@ def _evaluate(node: Node, arrays: list[np.ndarray], dtype: int) -> np.ndarray | 
     if node.op not in _ARITHMETIC or boolean_cast or (first.dtype == bool) != (node.op == "Where"):
         return None
     function, lengths = _ARITHMETIC[node.op], node.graph.lengths
+    if lengths.of_stream and node.op == "Mod" and not node.attrs.get("fmod"):
+        function = _modulus
     entries = np.frompyfunc(lambda *values: function(lengths, *values), len(arrays), 1)(*arrays)
     return np.array(entries, object)

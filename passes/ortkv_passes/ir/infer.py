@@ -20,6 +20,7 @@ from .dims import Dim
 from .graph import INT32, INT64, Node, Tensor, Type
 from .lengths import END
 from .registry import RESULTS
+from .windows import STREAM_LENGTHS, frames_of
 
 
 def label_lengths(node: Node) -> dict[Hashable, Dim]:
@@ -44,7 +45,7 @@ def infer(node: Node) -> list[Type]:
         result = RESULTS[node.op](node)
         return result if isinstance(result, list) else [result] * node.output_count
     types = []
-    for index, kind in enumerate(node.attrs.get(Note.TYPES) or _from_onnx(node)):
+    for index, kind in enumerate(_frames(node) or node.attrs.get(Note.TYPES) or _from_onnx(node)):
         if node.axes is not None:
             labels = node.axes.outputs[index]
             same_rank = kind.shape is not None and len(kind.shape) == len(labels)
@@ -53,11 +54,22 @@ def infer(node: Node) -> list[Type]:
             kind = kind._replace(shape=tuple(shape))
         if kind.shape is not None:
             computed = _COMPUTED[node.op](node) if node.axes and node.op in _COMPUTED else {}
+            if node.graph.lengths.of_stream and node.axes and node.op in STREAM_LENGTHS:
+                computed = STREAM_LENGTHS[node.op](node)
             shape = [computed.get(a) if dim is None else dim for a, dim in enumerate(kind.shape)]
             short = [None if len(repr(dim)) > MAX_LENGTH_TEXT else dim for dim in shape]
             kind = kind._replace(shape=tuple(short))
         types.append(kind)
     return types
+
+
+def _frames(node: Node) -> list[Type] | None:
+    """ONNX Runtime's STFT also takes a signal with no last axis, of which ONNX infers nothing."""
+    if node.op != "STFT" or not node.axes or not (window := frames_of(node)):
+        return None
+    bins = window.span // 2 + 1 if node.attrs.get("onesided", 1) else window.span
+    frames = window.rows if isinstance(window.rows, int) else None
+    return [Type(node.operand(0).dtype, (None, frames, bins, 2))]
 
 
 def _from_onnx(node: Node) -> list[Type]:

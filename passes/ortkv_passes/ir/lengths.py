@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import product
 
 from ..errors import ShapeError
-from . import dims
+from . import dims, periodic
 from .dims import Atom, Dim
 from .stage import NO_CAUSES, Causes, Stage, stage_of, union
 
@@ -51,6 +51,15 @@ class Lengths:
         # Proofs may assume that each of these sums is at least 1. Those used become guards.
         self.presumed_nonempty: list[tuple[Atom, ...]] = []
         self.used_nonempty: dict[tuple[Atom, ...], None] = {}
+        # Where a stream is read: the lengths of its inputs, and the least that some can be.
+        self.of_stream: set[Atom] = set()
+        self.least: dict[Atom, int] = {}
+
+    def require_rows(self, dim: Dim) -> None:
+        """The original fails unless this is at least 1, which a stream checks as it ends."""
+        atoms = dims.leaves(dim)
+        if self.of_stream.issuperset(atoms) and (first := periodic.reaches(dim, 1)):
+            self.least[atoms[0]] = max(self.least[atoms[0]], first)
 
     def causes(self, dim: Dim) -> Causes:
         return functools.reduce(union, map(self.causes_of.__getitem__, dims.leaves(dim)), NO_CAUSES)
@@ -67,18 +76,28 @@ class Lengths:
         return dims.substitute(dim, dict.fromkeys(theirs, 0))
 
     def resolve(self, dim: Dim) -> Dim:
-        return dims.substitute(dim, self.facts)
+        return dims.substitute(periodic.normalised(dim) if self.of_stream else dim, self.facts)
 
     def nonnegative(self, dim: Dim) -> bool:
         if dims.nonnegative(dim) or isinstance(dim, int):
             return dims.nonnegative(dim)
         if any(dims.nonnegative(dim - slack) for slack in self._slack):
             return True
+        if self.of_stream and periodic.nonnegative(dim, self.least.get(dims.leaves(dim)[0], 0)):
+            return True
         present = set(dims.leaves(dim))
         sums = tuple(atoms for atoms in self.presumed_nonempty if present.intersection(atoms))
         needed = _enough_for_nonnegative(dim, sums)
         self.used_nonempty.update(dict.fromkeys(needed))
         return bool(needed)
+
+    def range(self, dim: Dim) -> tuple[Dim, Dim]:
+        """Its least and its greatest value in a stream, or for either the length itself."""
+        atoms = dims.leaves(dim)
+        if not atoms or atoms[0] not in self.of_stream:
+            return dim, dim
+        low, high = (bound(dim, self.least[atoms[0]]) for bound in (periodic.least, periodic.most))
+        return dim if low is None else low, dim if high is None else high
 
     def ordered(self, a: Dim, b: Dim) -> bool:
         return self.nonnegative(b - a)
@@ -117,6 +136,8 @@ class Lengths:
             raise ShapeError(f"lengths {a} and {b} do not broadcast")
         if self.may_tie(a, b) and self._tie(a, b):
             return self._steadier(a, b)
+        if all(self.of_stream.intersection(dims.leaves(dim)) for dim in (a, b)):
+            return self._steadier(a, b)  # The stream checks that they end equal.
         return dims.broadcast(a, b)
 
     def quotient(self, a: Dim, b: Dim) -> Dim:

@@ -54,10 +54,11 @@ def pad_empty_tiles(program: Program) -> Program:
 
 
 def _never_zero(program: Program) -> list[Atom]:
-    """`prime` refuses empty anchors, and a chunk or a step has a row."""
-    lengths: list[Dim | None] = []
+    """`prime` refuses empty anchors. A chunk has a row, as has a step that cannot end a stream."""
+    step = None if program.stream and program.stream.ends else program.rows.new
+    lengths: list[Dim | None] = [*program.chunk_rows]
     for spec in program.inputs:
-        lengths.append(program.rows.new if spec.role == "grow" else spec.chunked_rows)
+        lengths.append(step if spec.role == "grow" else spec.chunked_rows)
         if spec.anchors and spec.role != "grow":
             lengths += spec.anchors.known_shape or ()
     return [atom for n in lengths if n and (atom := dims.as_atom(n))]

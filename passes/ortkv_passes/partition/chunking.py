@@ -22,7 +22,7 @@ def prove_chunking(program: Program) -> Program:
 
     A fixed number of rows is then freed: `points[1, 2048, 3]  ->  points[1, Q, 3]`.
     """
-    if any(slot.rows for slot in program.cache.values()):
+    if program.grows:
         reason = "the rows of a step attend to each other; feed them as several steps"
         return replace(program, unchunkable=reason)
     topology = Topology(program.roots, lambda tensor: not tensor.on_queries)

@@ -56,10 +56,11 @@ def cut(program: Program) -> Program:
         return {n: program.source.weights[n] for n in inputs if n in program.source.weights}
 
     made_by_prime = {slot.name: slot.made for slot in cache.values()} | results["prime"]
+    state = {each.name: x for x, each in program.carried.items()}
     graphs = {
         "prime": EntryPoint(anchors, made_by_prime, defaults(anchors)),
         "query": EntryPoint(
-            queries | {slot.name: x for x, slot in cache.items()} | controls,
+            queries | {slot.name: x for x, slot in cache.items()} | state | controls,
             queried,
             dict.fromkeys(controls, UNSET) | defaults(queries),
             program.measures,
@@ -130,4 +131,12 @@ def _with_named_results(program: Program) -> tuple[Program, dict[str, dict[str, 
         x: replace(s, rows_name=add(names.numbered("new_rows"), s.rows, "query")) if s.rows else s
         for x, s in program.cache.items()
     }
-    return replace(program, outputs=outputs, guards=guards, cache=cache), results
+    carried = {
+        x: replace(
+            each,
+            name=add(names.numbered("state"), each.first, "prime"),
+            next_name=add(names.numbered("next_state"), each.next, "query"),
+        )
+        for x, each in program.carried.items()
+    }
+    return replace(program, outputs=outputs, guards=guards, cache=cache, carried=carried), results

@@ -25,7 +25,7 @@ def close_loop(program: Program) -> Program:
     concat(keys(old), keys(new))  ->  concat(slice(buffer, 0:length), keys(new))
     """
     growing = [s for s in program.inputs if s.anchors and s.anchors.stage is Stage.OLD_ROWS]
-    if not growing:
+    if not growing or program.stream:
         return program
     # The growth is proven. From here on a step has at least one row, which settles `x[:, -1]`.
     program.graph.lengths.presumed_nonempty.insert(0, dims.leaves(program.rows.new))

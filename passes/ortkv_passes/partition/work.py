@@ -31,7 +31,7 @@ def count_work(program: Program) -> Program:
     order = [node for node in in_order(program.graph, entry) if node.outputs[0].on_queries]
     looped = in_loops(order)  # a tile is no larger in a larger chunk
     small, large = (
-        _peak_bytes(order, looped, Costs(lengths | dict.fromkeys(atoms, n * _TYPICAL_ROWS)))
+        peak_bytes(order, looped, Costs(lengths | dict.fromkeys(atoms, n * _TYPICAL_ROWS)))
         for n in (1, 2)
     )
     per_row = max((large - small) // _TYPICAL_ROWS, 1) if atoms else 0
@@ -59,7 +59,7 @@ def tiled(program: Program, roots: list[Tensor], tile_bytes: int) -> list[Tensor
 
 def sizes_to_judge_by(program: Program) -> Sizes | None:
     """None for a growing cache, whose steps the runtime bounds itself."""
-    if any(slot.rows for slot in program.cache.values()):
+    if program.grows:
         return None
     batches = [atom for atom, length in _lengths_by_axis(program).items() if length == 1]
     in_passes = [atom for rows in program.chunk_rows for atom in dims.leaves(rows)]
@@ -84,13 +84,13 @@ def typical_lengths(program: Program) -> dict[Atom, Dim]:
     """The sample's lengths. Failing that, a batch of one and a thousand or so rows."""
     lengths = _lengths_by_axis(program)
     lengths |= program.sample_lengths
-    if program.graph.lengths.stage(program.rows.old) is Stage.OLD_ROWS:
+    if program.graph.lengths.stage(program.rows.old) is Stage.OLD_ROWS and not program.stream:
         old, new = (dims.leaves(rows)[0] for rows in program.rows)
         lengths |= {old: _TYPICAL_PROMPT, new: 1, TAIL: 1}
     return lengths
 
 
-def _peak_bytes(order: Sequence[Node], looped: Container[Node], costs: Costs) -> int:
+def peak_bytes(order: Sequence[Node], looped: Container[Node], costs: Costs) -> int:
     """The most that these nodes hold at once."""
     last_read = {tensor: node for node in order for tensor in node.operands if tensor.on_queries}
     live = peak = 0

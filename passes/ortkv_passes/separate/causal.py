@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from ..errors import CompileError, SampleNeeded
+from ..errors import NotCausal, NotCausalYet, NotSupported
 from ..ir import dims
 from ..ir.dims import Dim
 from ..ir.graph import Tensor
 from ..ir.stage import Stage
 from ..ir.topology import Topology
 from ..ops.attention.neutral import ATTENTION
-from ..program import Program, Stop
+from ..program import Output, Program, Stop
 from ..rules.cost import is_product
 from .probe import seems_causal
 
@@ -38,17 +38,19 @@ def require_causal(program: Program, live: Topology) -> None:
     stop = _first_stop(program, offenders)
     origin = stop.origin if stop else offenders[0].node.origin
     if seems_causal(program, in_outputs or offenders, only_old_rows=bool(in_outputs)):
-        raise CompileError(
+        raise NotSupported(
             f"The model seems causal along {growing}, but {origin} is not supported in a growing "
-            "cache: ortkv has no rule that carries it from one step to the next."
+            "cache: ortkv has no rule that carries it from one step to the next.",
+            origin.position,
         )
     where = f"{origin}: {stop.reason}" if stop else origin
     real = " If its mask is causal only for real inputs, pass some with --sample."
-    raise (SampleNeeded if program.sample is None else CompileError)(
+    raise (NotCausalYet if program.sample is None else NotCausal)(
         f"The model is not causal along {growing}, so its cache cannot grow: earlier rows depend "
         f"on later ones at {where}.\nIf another input has that axis (a mask, positions), "
         f"name it with --grow too.{real * (program.sample is None)} "
-        "Otherwise try --split or --query."
+        "Otherwise try --split or --query.",
+        origin.position,
     )
 
 
@@ -57,16 +59,22 @@ def outputs_returned_whole(program: Program) -> Iterator[str]:
 
     Raises where an operator changed the rate of rows, since a step would then repeat old ones.
     """
-    for output in program.outputs:
-        stages = map(program.graph.lengths.causes, output.named.known_shape or ())
-        if output.step_rows or Stage.OLD_ROWS not in {c.stage for causes in stages for c in causes}:
-            continue
+    for output in returned_whole(program):
         if stop := _first_stop(program, [output.named]):
-            raise CompileError(
+            raise NotSupported(
                 f"{stop.origin} is not supported in a growing cache: ortkv cannot tell which rows "
-                f"of {output.name!r} are a step's own, so each step would return all of them."
+                f"of {output.name!r} are a step's own, so each step would return all of them.",
+                stop.origin.position,
             )
         yield f"Each step returns all of {output.name!r}, for every row so far."
+
+
+def returned_whole(program: Program) -> list[Output]:
+    def grows(x: Tensor) -> bool:
+        stages = map(program.graph.lengths.causes, x.known_shape or ())
+        return any(cause.stage is Stage.OLD_ROWS for causes in stages for cause in causes)
+
+    return [output for output in program.outputs if not output.step_rows and grows(output.named)]
 
 
 def _first_stop(program: Program, tensors: list[Tensor]) -> Stop | None:

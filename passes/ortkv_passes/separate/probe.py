@@ -56,7 +56,7 @@ def seems_causal(program: Program, tensors: list[Tensor], *, only_old_rows: bool
                 yield anchors, queries
                 yield anchors, _one_new_row(program, queries, row, factor)
 
-    results = _run(program, tensors, pairs())[0]
+    results = run_on(program, tensors, pairs())[0]
     ran = [pair for pair in zip(results[::2], results[1::2], strict=True) if all(pair)]
     return bool(ran) and all(all(map(_extends, *pair)) for pair in ran)
 
@@ -82,11 +82,11 @@ def _extends(longer: np.ndarray, shorter: np.ndarray) -> bool:
 
 def _answers(program: Program, tensors: list[Tensor]) -> tuple[list[Sequence[Any]], str]:
     """For each trial that ran, whether each tensor was all true; and why some trial did not run."""
-    results, problem = _run(program, [*map(all_true, tensors)], _trials(program))
+    results, problem = run_on(program, [*map(all_true, tensors)], _trials(program))
     return [*filter(None, results)], problem
 
 
-def _run(
+def run_on(
     program: Program, tensors: list[Tensor], pairs: Iterable[tuple[Feeds, Feeds]]
 ) -> tuple[list[Any], str]:
     """The tensors' values for each pair of feeds, or None where it did not run; and why not."""

@@ -24,6 +24,8 @@ def separate(program: Program) -> Program:
 
     y = Relu(concat(a, q))  ->  y = concat(Relu(a), Relu(q))
     """
+    if program.stream:
+        return program
     refuted: set[Hashable] = set()
     notes = list(program.notes)
     for remaining in reversed(range(MAX_ROUNDS)):

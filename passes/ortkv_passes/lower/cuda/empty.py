@@ -16,6 +16,8 @@ def may_be_empty(program: Program, length: Dim) -> bool:
     """As a slice of a few anchors may be, or the old rows of a first step."""
     grows = any(spec.role == "grow" for spec in program.inputs)
     first_step = dict.fromkeys(dims.leaves(program.rows.old) if grows else (), 0)
+    if program.stream and not isinstance(length, int):
+        return True
     return is_cut_short(dims.substitute(length, first_step))
 
 

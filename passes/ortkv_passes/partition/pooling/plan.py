@@ -21,8 +21,7 @@ from ..chunking import Chosen, candidate_axes, with_first_axes
 from ..cut import is_worth_storing
 from ..rows import Mixed
 from ..schedule import in_order
-from ..work import _peak_bytes as peak_bytes
-from ..work import typical_lengths
+from ..work import peak_bytes, typical_lengths
 from .chunked import ChunkedQuery, Group, in_chunks, scalar_input
 from .keeping import to_keep
 from .pool import varies
@@ -60,7 +59,7 @@ def _results(program: Program) -> list[Tensor]:
 
 def _candidates(program: Program) -> dict[str, list[int | None]]:
     """Where only a batch could be chunked, the points of each of its entries may yet be."""
-    if any(slot.rows for slot in program.cache.values()):
+    if program.grows:
         return {}
     found = candidate_axes(program)
     for spec in program.inputs if program.unchunkable is None else ():

@@ -1,0 +1,124 @@
+"""Rows before and after a stream: constants, or copies of its own first and last rows."""
+
+from ..ir import dims, periodic, views
+from ..ir.build import op
+from ..ir.constants import as_list, as_static, integers, iota, scalar
+from ..ir.dims import Dim
+from ..ir.graph import Tensor
+from ..ir.marks import window, with_length
+from ..ir.stage import NEW_ROWS
+from .counts import at_least_zero
+from .flow import Flow, Moment
+from .flows import Flows, along_time
+
+
+def padded(x: Tensor, axis: int, before: Dim, after: Dim, value: Tensor | float = 0) -> Tensor:
+    fill = value if isinstance(value, Tensor) else scalar(x.graph, value, x.dtype)
+    fill = views.reshape(fill, ())
+    front, back = (views.broadcast(fill, with_length(x.shape, axis, n)) for n in (before, after))
+    return views.concat([front, x, back], axis)
+
+
+@along_time("concat")
+def _between_ends(flows: Flows, x: Tensor) -> Flow | None:
+    """What comes first is the state's first value. What comes last waits for the end."""
+    axis, outer, parts = x.node.attrs["axis"], x.node.attrs["outer"], x.node.operands
+    index = next(index for index, part in enumerate(parts) if part.on_queries)
+    if flows.time_axes(parts[index]) != [axis]:
+        return None
+    source, front, back = flows.of(parts[index]), parts[:index], parts[index + 1 :]
+    sizes = [dims.exact(part.shape[axis], outer) for part in back]
+    if source.outer != outer or any(NEW_ROWS in part.causes or part.is_random for part in back):
+        return None
+    fillers = [views.unbroadcast(part, axis) for part in back]
+    if any(filler.on_queries for filler in fillers) or any(map(_grows, sizes)):
+        return None
+    lead = dims.total(dims.exact(part.shape[axis], outer) for part in front)
+
+    def compute(moment: Moment) -> Tensor:
+        rows = [moment.read(source, source.final.value, moment.rows(source))]
+        for filler, size in zip(fillers, map(moment.at_the_end, sizes), strict=True):
+            is_one_row = filler.shape[axis] == 1
+            rows.append(
+                views.repeat(filler, axis, 1, outer * size)
+                if is_one_row
+                else views.slice_(filler, source.window(0, size))
+            )
+        return views.concat([*front * moment.is_first, *rows], axis, outer)
+
+    final = source.final.mapped(lambda rows: rows + lead)
+    return flows.add(Flow(x, axis, outer, final, compute, [source]))
+
+
+def _grows(size: Dim) -> bool:
+    return (
+        not isinstance(size, int)
+        and (found := periodic.trend(size)) is not None
+        and found.slope > 0
+    )
+
+
+@along_time("Pad")
+def _with_own_rows(flows: Flows, x: Tensor) -> Flow | Tensor | None:
+    node, source = x.node, flows.of(x.source)
+    pads, mode = as_list(node.operand(1)), node.attrs.get("mode", b"constant")
+    axes = as_static(node.optional(3)) if node.optional(3) else range(x.rank)
+    if pads is None or axes is None or source.outer != 1 or mode == b"constant":
+        return None
+    sides = {axis % x.rank: pads[index :: len(axes)] for index, axis in enumerate(axes)}
+    before, after = sides.pop(source.axis)
+    rest = [sides.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(x.rank)]
+    inner = op("Pad", x.source, integers(x.graph, rest), mode=mode) if any(rest) else x.source
+    if isinstance(before, int) and (before < 0 or (isinstance(after, int) and after < 0)):
+        cut = max(-before, 0), after if isinstance(after, int) and after < 0 else 0
+        inner = views.slice_(inner, window(source.axis, cut[0], source.length + cut[1]))
+        before, after = before + cut[0], after - cut[1]
+    return extended(flows, inner, before, after, mode)
+
+
+def extended(flows: Flows, x: Tensor, before: Dim, after: Dim, mode: bytes) -> Tensor | None:
+    """x with copies of its rows at each end, by the `mode` of Pad. They wait for those rows."""
+    source, graph = flows.of(x), flows.graph
+    most, axis, step = periodic.most(after), source.axis, int(mode == b"reflect")
+    if not isinstance(before, int) or most is None or (mode == b"wrap" and before):
+        return None
+    if before == most == 0:
+        return x
+    graph.lengths.require_rows(source.length - step * before)
+    graph.lengths.require_rows(source.length - (mode != b"edge") * (after + step - 1))
+    last_rows = 0 if mode == b"wrap" or most == 0 else 1 + step * most
+
+    def start(done: Dim) -> Dim:
+        return at_least_zero(done - before - last_rows)
+
+    def copies(rows: Tensor, first: Dim, count: Dim) -> Tensor:
+        """`count` rows from the `first` backwards, or that one row."""
+        if count == 0:
+            return source.zeros(0)
+        back = op("Mul", iota(graph, 0, count), integers(graph, step))
+        return op("Gather", rows, op("Sub", integers(graph, first), back), axis=axis)
+
+    def compute(moment: Moment) -> Tensor:
+        given, rows = moment.since(source, final.value, start), moment.rows(flow)
+        length, done = source.rows_of(given), moment.earlier(final.value)
+        front, back = (
+            dims.minimum(done + rows, before) - dims.minimum(done, before),
+            moment.at_the_end(after),
+        )
+        middle = views.slice_(given, window(axis, length - (rows - front - back), length))
+        last = copies(given, length - 1 - step, back)
+        if mode == b"wrap":
+            first = moment.state((flow, "first rows"), source.zeros(0), (source, _first_rows))
+            so_far = views.concat([first, middle], axis)
+            kept = window(axis, 0, dims.minimum(source.rows_of(so_far), most))
+            moment.kept[flow, "first rows"] = views.slice_(so_far, kept)
+            last = views.slice_(so_far, window(axis, 0, back))
+        return views.concat([copies(given, step * before, front), middle, last], axis)
+
+    waiting = source.final.once_it_has(1 + step * before if before else 0)
+    final = waiting._replace(rows=waiting.rows + before)
+    final = source.final.mapped(lambda n: n + before) if waiting is source.final else final
+    _first_rows = dims.minimum(source.final.value, most)
+    shape = source.shape(source.length + before + after)
+    flow = flows.add(Flow(flows.placeholder(x.dtype, shape, x), axis, 1, final, compute, [source]))
+    return flow.whole
