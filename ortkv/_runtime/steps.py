@@ -56,7 +56,7 @@ class Steps:
         worker, counts = borrow(state.store, call.key), state.counts
         try:
             given = self._inputs.conform(arrays)
-            values = worker.step(counts, given, call.rows, tail, options, end=end)
+            values = worker.step(counts, given, call.rows, tail, options, True, end)
         except RunError as error:
             raise self._calls.explained(error, arrays, call, counts.length) from error
         after = state.committed(worker.staged, worker.carried, call.rows) if extend else state

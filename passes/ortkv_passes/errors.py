@@ -1,5 +1,7 @@
 """The compiler's errors."""
 
+from collections.abc import Container
+
 
 class CompileError(Exception):
     """The model or the request cannot be compiled. The message says why and what to do."""
@@ -14,11 +16,14 @@ class ShapeError(CompileError):
 
 
 class CannotGrow(CompileError):
-    """A refusal of `grow` because of one node, at that `position` in the original."""
+    """A refusal of `grow` because of the node at `position` in the original.
 
-    def __init__(self, message: str, position: int) -> None:
+    It `overrules` those of other readings at some positions, which it has found to be no obstacle.
+    """
+
+    def __init__(self, message: str, position: int, overrules: Container[int] = ()) -> None:
         super().__init__(message)
-        self.position = position
+        self.position, self.overrules = position, overrules
 
 
 class NotCausal(CannotGrow):

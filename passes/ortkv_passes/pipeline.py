@@ -9,7 +9,7 @@ from ortkv_format.manifest import Timing
 
 from .canonical.masks import simplify_masks
 from .canonical.softmax import recognise_softmax
-from .errors import CannotGrow, CompileError, NotSupported
+from .errors import CannotGrow, CompileError
 from .frontend.ask_runtime import ask_runtime
 from .frontend.convert import inline_functions, raise_opset
 from .frontend.read import read
@@ -130,11 +130,10 @@ def _is_a_decoder(trial: Sequence[Step]) -> bool:
 
 def _likeliest(failed: Sequence[Failure]) -> Failure:
     """The first reading's failure, unless the stream got past that node or knows it better."""
-    first, (trial, last) = failed[0][1], failed[-1]
-    if not isinstance(last, CannotGrow) or not trial[0].program.reading.streams:
-        return failed[0]
-    position = first.position if isinstance(first, CannotGrow) else math.inf
-    return failed[-1 if last.position + isinstance(last, NotSupported) > position else 0]
+    first, last = failed[0][1], failed[-1][1]
+    if isinstance(first, CannotGrow) and isinstance(last, CannotGrow):
+        return failed[-1 if first.position in last.overrules or first.position < 0 else 0]
+    return failed[0]
 
 
 def _merit(trial: Sequence[Step]) -> tuple[float, int]:

@@ -66,7 +66,16 @@ def test_mask_from_positions_holds_while_they_rise(tmp_path):
         check_steps(decoder, feeds)
 
 
-@pytest.mark.parametrize("name", LEAKY)
+LOOK_AHEAD = {"one_ahead": 1, "blocks_see_themselves": 3}
+
+
+@pytest.mark.parametrize("name", LOOK_AHEAD)
+def test_a_bounded_look_ahead_delays_the_rows(name, tmp_path):
+    decoder, _ = compiled(LEAKY[name], "torchscript", tmp_path)
+    assert decoder.manifest.stream.outputs["y"].delay == LOOK_AHEAD[name]
+
+
+@pytest.mark.parametrize("name", [name for name in LEAKY if name not in LOOK_AHEAD])
 def test_leak_is_refused_or_trips_a_guard(name, tmp_path):
     with pytest.raises(ortkv.Error, match=r"(not causal .*|break a guard) at node '"):
         decoder, names = compiled(LEAKY[name], "torchscript", tmp_path)

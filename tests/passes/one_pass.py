@@ -12,6 +12,7 @@ from ortkv_passes.frontend.load import load
 from ortkv_passes.frontend.roles import assign_roles
 from ortkv_passes.ir.marks import with_length
 from ortkv_passes.ir.topology import Topology
+from ortkv_passes.partition.cut import cut
 from ortkv_passes.pipeline import passes, run
 from ortkv_passes.program import Program
 from tools.graphs.oracle import answers, assert_close, original, random_feeds
@@ -61,7 +62,7 @@ def ops(program, graph=""):
 def controls(program, length):
     """The controls of a step that follows `length` rows and wants all its outputs."""
     names = {x: name for name, x in program.graphs["query"].inputs.items()}
-    given = {"length": length, "tail": CAPACITY}
+    given = {"length": length, "tail": CAPACITY, "end": 0}
     values = {x: np.array(given[key]) for key, x in program.controls.items() if x in names}
     for key, x in program.shape_controls.items():
         values[x] = np.zeros((given.get(key, 0), 0), "f4")
@@ -70,6 +71,7 @@ def controls(program, length):
 
 def results(program, feeds):
     """The outputs, from the files of the dump. A growing cache takes two steps."""
+    program = cut(program) if program.stream and not program.graphs else program
     with tempfile.TemporaryDirectory() as folder:
         write_steps([("step", program)], Path(folder))
         files = Path(folder).glob("*.onnx")
@@ -81,17 +83,19 @@ def results(program, feeds):
         wanted += [value.name for value in optional if value.name in values]
         return answers(sessions[graph], {name: values[name] for name in wanted})
 
-    joined = [spec.name for spec in program.inputs if spec.is_joined and program.outputs]
+    joined = [spec.name for spec in program.inputs if spec.is_joined and spec.anchors]
     old = {name: feeds[name][:, :OLD_ROWS] for name in joined}
     new = feeds | {name: feeds[name][:, OLD_ROWS:] for name in joined}
     if program.graphs:
         values = call("prime", feeds | old)
-        if growing := [slot for slot in program.cache.values() if slot.rows]:
+        growing = [slot for slot in program.cache.values() if slot.rows]
+        if growing or program.carried:
             for slot in (slot for slot in growing if slot.in_place):
                 shape = with_length(values[slot.name].shape, slot.axis, CAPACITY)
                 values[slot.name] = np.ones(shape, values[slot.name].dtype)
             first = call("query", values | feeds | old | controls(program, 0))
             values |= {slot.name: first[slot.rows_name] for slot in growing}
+            values |= {each.name: first[each.next_name] for each in program.carried.values()}
             values |= controls(program, OLD_ROWS)
         values |= call("query", values | new)
         assert all(values[guard.name] for guard in program.guards)

@@ -28,5 +28,10 @@ def test_nothing_mentions_the_rows_so_far(body):
 
 
 def test_a_sum_over_the_old_rows_would_take_in_the_spare_ones():
-    _, after = around(free_of_length, graph("y = CumSum(x, s1)", SEQUENCE), CUDA, grow={"x": 1})
+    _, after = around(
+        free_of_length,
+        graph(DECODER.replace("y =", "u =") + "y = CumSum(u, s1)", SEQUENCE),
+        CUDA,
+        grow={"x": 1},
+    )
     assert not after.replayable

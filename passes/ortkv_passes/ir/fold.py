@@ -21,7 +21,8 @@ from .lengths import Lengths
 from .overflow import fits
 
 # A folded DequantizeLinear would take a weight out of its QDQ group.
-_KEPT = {"DequantizeLinear", "Loop", "Scan", "If"}
+# A recurrent layer on no rows would abort the process.
+_KEPT = {"DequantizeLinear", "Loop", "Scan", "If", "GRU", "LSTM", "RNN"}
 
 
 def quiet_options() -> onnxruntime.SessionOptions:

@@ -5,6 +5,7 @@ values up to there, and one period more, settles a question about all values.
 """
 
 import math
+from collections import defaultdict
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
@@ -97,10 +98,30 @@ def _of_atom(atom: Atom) -> Trend | None:
 
 @lru_cache(1 << 14)
 def least(dim: Dim, since: int = 0) -> int | None:
-    """Its smallest value, from that of its unknown on. None if it has none, or none is found."""
+    """Its smallest value, from that of its unknown on. With several unknowns, a lower bound.
+
+    None if it has none, or none is found.
+    """
+    if len(dims.leaves(dim)) > 1:
+        line = _line_below(dim)
+        return math.ceil(line[""]) if all(c >= 0 for atom, c in line.items() if atom) else None
     if (found := trend(dim)) is None or found.slope < 0:
         return None
     return int(values(dim, np.arange(since, max(since, found.start) + found.period)).min())
+
+
+def _line_below(dim: Dim) -> defaultdict[str, Fraction]:
+    """A coefficient for each atom and for "", of a sum that rounding leaves the length above."""
+    line = defaultdict[str, Fraction](Fraction)
+    for atoms, coefficient in dims.terms(dim):
+        if len(atoms) != 1 or atoms[0].kind != "div" or not isinstance(atoms[0].args[1], int):
+            line["*".join(atoms)] += coefficient
+            continue
+        above, below = atoms[0].args[0], atoms[0].args[1]
+        inner = _line_below(coefficient * (above - (below - 1) * (coefficient > 0)))
+        for atom, share in inner.items():
+            line[atom] += share / below
+    return line
 
 
 def most(dim: Dim, since: int = 0) -> int | None:
@@ -109,7 +130,8 @@ def most(dim: Dim, since: int = 0) -> int | None:
 
 def nonnegative(dim: Dim, since: int = 0) -> bool:
     found = least(dim, since)
-    return dims.nonnegative(dim) if found is None else found >= 0
+    is_exact = found is not None and len(dims.leaves(dim)) < 2
+    return (found is not None and found >= 0) or (not is_exact and dims.nonnegative(dim))
 
 
 def constant(dim: Dim, since: int = 0) -> Dim:

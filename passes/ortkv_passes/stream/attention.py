@@ -47,6 +47,8 @@ def _within_the_mask(flows: Flows, x: Tensor) -> Flow | None:
                 moment.earlier(known.value) - start(first_row) + moment.rows(keys), 0
             )
 
+        count = moment.named(count)
+
         def of_keys(x: Tensor, _: Mark | None = None) -> Tensor:
             return moment.read(flows.of(x), done, count, start)
 

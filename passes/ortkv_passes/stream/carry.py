@@ -58,7 +58,6 @@ class _Builder:
     def built(self) -> Program:
         program, graph = self._program, self._graph
         results, rates = self._results(), self._rates()
-        self._measure_steps()
         order = self._flows.behind([*results.values()])
         old = {dims.leaves(rows.old)[0]: rows.new for rows in self._rows.values()}
         clock = Clock(old, self._totals, rates.shortest)
@@ -83,6 +82,7 @@ class _Builder:
             guards=[*self._guards(step, end)],
             rows=next(iter(self._rows.values())),
             controls=controls,
+            measures=self._measures(),
         )
         needed = read_by(program.roots, carried)
         carried = {x: replace(s, first=before_the_batch(s.first)) for x, s in needed.items()}
@@ -106,13 +106,16 @@ class _Builder:
             self._lengths.of_inputs += [old, new]
         return replace(spec, anchors=earlier, queries=given)
 
-    def _measure_steps(self) -> None:
+    def _measures(self) -> dict[Atom, Measure]:
         """The batch, and other lengths that do not grow, are now read off a step's inputs."""
         pairs = zip(self._program.inputs, self._inputs, strict=True)
-        given = {whole.tensors[-1]: spec.tensors[-1] for whole, spec in pairs}
-        for atom, (x, axis) in list(self._graph.measures.items()):
-            if x in given and atom not in self._totals:
-                self._graph.measures[atom] = Measure(given[x], axis)
+        given = {whole.tensors[-1]: spec.tensors[-1] for whole, spec in pairs if spec.is_joined}
+        measures = self._graph.measures.items()
+        return {
+            a: Measure(given[x], axis)
+            for a, (x, axis) in measures
+            if x in given and a not in self._totals
+        }
 
     def _results(self) -> dict[str, Flow]:
         """The flow of each output, but for those that the anchors alone settle."""
@@ -138,7 +141,7 @@ class _Builder:
             culprit = error.tensor
         else:
             return found
-        raise refusal(self._program, self._inputs, self._rates(), culprit)
+        raise refusal(self._program, self._inputs, flows, self._rates(), culprit)
 
     def _rates(self) -> Rates:
         rates = Rates(self._wholes, self._lengths.least, typical_lengths(self._program))

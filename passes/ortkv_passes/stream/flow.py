@@ -95,6 +95,10 @@ class Moment:
         """How many become final."""
         return self.later(flow.final.value)
 
+    def named(self, length: Dim) -> Dim:
+        """The same length, fit for a shape."""
+        return length
+
     def state(self, key: Hashable, first: Tensor, rows: tuple[Flow, Dim] | None = None) -> Tensor:
         """What the last moment kept, or else `first`. It may hold a count of a flow's `rows`."""
         return first
@@ -106,11 +110,11 @@ class Moment:
         """
         final, first = flow.final.value, start(self.earlier(done))
         if flow.anywhere:
-            rows = self.graph.lengths.maximum(self.earlier(final) - first + self.rows(flow), 0)
+            rows = self.named(dims.maximum(self.earlier(final) - first + self.rows(flow), 0))
             parts, held, skipped = [flow.anywhere(flow.window(first, first + rows))], _NONE, _NONE
         else:
             parts, held = [self.new[flow]], at_least_zero(final - start(done))
-            skipped = at_least_zero(first - self.earlier(final))
+            skipped = self.named(at_least_zero(first - self.earlier(final)))
         if held != 0:
             parts.insert(0, self.state((flow, held), flow.zeros(0), (flow, held)))
         length = dims.total(map(flow.rows_of, parts))
@@ -151,14 +155,16 @@ class Step(Moment):
 
     def rows(self, flow: Flow) -> Dim:
         final = flow.final.value
-        count = self.later(final) - final + self.at_the_end(flow.length - final)
-        if all(c > 0 and not any(a.args for a in atoms) for atoms, c in dims.terms(count)):
-            return count
-        if count not in self._counted:  # One symbol, so that tensors in step have equal shapes.
-            atom, value = Atom(f"rows {len(self._counted)}"), integers(self.graph, [count])
+        return self.named(self.later(final) - final + self.at_the_end(flow.length - final))
+
+    def named(self, length: Dim) -> Dim:
+        if all(c > 0 and not any(a.args for a in atoms) for atoms, c in dims.terms(length)):
+            return length
+        if length not in self._counted:  # One symbol, so that tensors in step have equal shapes.
+            atom, value = Atom(f"rows {len(self._counted)}"), integers(self.graph, [length])
             causes = union(value.causes, frozenset([NEW_ROW_COUNT]))
-            self._counted[count] = self.graph.declare(atom, Measure(value, None), causes)
-        return self._counted[count]
+            self._counted[length] = self.graph.declare(atom, Measure(value, None), causes)
+        return self._counted[length]
 
     def state(self, key: Hashable, first: Tensor, rows: tuple[Flow, Dim] | None = None) -> Tensor:
         if key in self.given:

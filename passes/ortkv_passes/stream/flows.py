@@ -45,6 +45,7 @@ class Flows:
     def __init__(self, graph: Graph, totals: Mapping[Atom, Dim]) -> None:
         self.graph, self._totals = graph, totals
         self.equal: dict[Dim, Origin] = {}  # differences of lengths that must be 0 in the end
+        self.carried_nodes: set[int] = set()  # the positions of those that a rule has taken
         self._found: dict[Tensor, Flow | Tensor] = {}
         self._all: list[Flow] = []
         self._placeholders = itertools.count()
@@ -179,6 +180,7 @@ class Flows:
             return flow
         has_rule = x.op in ALONG_TIME and all(t.known_shape is not None for t in node.operands)
         if len(axes) == 1 and has_rule and (found := ALONG_TIME[x.op](self, x)):
+            self.carried_nodes.add(node.origin.position)
             return found
         for operand in node.operands:  # It may be one of those that has no flow.
             if NEW_ROWS in operand.causes or self.time_axes(operand):

@@ -105,6 +105,7 @@ def extended(flows: Flows, x: Tensor, before: Dim, after: Dim, mode: bytes) -> T
             dims.minimum(done + rows, before) - dims.minimum(done, before),
             moment.at_the_end(after),
         )
+        front, back = moment.named(front), moment.named(back)
         middle = views.slice_(given, window(axis, length - (rows - front - back), length))
         last = copies(given, length - 1 - step, back)
         if mode == b"wrap":

@@ -9,35 +9,48 @@ from ortkv_format import manifest as schema
 from ortkv_format.samples import invent_feeds
 
 from ..emit.manifest import describe_inputs
-from ..errors import NotCausal, NotSupported
+from ..errors import CannotGrow, NotCausal, NotSupported
 from ..ir.graph import Tensor
 from ..program import Feeds, Input, Program
 from ..separate.probe import run_on
+from .flows import Flows
 from .lengths import Rates
 
 _LONGER = 4
+# Where one of these mixes the only axis of time, a row depends on the last, however little.
+_READ_IT_ALL = {
+    *("ArgMax", "ArgMin", "DFT", "Einsum", "Gemm", "Hardmax", "LogSoftmax", "MatMul", "Softmax"),
+    *("TopK", "GRU", "LSTM", "RNN", "DynamicQuantizeLinear", "GlobalAveragePool", "GlobalMaxPool"),
+}
 
 
 def refusal(
-    program: Program, steps: Sequence[Input], rates: Rates, culprit: Tensor
-) -> NotCausal | NotSupported:
-    """A trial tells which: do its first entries change if much more input follows?
+    program: Program, steps: Sequence[Input], flows: Flows, rates: Rates, culprit: Tensor
+) -> CannotGrow:
+    """`steps` are the program's inputs as a step takes them.
 
-    `steps` are the program's inputs as a step takes them.
+    Unless the operator tells, a trial does: do the first rows change if much more input follows?
     """
-    origin = culprit.node.origin
+    origin, inputs = culprit.node.origin, describe_inputs(replace(program, inputs=steps))
     growing = ", ".join(repr(spec.name) for spec in program.inputs if spec.role == "grow")
-    if _reads_far_ahead(program, describe_inputs(replace(program, inputs=steps)), rates, culprit):
+    pairs_rows = any(len(flows.time_axes(x)) > 1 for x in (culprit, *culprit.node.operands))
+    mixes = culprit.op in _READ_IT_ALL or "Reduce" in culprit.op or "Normalization" in culprit.op
+    tried = [output.named for output in program.outputs] if pairs_rows else [culprit]
+    if (mixes and not pairs_rows) or any(
+        _reads_far_ahead(program, inputs, rates, x) for x in tried
+    ):
         return NotCausal(
             f"The model is not causal along {growing}, so it cannot stream: earlier rows depend on "
             f"later ones without limit at {origin}.\nIf another input has that axis (a mask, "
             "positions), name it with --grow too. Otherwise try --split or --query.",
             origin.position,
+            flows.carried_nodes,
         )
     return NotSupported(
         f"The model seems to look only a bounded way ahead along {growing}, but {origin} is not "
         "supported in a growing cache: no rule carries it from one step to the next.",
         origin.position,
+        flows.carried_nodes | ({origin.position} if not pairs_rows else set()),
     )
 
 

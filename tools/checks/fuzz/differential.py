@@ -8,6 +8,7 @@ import onnx
 
 import ortkv
 from ortkv._runtime.session import passes_of
+from ortkv._verify.calls import Calls
 from ortkv_format.manifest import RowLayout
 from ortkv_format.shapes import evaluate
 from tools.checks.fuzz import edges, old_and_wrapped, pooling
@@ -166,7 +167,9 @@ def check(case, rng, target="onnxruntime"):
         if (expected := original(feeds)) is None:
             continue
         try:
-            if case.mode == "grow":
+            if bundle.manifest.stream:
+                _check_stream(session, feeds["x"], expected, rng, tally)
+            elif case.mode == "grow":
                 _check_steps(session, original, feeds["x"], rng, tally)
             else:
                 _check_queries(case, bundle.manifest, session, original, feeds, boundary, tally)
@@ -236,3 +239,12 @@ def _check_steps(session, original, x, rng, tally):
         assert_close(session.step(cache, {"x": x[:, start:stop]}), expected)
         tally["steps"] += 1
         start = stop
+
+
+def _check_stream(session, x, expected, rng, tally):
+    shortest = session.manifest.stream.shortest
+    if shortest and x.shape[1] < shortest["x"]:
+        return
+    ends = sorted({*rng.choices(range(1, x.shape[1] + 1), k=3), x.shape[1]})
+    assert_close(Calls(session, session.manifest, {}).steps({"x": x}, ends), expected)
+    tally["steps of streams"] += len(ends)

@@ -32,7 +32,7 @@ def meeting(names: str) -> Callable[[Meeting], Meeting]:
         def narrowed(pool: Pool, node: Node) -> list[Tensor] | None:
             found = rule(pool, node) or ()
             pairs = zip([found] if isinstance(found, Tensor) else found, node.outputs, strict=False)
-            return [views.reshape(cast(x, like.dtype), like.shape) for x, like in pairs] or None
+            return [cast(views.reshape(x, like.shape), like.dtype) for x, like in pairs] or None
 
         MEETINGS.update(dict.fromkeys(names.split(), narrowed))
         return rule

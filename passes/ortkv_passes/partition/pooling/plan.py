@@ -240,7 +240,7 @@ class _Planner:
             carried[self._kept[x]] = graph.input("kept", Type(_held_as(x), x.shape), x.causes)
             rewrite.tensors[x] = cast(carried[self._kept[x]], x.dtype)
         outputs = dict(zip(work.outputs, rewrite.run([*work.outputs.values()]), strict=True))
-        outputs |= {name: cast(outputs[name], _held_as(outputs[name])) for name in work.keeps}
+        outputs |= {name: _widened(outputs[name]) for name in work.keeps}
         read = {node.outputs[0] for node in Topology(outputs.values()).nodes}
         carried |= {name: x for x, name in self._totals.items() if x in read}
         own = {} if turn.group == _ONCE else self._inputs_of(self._chunked.groups[turn.group])
@@ -276,6 +276,10 @@ class _Planner:
 def _held_as(x: Tensor) -> int:
     """The CPU provider keeps 16-bit intermediates in float32, where they may be larger."""
     return FLOAT if x.dtype in HALVES else x.dtype
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.source if x.op == "Cast" and x.source.dtype == _held_as(x) else cast(x, _held_as(x))
 
 
 def _inputs_behind(outputs: Iterable[Tensor]) -> set[Tensor]:
