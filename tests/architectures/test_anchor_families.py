@@ -132,12 +132,12 @@ def check_row_that_changes_a_column_statistic(table):
 
 
 @pytest.mark.parametrize("case", exports(["shared_slices"], by_dynamo=[]))
-def test_slices_that_pool_queries_are_not_chunked(case, tmp_path_factory):
+def test_slices_that_pool_queries_run_in_passes(case, tmp_path_factory):
     compiled = compile_recipe(torch_families.recipe(case[0]), case[1], tmp_path_factory)
     feeds = torch_families.draw(case[0], batch=2, known=50, asked=21)
     assert_all_close(compiled.answer(feeds)[1], compiled.original(feeds))
-    with pytest.raises(ortkv.Error, match="mixes query rows"):
-        compiled.answer(feeds, chunk=8)
+    assert_all_close(compiled.answer(feeds, chunk=8)[1], compiled.original(feeds))
+    assert compiled.manifest.passes and not compiled.manifest.chunking.exact
 
 
 @pytest.mark.slow

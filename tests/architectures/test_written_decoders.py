@@ -71,8 +71,13 @@ LOOK_AHEAD = {"one_ahead": 1, "blocks_see_themselves": 3}
 
 @pytest.mark.parametrize("name", LOOK_AHEAD)
 def test_a_bounded_look_ahead_delays_the_rows(name, tmp_path):
-    decoder, _ = compiled(LEAKY[name], "torchscript", tmp_path)
-    assert decoder.manifest.stream.outputs["y"].delay == LOOK_AHEAD[name]
+    decoder, names = compiled(LEAKY[name], "torchscript", tmp_path)
+    assert decoder.manifest.stream.outputs["logits"].delay == LOOK_AHEAD[name]
+    feeds = draw(names, 2, 40)
+    cache = decoder.session.prime()
+    steps = [decoder.session.step(cache, rows_of(feeds, n, n + 5)) for n in range(0, 40, 5)]
+    logits = np.concatenate([x["logits"] for x in (*steps, decoder.session.flush(cache))], 1)
+    assert_close(logits, decoder.original(feeds)["logits"])
 
 
 @pytest.mark.parametrize("name", [name for name in LEAKY if name not in LOOK_AHEAD])

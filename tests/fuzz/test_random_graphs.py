@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tools.checks.fuzz import streams
 from tools.checks.fuzz.differential import MODES, check, generate
 
 quick = settings(
@@ -44,3 +45,11 @@ def test_rows_that_meet_only_through_sums_are_chunked(seed):
     manifest, tally = check(generate(rng, "query", row_wise=True, pooled=True), rng)
     assert manifest is not None, tally
     assert manifest.chunking.exact or manifest.passes, manifest.chunking.reason
+
+
+@quick
+@given(seed=seeds, target=st.sampled_from(["onnxruntime", "portable", "cuda"]))
+def test_a_stream_equals_its_original_in_steps_of_any_size(seed, target):
+    rng = random.Random(seed)
+    _, tally = streams.check(streams.generate(rng), rng, target)
+    assert not tally["streams refused as not supported"]

@@ -9,7 +9,6 @@ import ortkv
 WEIGHTS = {"gates": np.ones((1, 24, 8), "f4") / 8, "kernel": np.ones((8, 8, 2), "f4")}
 RECURRENT = """t = Transpose<perm=[1,0,2]>(x)
     [culprit] y = GRU<hidden_size=8, direction="{}">(t, gates, gates)"""
-ALONG_ROWS = "t = Transpose<perm=[0,2,1]>(x)  [culprit] y = {}"
 
 
 def grown(body):
@@ -19,13 +18,13 @@ def grown(body):
 @pytest.mark.parametrize(
     "body",
     [
-        RECURRENT.format("forward"),
-        ALONG_ROWS.format("MaxPool<kernel_shape=[3], pads=[2,0]>(t)"),
-        ALONG_ROWS.format("Conv<strides=[2], pads=[1,0]>(t, kernel)"),
-        ALONG_ROWS.format("ConvTranspose<strides=[2]>(t, kernel)"),
+        "image = Unsqueeze(x, i3)  [culprit] y = LRN<size=3, alpha=1.0>(image)",
+        "t = Transpose<perm=[0,2,1]>(x)  c = Conv<pads=[0,1]>(t, kernel)"
+        "  u = Transpose<perm=[0,2,1]>(c)  image = Unsqueeze(u, i3)"
+        "  [culprit] y = LRN<size=3, alpha=1.0>(image)",
     ],
 )
-def test_a_causal_operator_with_no_rule_is_called_unsupported(body):
+def test_a_bounded_operator_with_no_rule_is_called_unsupported(body):
     with pytest.raises(ortkv.Error, match=r"'culprit'.* is not supported") as refusal:
         grown(body)
     assert "not causal" not in str(refusal.value)
@@ -36,7 +35,9 @@ def test_a_causal_operator_with_no_rule_is_called_unsupported(body):
     [
         RECURRENT.format("reverse"),
         "[culprit] y = Softmax<axis=1>(x)",
-        ALONG_ROWS.format("Conv<pads=[0,1]>(t, kernel)"),
+        "[culprit] y = CumSum<reverse=1>(x, s1)",
+        "t = Transpose<perm=[0,2,1]>(x)  c = Conv<pads=[0,1], strides=[2]>(t, kernel)"
+        "  [culprit] y = InstanceNormalization(c, b0, b1)",
     ],
 )
 def test_one_that_reads_later_rows_is_not_causal(body):

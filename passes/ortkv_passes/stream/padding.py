@@ -30,7 +30,7 @@ def _between_ends(flows: Flows, x: Tensor) -> Flow | None:
     sizes = [dims.exact(part.shape[axis], outer) for part in back]
     if source.outer != outer or any(NEW_ROWS in part.causes or part.is_random for part in back):
         return None
-    fillers = [views.unbroadcast(part, axis) for part in back]
+    fillers = [_one_row_if_alike(part, axis) for part in back]
     if any(filler.on_queries for filler in fillers) or any(map(_grows, sizes)):
         return None
     lead = dims.total(dims.exact(part.shape[axis], outer) for part in front)
@@ -48,6 +48,12 @@ def _between_ends(flows: Flows, x: Tensor) -> Flow | None:
 
     final = source.final.mapped(lambda rows: rows + lead)
     return flows.add(Flow(x, axis, outer, final, compute, [source]))
+
+
+def _one_row_if_alike(x: Tensor, axis: int) -> Tensor:
+    if x.fill is None:
+        return views.unbroadcast(x, axis)
+    return views.full(x.graph, x.fill, x.dtype, with_length(x.shape, axis, 1))
 
 
 def _grows(size: Dim) -> bool:

@@ -17,6 +17,7 @@ from multiprocessing import get_context
 import onnx
 import onnxruntime
 
+from tools.checks.fuzz import streams
 from tools.checks.fuzz.differential import MODES, check, generate
 from tools.measure import counts
 
@@ -29,11 +30,12 @@ def run(number: int, show: bool = False) -> Counter[str]:
     rng = random.Random(number)
     mode = MODES[number % 3]
     pooled = mode != "grow" and number % 10 in (1, 5)
-    case = generate(rng, mode, row_wise=number % 5 == 0, pooled=pooled)
+    is_stream = mode == "grow" and number % 10 in (1, 3, 4, 8)
+    case = streams.generate(rng) if is_stream else generate(rng, mode, number % 5 == 0, pooled)
     if show:
         print(case.mode, onnx.printer.to_text(case.model))
     try:
-        return check(case, rng, TARGETS[number % len(TARGETS)])[1]
+        return (streams.check if is_stream else check)(case, rng, TARGETS[number % len(TARGETS)])[1]
     except Exception as error:
         reason = traceback.format_exc() if show else f"{type(error).__name__}: {error}"[:300]
         print(f"graph {number} ({case.mode}): {reason}", flush=True)

@@ -30,13 +30,17 @@ def generate(rng):
 
 
 def check(case, rng, target="onnxruntime"):
-    """Raises AssertionError on a wrong answer, and `ortkv.Error` on a refusal."""
+    """Raises AssertionError on a wrong answer. Returns the manifest and a tally of what was run."""
     original, tally = Original(case.model), Counter()
     if not any(original(_feeds(case, rng, rows)) for rows in (24, 48)):
         return None, Counter(["not a valid graph"])
-    bundle = ortkv.optimize(
-        case.model, grow=dict.fromkeys(case.parts, 2), check=False, target=target
-    )
+    try:
+        grow = dict.fromkeys(case.parts, 2)
+        bundle = ortkv.optimize(case.model, grow=grow, check=False, target=target)
+    except ortkv.Error as error:
+        if "not supported" not in str(error):
+            raise
+        return None, Counter(["streams refused as not supported"])
     session, stream = ortkv.Session(bundle, threads=1), bundle.manifest.stream
     shortest = stream.shortest["x"] if stream and stream.shortest else 1
     for rows in (rng.randint(1, 8), shortest, shortest + rng.randint(1, 30)):

@@ -105,7 +105,7 @@ class Pool:
         """x, with every node behind it followed or replaced."""
         node = x.node
         if not x.on_queries:
-            return x
+            return _as_cached(x)
         if node in self._open:  # Views simplify, which can lead back here.
             self._failed[node] = Mixed(f"{node.origin} mixes query rows", [])
             return x
@@ -227,3 +227,10 @@ def _stacked(pieces: Sequence[Tensor], seam: Mark, like: Tensor) -> Tensor:
     return like.graph.view(
         "concat", pieces, like.dtype, like.shape, axis=seam.axis, outer=seam.outer
     )
+
+
+def _as_cached(x: Tensor) -> Tensor:
+    """A cache may hold 16-bit values in float32, where they can be larger. A sum takes those."""
+    if x.op == "Cast" and x.source.op == "Cast" and (cached := x.source.source).op == "input":
+        return cached if cached.dtype == x.dtype else x
+    return x
