@@ -1,4 +1,4 @@
-"""What `ortkv run` does: get a cache, query in chunks into a journal, and write the outputs."""
+"""What `ortkv run` does: get a cache, run chunks or steps into a journal, and write the outputs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -7,10 +7,13 @@ from pathlib import Path
 from threading import Timer
 from typing import Any
 
+import numpy as np
+
 from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
 from ortkv._cli import terminal
 from ortkv._cli.answering import Answering
+from ortkv._cli.stepping import Stepping
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
 from ortkv._jobs.audit.attempts import Answer, Attempts, why_exact
@@ -20,6 +23,7 @@ from ortkv._jobs.files import outputs
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.journal import Journal, digest, open_journal
 from ortkv._jobs.files.note import Note
+from ortkv._jobs.pacing import Pacing
 from ortkv._jobs.ray.answers import Cluster
 from ortkv._jobs.selection import Selection
 from ortkv._runtime.boundary import partition
@@ -88,18 +92,13 @@ class Job:
     ) -> list[outputs.Result]:
         """`sessions`, made with the same `options`, saves loading the bundle for each job."""
         manifest = self._bundle.manifest
-        if (chunk or self._cluster) and is_sequence(manifest.inputs):
-            raise Error("A growing sequence runs as one step. Leave out --chunk and --ray.")
-        if self._cluster and self._selection.has_strings:
-            raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
-        self._options = options
+        self._check_mode(chunk)
+        self._options, self._continues = options, False
         sessions = sessions or Sessions(self._bundle, options)
-        if chunk or self._cluster:
-            check_chunk(manifest, chunk or 1)
         try:
             return self._run_cached(sessions, chunk, restart)
         except GuardError as error:
-            if self._anchors is None or self._selection.empty_queries():
+            if self._anchors is None or self._selection.empty_queries() or self._continues:
                 raise
             terminal.warn(f"{error}\nRunning the uncached graph on all the rows at once instead.")
         from ortkv._verify.memory import bounded_memory
@@ -110,6 +109,20 @@ class Job:
         named = dict(zip((output.name for output in manifest.outputs), values, strict=True))
         self.note = Note.of(manifest, None)
         return self._write(self._selection.whole_results(named))
+
+    def _check_mode(self, chunk: int | None) -> None:
+        manifest = self._bundle.manifest
+        if manifest.stream:
+            if self._cluster:
+                raise Error("Each step of a stream needs the one before it. Leave out --ray.")
+            if self._selection.has_strings:
+                raise Error("A stream's outputs of text cannot be written. Use --only.")
+        elif chunk or self._cluster:
+            if is_sequence(manifest.inputs):
+                raise Error("A growing sequence runs as one step. Leave out --chunk and --ray.")
+            if self._cluster and self._selection.has_strings:
+                raise Error("Outputs of text run in one process. Leave out --ray, or use --only.")
+            check_chunk(manifest, chunk or 1)
 
     def _select(self, only: Sequence[str]) -> Selection:
         given = self._bundle.manifest, self._files, only
@@ -156,6 +169,12 @@ class Job:
             **{f"the input {name!r}": digest(array) for name, array in self._queries.items()},
             "the choice of outputs": str(list(self._selection.queried)),
         }
+        self._continues = cache.length > 0  # The uncached graph would lack the earlier rows.
+        if self._continues:
+            held = (x for x in cache.tensors().values() if isinstance(x, np.ndarray))
+            identity["the cache's state"] = " ".join(map(digest, held))
+        if self._bundle.manifest.stream:
+            return self._streamed(sessions.exact, cache, identity, chunk, restart)
         if self._max_error is not None:
             identity["--max-error, or --seed,"] = f"{self._max_error} {self._seed}"
         with open_journal(self._output, identity, restart) as journal:
@@ -168,6 +187,24 @@ class Job:
                 self.note = self._audited(sessions, cache, journal, answer, self._max_error)
             queried = {key: journal.read(i) for i, key in enumerate(self._selection.queried)}
             return self._write(self._selection.results(cache.parts, queried))
+
+    def _streamed(
+        self,
+        session: Session,
+        cache: Cache,
+        identity: dict[str, str],
+        chunk: int | None,
+        restart: bool,
+    ) -> list[outputs.Result]:
+        Pacing(session.manifest, self._queries).check_length(is_whole=not self._continues)
+        stepping = Stepping(session, cache, self._queries, self._selection)
+        stepping.preview()
+        if self._max_error is not None:
+            terminal.note("The results are exact, since no row of a stream can be checked alone.")
+        with open_journal(self._output, identity, restart) as journal:
+            stepping.step_all(journal, chunk)
+            self.note = Note.of(self._bundle.manifest, None)
+            return self._write(stepping.results(journal))
 
     def _audited(
         self, sessions: Sessions, cache: Cache, journal: Journal, answer: Answer, max_error: float

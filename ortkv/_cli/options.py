@@ -94,7 +94,7 @@ _draw = click.option(
 _seed = click.option(
     "--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draws."
 )
-chunk = count("--chunk", help="Query rows at a time. Default: chosen.")
+chunk = count("--chunk", help="Query rows at a time, or a stream's step. Default: chosen.")
 only = click.option(
     "--only",
     multiple=True,

@@ -132,7 +132,8 @@ def command(
     loaded, values = ortkv.Bundle.load(bundle), Reference(**reference)
     terminal.note_target(loaded.manifest.target, opening["providers"])
     setting = lossy.chosen(loaded, max_error, **compression)
-    check_chunk(loaded.manifest, running["chunk"])
+    if not loaded.manifest.stream:
+        check_chunk(loaded.manifest, running["chunk"])
     check_names(inputs, [entry.name for entry in loaded.manifest.inputs])
     if output.resolve().is_relative_to(loaded.folder):
         raise ortkv.Error(f"{output} is inside the bundle, which owns its folder. Name another.")

@@ -3,7 +3,7 @@
 Each part of an output is a file that only grows, with its rows first. `progress.json` says how
 much of each file is on disk for certain; anything after that is dropped on resuming. It also holds
 the plan of a lossy attempt, whose cache lies beside it, or the place of a run in passes, whose sums
-and kept rows do.
+and kept rows do. A stream's state lies there too, named after the rows that it has had.
 """
 
 import hashlib
@@ -23,7 +23,8 @@ import numpy as np
 
 from ortkv._bundle.atomic import scratch_space
 from ortkv._errors import Error
-from ortkv._jobs.files.arrays import blocks
+from ortkv._jobs.files.arrays import BLOCK_BYTES, blocks, release
+from ortkv._runtime.cache import Cache
 
 _FORMAT = 1
 _PROGRESS, _LOCK = "progress.json", "lock"
@@ -58,6 +59,16 @@ class Journal:
         """What `record` was last given."""
         return self._state.get("place")
 
+    @property
+    def cache_file(self) -> Path:
+        """After `resume`, the cache that `record` was last given."""
+        return self._cache_path(self.rows)
+
+    @property
+    def is_due(self) -> bool:
+        """The next `record` will make a checkpoint."""
+        return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+
     def begin(self, plan: dict[str, Any]) -> None:
         """Drop the rows so far, and record in the same step how the next ones are made."""
         self._state = self._state | {"rows": 0, "parts": {}, "plan": plan}
@@ -72,10 +83,12 @@ class Journal:
         rows: int,
         pieces: Mapping[int, tuple[np.ndarray, int | None]],
         place: tuple[dict[str, Any], dict[str, np.ndarray]] | None = None,
+        cache: Cache | None = None,
     ) -> None:
         """Append to each part its next piece, along the axis given with it.
 
         `place` says how far a run in passes has then got, as plain JSON and as arrays.
+        `cache` is a stream's after those rows, and nothing else may step it.
         """
         parts = dict(self._state["parts"])
         for part, (piece, axis) in pieces.items():
@@ -86,8 +99,8 @@ class Journal:
             shape = [before + len(piece), *piece.shape[1:]]
             parts[str(part)] = {"dtype": piece.dtype.str, "shape": shape, "axis": axis}
         # One assignment, so that an interrupt never sees half of a chunk.
-        self._state = self._state | {"rows": rows, "parts": parts, "place": place}
-        if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
+        self._state = self._state | {"rows": rows, "parts": parts, "place": place, "cache": cache}
+        if self.is_due:
             self.checkpoint()
 
     def read(self, part: int) -> np.ndarray:
@@ -101,20 +114,43 @@ class Journal:
         array = np.asarray(array)
         return array[0, ...] if entry["axis"] is None else np.moveaxis(array, 0, entry["axis"])
 
+    def read_in_order(self, part: int) -> np.ndarray:
+        """As `read`, but in C order. Each channel of a view would map the whole file."""
+        array, axis = self.read(part), self._state["parts"][str(part)]["axis"]
+        if array.flags.c_contiguous:
+            return array
+        rows, path = np.moveaxis(array, axis, 0), self.folder / f"{part}.kept"
+        strips, step = math.prod(array.shape[:axis]), max(BLOCK_BYTES // rows[0].nbytes, 1)
+        row_bytes = rows[0].nbytes // strips
+        with path.open("wb") as file:
+            for start in range(0, len(rows), step):
+                block = rows[start : start + step]
+                for index in range(strips):
+                    file.seek((index * len(rows) + start) * row_bytes)
+                    file.write(block.reshape(len(block), strips, -1)[:, index].tobytes())
+                release(array)
+        return np.asarray(np.memmap(path, array.dtype, "r", 0, array.shape))
+
     def checkpoint(self) -> None:
-        state, staged = self._state, self.folder / f"{_PROGRESS}.new"
+        state, staged = dict(self._state), self.folder / f"{_PROGRESS}.new"
         written = [*map(self._path, state["parts"]), staged]
         sums = _SUMS[self._stored_sums == _SUMS[0]]  # Not the file that the last checkpoint names.
         if place := state.get("place"):
             np.savez(self.folder / sums, **place[1])
             state = state | {"place": [place[0], sums]}
             written.append(self.folder / sums)
+        cache_file = self._cache_path(state["rows"])
+        if (cache := state.pop("cache", None)) is not None:
+            cache.save(cache_file)
+            written.append(cache_file)
         staged.write_text(json.dumps(state))
         for path in written:
             with path.open("ab") as file:
                 os.fsync(file.fileno())
         staged.replace(self.folder / _PROGRESS)
         self._saved_at, self._stored_sums = time.monotonic(), sums
+        for path in set(self.folder.glob("*.state")) - {cache_file}:
+            path.unlink()
 
     def resume(self) -> None:
         try:
@@ -146,13 +182,17 @@ class Journal:
 
     def clear(self) -> None:
         (self.folder / _PROGRESS).unlink(missing_ok=True)
-        for path in (*self.folder.glob("*.rows"), *self.folder.glob("*.kept")):
-            path.unlink()
+        for suffix in ("rows", "kept", "state"):
+            for path in self.folder.glob(f"*.{suffix}"):
+                path.unlink()
 
     def _drop_unlisted(self) -> None:
         for path in self.folder.glob("*.rows"):
             if path.stem not in self._state["parts"]:
                 path.unlink()
+
+    def _cache_path(self, rows: int) -> Path:
+        return self.folder / f"{int(rows)}.state"
 
     def _path(self, part: int | str) -> Path:
         return self.folder / f"{int(part)}.rows"
