@@ -66,7 +66,7 @@ def test_mask_from_positions_holds_while_they_rise(tmp_path):
         check_steps(decoder, feeds)
 
 
-LOOK_AHEAD = {"one_ahead": 1, "blocks_see_themselves": 3}
+LOOK_AHEAD = {"one_ahead": 2, "blocks_see_themselves": 3}  # in two layers
 
 
 @pytest.mark.parametrize("name", LOOK_AHEAD)
