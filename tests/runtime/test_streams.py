@@ -12,7 +12,8 @@ RNG = np.random.default_rng(0)
 WEIGHTS = {f"k{n}": RNG.normal(0, 0.5, (2, 2, n)).astype("f4") for n in (2, 3, 4, 7)}
 WEIGHTS |= {"twice": np.float32([1, 1, 2]), "left": [0, 0, 3, 0, 0, 0], "both": [0, 0, 2, 0, 0, 2]}
 WEIGHTS |= {"right": [0, 0, 0, 0, 0, 2], "gates": RNG.normal(0, 0.5, (1, 6, 2)).astype("f4")}
-WEIGHTS |= {"pairs": [0, -1, 4], "hidden": -np.inf, "zero": 0.0}
+WEIGHTS |= {"pairs": [0, -1, 4], "hidden": -np.inf, "zero": 0.0, "half": 0.5, "side": [0, 0, 1]}
+WEIGHTS |= {"end": [2**63 - 1]}
 MASKED = """
     n = Shape<start=2>(x)  length = Squeeze(n)  j = Range(s0, length, s1)  i = Unsqueeze(j, i1)  {}
     t = Transpose<perm=[0,2,1]>(x)  s = MatMul(t, x)  m = Where(shown, s, hidden)  p = Softmax(m)
@@ -46,6 +47,28 @@ MODELS = {
         "  g = GRU<hidden_size=2>(t, gates, gates)  u = Squeeze(g, i1)"
         "  y = Transpose<perm=[1,2,0]>(u)",
         lambda n: n - 1,
+    ),
+    "less an early row": ("early = Slice(x, i2, i3, i2)  y = Sub(x, early)", lambda n: n * (n > 2)),
+    "between its ends": (
+        "a = Slice(x, i0, i2, i2)  b = Slice(x, m2, end, i2)  y = Concat<axis=2>(a, x, b)",
+        lambda n: (n + 2) * (n > 1),
+    ),
+    "pads that are tiled": (
+        'pads = Tile(side, i2)  y = Pad<mode="edge">(x, pads)',
+        lambda n: n + 1,
+    ),
+    "shuffled": (
+        "wide = Concat<axis=1>(x, x)  image = Unsqueeze(wide, i2)"
+        "  large = DepthToSpace<blocksize=2>(image)  y = Squeeze(large, i1)",
+        lambda n: 2 * n,
+    ),
+    "interpolated by gathers": (
+        "n = Shape<start=2>(x)  length = Squeeze(n)  doubled = Mul(length, s2)"
+        "  j = Range(s0, doubled, s1)  f = Cast<to=1>(j)  g = Sub(f, half)  h = Mul(g, half)"
+        "  place = Clip(h, zero)  low = Cast<to=7>(place)  next = Add(low, s1)"
+        "  last = Sub(length, s1)  high = Min(next, last)"
+        "  a = Gather<axis=2>(x, low)  b = Gather<axis=2>(x, high)  y = Add(a, b)",
+        lambda n: (2 * n - 1) * (n > 1),
     ),
     "running sum": ("y = CumSum(x, s2)", lambda n: n),
     "a window that looks ahead": (

@@ -124,8 +124,12 @@ def flatten(node: Node) -> Result:
 @spelling("Squeeze")
 def squeeze(node: Node) -> Result:
     x = node.operand(0)
-    ones = dims.static(x.shape) and [axis for axis, dim in enumerate(x.shape) if dim == 1]
-    axes = as_static(node.optional(1)) if node.optional(1) else ones
+    lengths = node.graph.lengths
+    settled = all(
+        isinstance(n, int) or (lengths.of_stream and lengths.ordered(2, n)) for n in x.shape
+    )
+    ones = [axis for axis, dim in enumerate(x.shape) if dim == 1]
+    axes = as_static(node.optional(1)) if node.optional(1) else ones if settled else None
     if axes is None or (node.optional(1) and not axes):
         return None
     dropped = {axis % x.rank for axis in axes}

@@ -9,6 +9,7 @@ from ..ir.build import op
 from ..ir.constants import as_list, as_static, integers
 from ..ir.dims import Dim
 from ..ir.graph import Node, Tensor
+from ..ir.lengths import END
 from ..ir.marks import Mark, window
 from ..ir.stage import Stage
 from ..limits import MAX_LENGTH_TEXT
@@ -29,6 +30,8 @@ def slice_(node: Node) -> Result:
         return None
     for axis, *ends in zip(axes, starts, stops, strict=True):
         _presume_within_table(node, ends[0])
+        if lengths.of_stream and (reach := _reach(*ends)):
+            lengths.require_rows(x.shape[axis] - reach + 1)
         start, stop = (lengths.clamped(end, x.shape[axis]) for end in ends)
         if start is None or stop is None or len(repr((start, stop))) > MAX_LENGTH_TEXT:
             return None
@@ -38,6 +41,15 @@ def slice_(node: Node) -> Result:
     # A stride stays a Slice, but of the window only, which may hold no query.
     bounds = [0] * len(axes), [_TO_THE_END] * len(axes), list(axes), list(steps)
     return op("Slice", x, *(integers(node.graph, values) for values in bounds))
+
+
+def _reach(start: Dim, stop: Dim) -> int:
+    """How many rows a window at one end needs to be whole, as a stream presumes that it is."""
+    if not isinstance(start, int) or not isinstance(stop, int):
+        return 0
+    if 0 <= start < stop < END:
+        return stop
+    return -start if -END < start < 0 and (stop >= END or start < stop < 0) else 0
 
 
 def _presume_within_table(node: Node, start: Dim) -> None:

@@ -62,6 +62,9 @@ def as_integers(tensor: Tensor | None) -> np.ndarray | None:
         return None
     if tensor.bounds is not None and tensor.bounds[0] == tensor.bounds[1]:
         return np.full(shape, tensor.bounds[0], object)
+    if tensor.op == "repeat" and (once := as_integers(tensor.source)) is not None:
+        axis, outer, count = (tensor.node.attrs[name] for name in ("axis", "outer", "count"))
+        return np.repeat(once.reshape(*shape[:axis], outer, -1), count, axis).reshape(shape)
     return None
 
 

@@ -54,7 +54,8 @@ def infer(node: Node) -> list[Type]:
             kind = kind._replace(shape=tuple(shape))
         if kind.shape is not None:
             computed = _COMPUTED[node.op](node) if node.axes and node.op in _COMPUTED else {}
-            if node.graph.lengths.of_stream and node.axes and node.op in STREAM_LENGTHS:
+            is_ranked = all(tensor.known_shape is not None for tensor in node.operands)
+            if node.graph.lengths.of_stream and is_ranked and node.op in STREAM_LENGTHS:
                 computed = STREAM_LENGTHS[node.op](node)
             shape = [computed.get(a) if dim is None else dim for a, dim in enumerate(kind.shape)]
             short = [None if len(repr(dim)) > MAX_LENGTH_TEXT else dim for dim in shape]

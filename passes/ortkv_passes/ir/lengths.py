@@ -27,6 +27,12 @@ def _enough_for_nonnegative(
     return ()
 
 
+def _stays_at_one(dim: Dim) -> bool:
+    """However long the inputs are, as the length of `x[2:3]` does."""
+    long = {atom: 2**20 * 3**place for place, atom in enumerate(dims.leaves(dim))}
+    return dims.substitute(dim, long) == 1
+
+
 class Lengths:
     """Every length of every input is its own atom, whatever the exporter called it.
 
@@ -134,7 +140,7 @@ class Lengths:
             return dims.broadcast(a, b)
         if isinstance(a, int) and isinstance(b, int):
             raise ShapeError(f"lengths {a} and {b} do not broadcast")
-        if self.may_tie(a, b) and self._tie(a, b):
+        if not any(map(_stays_at_one, (a, b))) and self.may_tie(a, b) and self._tie(a, b):
             return self._steadier(a, b)
         if all(self.of_stream.intersection(dims.leaves(dim)) for dim in (a, b)):
             return self._steadier(a, b)  # The stream checks that they end equal.

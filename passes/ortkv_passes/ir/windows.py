@@ -131,9 +131,17 @@ def _of_image(node: Node) -> dict[int, Dim]:
     return {1: floor_divide(x.shape[1], dims.product(block))} | dict(enumerate(image, 2))
 
 
+def _of_shuffle(node: Node) -> dict[int, Dim]:
+    shape, size = node.operand(0).shape, node.attrs["blocksize"]
+    if node.op == "DepthToSpace":
+        return {1: floor_divide(shape[1], size * size), 2: shape[2] * size, 3: shape[3] * size}
+    return {1: shape[1] * size * size} | {axis: floor_divide(shape[axis], size) for axis in (2, 3)}
+
+
 STREAM_LENGTHS: dict[str, Callable[[Node], dict[int, Dim]]] = {
     **dict.fromkeys((*CONVOLUTIONS, *POOLS, "ConvTranspose"), _of_windows),
     "STFT": _of_frames,
     "Resize": _of_resize,
     "Col2Im": _of_image,
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _of_shuffle),
 }

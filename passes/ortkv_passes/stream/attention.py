@@ -10,7 +10,7 @@ from ..ops.attention.visible import ROW, visible
 from .counts import at_least_zero, earliest
 from .flow import Flow, Moment
 from .flows import Flows, Reader, along_time, rises
-from .moves import rows_within
+from .gathers import rows_within
 
 _ROWS, _COLUMNS = 2, 3
 

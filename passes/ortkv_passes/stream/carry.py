@@ -17,7 +17,7 @@ from ..partition.carried import before_the_batch, read_by
 from ..partition.grow import control
 from ..partition.work import typical_lengths
 from ..program import Carried, Guard, Input, JoinedRows, Output, Part, Program
-from . import attention, moves, padding, scans, windows  # noqa: F401  (they register rules)
+from . import attention, gathers, moves, padding, scans, windows  # noqa: F401  (they register rules)
 from .counts import Count
 from .describe import described
 from .flow import Clock, Flow, Moment, Step
@@ -79,7 +79,7 @@ class _Builder:
             program,
             inputs=self._inputs,
             outputs=outputs,
-            guards=[*self._guards(step, end)],
+            guards=[*step.guards, *self._guards(step, end)],
             rows=next(iter(self._rows.values())),
             controls=controls,
             measures=self._measures(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,14 +28,16 @@ class Count(NamedTuple):
     def mapped(self, rising: Callable[[Dim], Dim]) -> Count:
         return Count(rising(self.rows), at_least_zero(rising(self.floor)), self.gate)
 
-    def once_it_has(self, rows: int) -> Count:
-        """The same count, but 0 until it reaches that many."""
-        if dims.nonnegative(self.floor - rows):
+    def once(self, other: Count, rows: int) -> Count:
+        """The same count, but 0 until the other has reached so many rows."""
+        if dims.nonnegative(other.floor - rows):
             return self
-        gate = _smaller(self.gate, self.rows - rows + 1)
+        gates = [gate for gate in (self.gate, other.gate) if gate != 1]
+        gate = functools.reduce(_smaller, gates, other.rows - rows + 1)
         if (first := periodic.reaches(gate, 1)) is not None:
             gate = dims.of(dims.leaves(gate)[0]) - first + 1
-        return Count(self.rows, 0, gate)
+        is_above = self.floor == 0 or periodic.nonnegative(self.rows - self.floor, first or 0)
+        return Count(self.rows if is_above else dims.maximum(self.rows, self.floor), 0, gate)
 
 
 def at_least_zero(dim: Dim) -> Dim:

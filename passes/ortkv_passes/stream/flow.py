@@ -12,6 +12,7 @@ from ..ir.dims import Atom, Dim
 from ..ir.graph import Graph, Measure, Origin, Tensor, Type
 from ..ir.marks import Mark, with_length
 from ..ir.stage import NEW_ROW_COUNT, Stage, known_at, union
+from ..program import Guard
 from .counts import Count, at_least_zero
 
 Start = Callable[[Dim], Dim]
@@ -73,12 +74,16 @@ class Moment:
         self.graph, self.clock = graph, clock
         self.new: dict[Flow, Tensor] = {}
         self.kept: dict[Hashable, Tensor] = {}  # the state after this moment
+        self.guards: list[Guard] = []
         self._later: Mapping[Atom, Dim] = dict.fromkeys(clock.old, 0)
 
     def run(self, flows: Sequence[Flow]) -> None:
         for flow in flows:
             self.graph.origin = flow.origin
             self.new[flow] = flow.compute(self)
+
+    def require(self, holds: Tensor, assumes: str) -> None:
+        self.guards.append(Guard(holds, self.graph.origin, assumes))
 
     def earlier(self, count: Dim) -> Dim:
         """What a count was before this moment."""

@@ -14,7 +14,9 @@ from ..ir.flow import backward, forward, restricted
 from ..ir.graph import INT64, PRIMITIVES, Graph, Measure, Origin, Tensor, Type
 from ..ir.marks import Mark, with_length
 from ..ir.stage import NEW_ROWS, Stage, known_at
+from ..ir.topology import Topology
 from .counts import Count, earliest
+from .edges import Edge, after_first_rows, with_edges
 from .flow import Flow, Moment
 
 Rule = Callable[["Flows", Tensor], Flow | Tensor | None]
@@ -106,6 +108,22 @@ class Flows:
                 if not self.time_axes(operand) and NEW_ROWS in operand.causes:
                     self.of(operand)  # for the node that summed over time
                 raise Unstreamable(x)
+
+    def edges(self, x: Tensor, operands: Sequence[Tensor], only_first: bool) -> list[Edge]:
+        """The ends of streams that these operands of x come from. Raises if they need more."""
+        found, cone = [], Topology(operands, lambda t: not t.on_queries or self._is_end(t))
+        for result in (node.outputs[0] for node in cone.nodes):
+            if self.time_axes(result) or NEW_ROWS not in result.causes or result.is_random:
+                self.require_steady(x, *operands)
+        for rows in cone.given:
+            edge = Edge.of(rows, self.of(rows.source)) if rows.on_queries else None
+            if rows.on_queries and (edge is None or (only_first and not edge.is_first)):
+                raise Unstreamable(rows)
+            found += [edge] if edge else []
+        return found
+
+    def _is_end(self, x: Tensor) -> bool:
+        return x.op == "slice" and not self.time_axes(x) and bool(self.time_axes(x.source))
 
     def placeholder(self, dtype: int, shape: Shape, like: Tensor) -> Tensor:
         """Stands for the whole of a flow that no single operator gives."""
@@ -209,7 +227,8 @@ class Flows:
         if not (places := self._carriers(x, axis)):
             return None
         sources = {index: self.of(node.operand(index)) for index in places}
-        self.require_steady(x, *(t for index, t in enumerate(node.inputs) if index not in places))
+        others = {i: t for i, t in enumerate(node.inputs) if t and i not in places}
+        edges = self.edges(x, [*others.values()], only_first=True)
         coming = [flow for flow in sources.values() if not flow.anywhere] or [*sources.values()]
         outer = coming[0].outer
         if any(sources[i].axis != a for i, a in places.items()):
@@ -223,12 +242,18 @@ class Flows:
 
         def compute(moment: Moment) -> Tensor:
             inputs, rows = list(node.inputs), moment.rows(result)
+            for index, given in zip(
+                others, with_edges([*others.values()], edges, moment), strict=True
+            ):
+                inputs[index] = given
             for index, flow in sources.items():
                 inputs[index] = moment.read(flow, result.final.value, rows)
             return remake(node, inputs)[x.index] if rows != 0 else result.zeros(0)
 
-        final = earliest(*(flow.final for flow in coming))
-        result = Flow(x, axis, outer, final, compute, [*sources.values()])
+        final = after_first_rows(earliest(*(flow.final for flow in coming)), edges)
+        result = Flow(
+            x, axis, outer, final, compute, [*sources.values(), *(e.source for e in edges)]
+        )
         return self.add(result)
 
     def _carriers(self, x: Tensor, axis: int) -> dict[int, int] | None:

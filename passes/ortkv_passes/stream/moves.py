@@ -1,14 +1,12 @@
-"""Operators that move rows in time: reshapes, slices and gathers."""
+"""Operators that move rows in time: reshapes, repeats and slices."""
 
 import math
 
 from ..ir import dims, periodic, views
-from ..ir.build import op
-from ..ir.constants import as_static, integers
+from ..ir.constants import as_static
 from ..ir.dims import Dim
 from ..ir.graph import Tensor
 from ..ir.marks import Mark
-from ..ops.attention.visible import ROW, interval
 from .counts import Count, earliest
 from .flow import Flow, Moment
 from .flows import Flows, along_time, on_rows, rises
@@ -107,38 +105,3 @@ def _thinned(flows: Flows, x: Tensor) -> Tensor | None:
         return None
     step = dict(zip((axis % x.rank for axis in axes), steps, strict=True))[flows.of(x.source).axis]
     return flows.sliding(x.source, 1, step, 1, on_rows(x), x) if step > 0 else None
-
-
-@along_time("Gather")
-def _gathered(flows: Flows, x: Tensor) -> Flow | None:
-    """Indices that rise with time, as `unfold` makes them for overlapping frames."""
-    data, indices = x.node.operands
-    source, places, (axis,) = flows.of(data), flows.of(indices), flows.time_axes(x)
-    span = places.anywhere and interval(indices, {places.axis: dims.of(ROW)})
-    if not span or (source.axis, source.outer) != (x.node.attrs.get("axis", 0) % data.rank, 1):
-        return None
-    low, high = span
-    if flows.graph.lengths.on_queries(dims.substitute(low + high, {ROW: 0})):
-        return None
-    if not (ready := rows_within(high + 1, source.final)) or not periodic.nonnegative(low):
-        return None
-
-    def start(done: Dim) -> Dim:
-        return dims.substitute(low, {ROW: done})
-
-    def compute(moment: Moment) -> Tensor:
-        given = moment.since(source, final.value, start, at_least=1)
-        first = integers(flows.graph, start(moment.earlier(final.value)), indices.dtype)
-        own = op("Sub", moment.read(places, final.value, moment.rows(flow)), first)
-        return op("Gather", given, own, **x.node.attrs)
-
-    final = earliest(ready, places.final)
-    flow = flows.add(Flow(x, axis, 1, final, compute, [source, places]))
-    return flow if rises(low) else None
-
-
-def rows_within(stop: Dim, available: Count) -> Count | None:
-    """How many rows have all that they read, if row `ROW` reads those before `stop`."""
-    if periodic.largest(stop, ROW, 0) is None:
-        return None
-    return available.mapped(lambda rows: (periodic.largest(stop, ROW, rows) or 0) + 1)

@@ -6,8 +6,8 @@ from ..ir.constants import as_list, as_static, integers, iota, scalar
 from ..ir.dims import Dim
 from ..ir.graph import Tensor
 from ..ir.marks import window, with_length
-from ..ir.stage import NEW_ROWS
 from .counts import at_least_zero
+from .edges import after_first_rows, with_edges
 from .flow import Flow, Moment
 from .flows import Flows, along_time
 
@@ -23,31 +23,45 @@ def padded(x: Tensor, axis: int, before: Dim, after: Dim, value: Tensor | float 
 def _between_ends(flows: Flows, x: Tensor) -> Flow | None:
     """What comes first is the state's first value. What comes last waits for the end."""
     axis, outer, parts = x.node.attrs["axis"], x.node.attrs["outer"], x.node.operands
-    index = next(index for index, part in enumerate(parts) if part.on_queries)
-    if flows.time_axes(parts[index]) != [axis]:
+    index = next((i for i, part in enumerate(parts) if flows.time_axes(part) == [axis]), None)
+    if index is None or (source := flows.of(parts[index])).outer != outer:
         return None
-    source, front, back = flows.of(parts[index]), parts[:index], parts[index + 1 :]
-    sizes = [dims.exact(part.shape[axis], outer) for part in back]
-    if source.outer != outer or any(NEW_ROWS in part.causes or part.is_random for part in back):
-        return None
-    fillers = [_one_row_if_alike(part, axis) for part in back]
-    if any(filler.on_queries for filler in fillers) or any(map(_grows, sizes)):
+    front, back = parts[:index], [_one_row_if_alike(part, axis) for part in parts[index + 1 :]]
+    sizes = [dims.exact(part.shape[axis], outer) for part in parts[index + 1 :]]
+    first, last = flows.edges(x, front, only_first=True), flows.edges(x, back, only_first=False)
+    if any(map(_grows, sizes)):
         return None
     lead = dims.total(dims.exact(part.shape[axis], outer) for part in front)
 
     def compute(moment: Moment) -> Tensor:
-        rows = [moment.read(source, source.final.value, moment.rows(source))]
-        for filler, size in zip(fillers, map(moment.at_the_end, sizes), strict=True):
+        done = moment.earlier(final.value)
+        given = moment.since(source, final.value, lambda rows: at_least_zero(rows - lead))
+        rows = with_edges(front, first, moment) * moment.is_first
+        if final.floor != source.final.floor + lead:  # All of it waited for the first rows.
+            opened = moment.named(
+                dims.minimum(done + moment.rows(flow), lead) - dims.minimum(done, lead)
+            )
+            whole = views.concat(with_edges(front, first, moment), axis, outer)
+            rest = moment.named(moment.rows(flow) - opened - moment.at_the_end(dims.total(sizes)))
+            rows = [views.slice_(whole, flow.window(0, opened))]
+            given = views.slice_(given, flow.window(0, rest))
+        rows.append(given)
+        for filler, size in zip(
+            with_edges(back, last, moment), map(moment.at_the_end, sizes), strict=True
+        ):
             is_one_row = filler.shape[axis] == 1
             rows.append(
                 views.repeat(filler, axis, 1, outer * size)
                 if is_one_row
                 else views.slice_(filler, source.window(0, size))
             )
-        return views.concat([*front * moment.is_first, *rows], axis, outer)
+        return views.concat(rows, axis, outer)
 
-    final = source.final.mapped(lambda rows: rows + lead)
-    return flows.add(Flow(x, axis, outer, final, compute, [source]))
+    final = after_first_rows(source.final.mapped(lambda rows: rows + lead), first)
+    flow = flows.add(
+        Flow(x, axis, outer, final, compute, [source, *(e.source for e in first + last)])
+    )
+    return flow
 
 
 def _one_row_if_alike(x: Tensor, axis: int) -> Tensor:
@@ -92,7 +106,9 @@ def extended(flows: Flows, x: Tensor, before: Dim, after: Dim, mode: bytes) -> T
         return x
     graph.lengths.require_rows(source.length - step * before)
     graph.lengths.require_rows(source.length - (mode != b"edge") * (after + step - 1))
-    last_rows = 0 if mode == b"wrap" or most == 0 else 1 + step * most
+    if mode == b"wrap":
+        return views.concat([x, views.slice_(x, window(axis, 0, after))], axis)
+    last_rows = 1 + step * most if most else 0
 
     def start(done: Dim) -> Dim:
         return at_least_zero(done - before - last_rows)
@@ -114,18 +130,10 @@ def extended(flows: Flows, x: Tensor, before: Dim, after: Dim, mode: bytes) -> T
         front, back = moment.named(front), moment.named(back)
         middle = views.slice_(given, window(axis, length - (rows - front - back), length))
         last = copies(given, length - 1 - step, back)
-        if mode == b"wrap":
-            first = moment.state((flow, "first rows"), source.zeros(0), (source, _first_rows))
-            so_far = views.concat([first, middle], axis)
-            kept = window(axis, 0, dims.minimum(source.rows_of(so_far), most))
-            moment.kept[flow, "first rows"] = views.slice_(so_far, kept)
-            last = views.slice_(so_far, window(axis, 0, back))
         return views.concat([copies(given, step * before, front), middle, last], axis)
 
-    waiting = source.final.once_it_has(1 + step * before if before else 0)
-    final = waiting._replace(rows=waiting.rows + before)
-    final = source.final.mapped(lambda n: n + before) if waiting is source.final else final
-    _first_rows = dims.minimum(source.final.value, most)
+    final = source.final.mapped(lambda rows: rows + before)
+    final = final.once(source.final, 1 + step * before if before else 0)
     shape = source.shape(source.length + before + after)
     flow = flows.add(Flow(flows.placeholder(x.dtype, shape, x), axis, 1, final, compute, [source]))
     return flow.whole

@@ -94,6 +94,22 @@ def _framed(flows: Flows, x: Tensor) -> Tensor | None:
     return own and flows.sliding(x.source, own.span, own.stride, 1, on_rows(x), x)
 
 
+@along_time("DepthToSpace", "SpaceToDepth")
+def _shuffled(flows: Flows, x: Tensor) -> Tensor | None:
+    size, source = x.node.attrs["blocksize"], flows.of(x.source)
+    if source.axis < 2:
+        return None
+    if x.op == "DepthToSpace":
+        return flows.sliding(x.source, 1, 1, size, on_rows(x), x)
+    flows.require_equal(source.length, size * x.shape[source.axis])
+
+    def of_whole_blocks(rows: Tensor) -> Tensor:
+        whole = size * periodic.floor_divide(source.rows_of(rows), size)
+        return on_rows(x)(views.slice_(rows, source.window(0, whole)))
+
+    return flows.sliding(x.source, size, size, 1, of_whole_blocks, x)
+
+
 @along_time("Col2Im")
 def _overlap_added(flows: Flows, x: Tensor) -> Tensor | None:
     """`fold` along one axis is a transposed convolution whose kernel is the identity."""

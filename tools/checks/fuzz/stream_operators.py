@@ -97,6 +97,41 @@ def pad_to_whole_frames(b, x):
     return b.node("Conv", padded, b.weight(CHANNELS, CHANNELS, size + 1), strides=[size])
 
 
+def use_the_ends(b, x):
+    """Padding by concatenation, or every row less the first."""
+    start = b.rng.randint(0, 2)
+    first, last = _cut(b, x, start, start + b.rng.randint(1, 2)), _cut(b, x, -2, END)
+    if b.rng.random() < 0.3:
+        return b.node("Sub", x, b.node("Tanh", _cut(b, x, start, start + 1)))
+    parts = b.rng.choice([[first, x], [x, last], [first, x, last], [x, first]])
+    return b.node("Concat", *parts, axis=2)
+
+
+def interpolate(b, x):
+    """Linear, as PyTorch's exporter writes it out."""
+    scale, length = b.rng.randint(2, 5), b.node("Squeeze", _time(b, x))
+    rows = b.node("Range", b.constant(0), b.node("Mul", length, b.constant(scale)), b.constant(1))
+    places = b.node("Add", b.node("Cast", rows, to=1), b.number(0.5))
+    places = b.node("Sub", b.node("Mul", places, b.number(1 / scale)), b.number(0.5))
+    places = b.node("Clip", places, b.number(0))
+    low, last = b.node("Cast", places, to=TensorProto.INT64), b.node("Sub", length, b.constant(1))
+    high = b.node("Min", b.node("Add", low, b.constant(1)), last)
+    before, after = (b.node("Gather", x, index, axis=2) for index in (low, high))
+    share = b.node("Sub", places, b.node("Cast", low, to=1))
+    return b.node("Add", before, b.node("Mul", b.node("Sub", after, before), share))
+
+
+def shuffle_an_image(b, x):
+    if b.rng.random() < 0.5:
+        image = b.node("DepthToSpace", b.node("Unsqueeze", x, b.constant([2])), blocksize=2)
+    else:
+        even = b.node("Mul", b.node("Div", _time(b, x), b.constant(2)), b.constant(2))
+        image = b.node("Unsqueeze", _cut(b, x, 0, even), b.constant([1]))
+        image = b.node("Slice", image, b.constant([0]), b.constant([2]), b.constant([2]))
+        return b.node("Squeeze", b.node("SpaceToDepth", image, blocksize=2), b.constant([2]))
+    return b.node("Conv", b.node("Squeeze", image, b.constant([1])), b.weight(CHANNELS, 2, 1))
+
+
 def crop(b, x):
     return _cut(b, x, b.rng.randint(0, 2), b.rng.choice([END, -1, -2]), b.rng.choice([1, 1, 2, 3]))
 
@@ -211,5 +246,6 @@ def after_the_anchors(b, x):
 STEPS = [
     *(pointwise, convolve, convolve, convolve_in_two_dimensions, pool, spread, resize, pad, pad),
     *(pad_to_whole_frames, crop, shuffle, repeat_rows, fold_the_batch, frame, recur),
+    *(use_the_ends, interpolate, shuffle_an_image),
     *(running_mean, attend, residual, residual, after_the_anchors),
 ]
