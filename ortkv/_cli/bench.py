@@ -29,6 +29,8 @@ from ortkv._cli import options, terminal
     metavar="S",
     help="How long to measure, in at least three rounds.",
 )
+@options.count("--chunk", help="The rows of a stream's step. Default: about 256 of the fastest.")
+@options.rates
 @options.opening
 @options.as_json
 def command(
@@ -37,13 +39,16 @@ def command(
     anchors: int | None,
     lengths: dict[str, int],
     seconds: float,
+    chunk: int | None,
+    rates: dict[str | None, float],
     opening: dict[str, Any],
     as_json: bool,
 ) -> None:
     """Time a bundle and the original MODEL side by side."""
-    from ortkv._cli import models, timing
+    from ortkv._cli import models, stream_timing, stream_words, timing
+    from ortkv._jobs.rates import rates_of
     from ortkv._runtime.ort.providers import normalise
-    from ortkv._verify.inputs import divided_sample
+    from ortkv._verify.inputs import conformed, divided_sample
     from ortkv._verify.memory import bounded_memory
     from ortkv._verify.original import Original, RejectedError
     from ortkv_format.pairs import is_sequence
@@ -54,19 +59,37 @@ def command(
     manifest = session.manifest
     terminal.note_target(manifest.target, opening["providers"])
     timing.check_symbols(lengths, manifest.inputs)
-    with models.opened(manifest.inputs, **source) as (path, feeds, _), bounded_memory():
+    if chunk and not manifest.stream:
+        raise click.UsageError("--chunk is a stream's step, and this bundle is not a stream.")
+    times: timing.Timing | stream_timing.StreamTiming
+    with models.opened(manifest.inputs, **source) as given, bounded_memory():
         opening["providers"] = normalise(session.get_providers(), None)  # TF32 off, as ours
-        original = Original(path, **opening)
+        original, feeds = Original(given.path, **opening), None if lengths else given.feeds
         original.require_names_of(manifest)
-        with terminal.working("Timing"):
-            if feeds is None or lengths:
-                times = timing.time_invented(session, original, lengths, seconds)
-            else:
-                pair = divided_sample(manifest, feeds, anchors)
-                try:
+        known = rates_of(manifest, given.rates, rates)
+        try:
+            with terminal.working("Timing"):
+                if manifest.stream:
+                    step = chunk or stream_timing.default_step(manifest.stream)
+                    clip = feeds or stream_timing.invented_clip(session, original, lengths, step)
+                    clip = conformed(clip, manifest.inputs)
+                    times = stream_timing.time_stream(session, original, clip, step, seconds)
+                elif feeds is None:
+                    times = timing.time_invented(session, original, lengths, seconds)
+                else:
+                    pair = divided_sample(manifest, feeds, anchors)
                     times = timing.time_calls(session, original, pair, seconds)
-                except RejectedError as error:
-                    raise ortkv.Error(f"The original fails on the sample: {error}") from error
+        except RejectedError as error:
+            raise ortkv.Error(f"The original fails on the sample: {error}") from error
+    if isinstance(times, stream_timing.StreamTiming):
+        name = next(entry.name for entry in manifest.inputs if entry.role == "grow")
+        rate = known.get(name)
+        if as_json:
+            more = {"rate": rate, "real_time_factor": times.real_time_factor(rate)}
+            terminal.say_json(dataclasses.asdict(times) | more)
+        else:
+            stream_words.say_timing(times, name, rate)
+        return
     if as_json:
         terminal.say_json(dataclasses.asdict(times) | {"speedup": times.speedup})
         return

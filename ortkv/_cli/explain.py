@@ -8,6 +8,7 @@ import click
 
 import ortkv
 from ortkv._cli import options
+from ortkv._cli.stream_words import describe_stream
 from ortkv._cli.terminal import flops, say, say_json, say_table, shape, size
 from ortkv._errors import printable
 
@@ -26,6 +27,8 @@ def command(bundle: str, as_json: bool) -> None:
     manifest, report = loaded.manifest, loaded.manifest.report
     if as_json:
         totals = {"saved_share": _saved_share(report), "cache_bytes": _cache_bytes(report)}
+        if manifest.stream and None in report.get("cache_bytes", {}).values():
+            totals["cache_bytes"] = None
         say_json(loaded.to_json() | totals | {"stops": report.get("stops", [])})
         return
     say(f"Mode {manifest.mode}, target {manifest.target}, {manifest.fingerprint[:12]}.")
@@ -74,6 +77,24 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
     """What `optimize` prints, and what `explain` starts with."""
     from ortkv._bundle.compared import describe_checks
 
+    report = manifest.report
+    if manifest.stream:
+        say("\n".join(map(printable, describe_stream(manifest))))
+    else:
+        _summarise_split(manifest, brief)
+    if guards := manifest.guards:
+        say(f"Guards: {len(guards)}, checked on every call.")
+    if stored := manifest.compression:
+        from ortkv._compression.settings import describe
+
+        say(f"Stored setting, lossy and used only on request: {describe(stored.setting)}.")
+    for line in [*_describe_precision(report), *describe_checks(manifest)]:
+        say(printable(line))
+    for text in [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]:
+        say(printable(f"Note: {text}"))
+
+
+def _summarise_split(manifest: "Manifest", brief: bool) -> None:
     report, count = manifest.report, len(manifest.cache)
     stops = report.get("stops", [])
     if (share := _saved_share(report)) is not None:
@@ -109,16 +130,6 @@ def summarise(manifest: "Manifest", brief: bool = True) -> None:
         say("Steps: any number of new rows at a time, in order.")
     else:
         say(printable(f"Chunking: not exact, so queries run whole: {chunking.reason or ''}"))
-    if guards := manifest.guards:
-        say(f"Guards: {len(guards)}, checked on every call.")
-    if stored := manifest.compression:
-        from ortkv._compression.settings import describe
-
-        say(f"Stored setting, lossy and used only on request: {describe(stored.setting)}.")
-    for line in [*_describe_precision(report), *describe_checks(manifest)]:
-        say(printable(line))
-    for text in [*report.get("notes", []), *([] if brief else report.get("export_notes", []))]:
-        say(printable(f"Note: {text}"))
 
 
 def _count_passes(passes: "Passes") -> str:
@@ -176,5 +187,6 @@ def _cache_row(tensor: "CacheTensor", manifest: "Manifest") -> list[str | None]:
         kind for kind in ("keys", "values") if any(getattr(a, kind) == name for a in attention)
     ]
     kinds += ["grows"] * (tensor.grows is not None)
-    known = "?" if count is None else size(count)
+    unknown = "unbounded" if manifest.stream else "?"
+    known = unknown if count is None else size(count)
     return [name, tensor.dtype, shape(tensor.shape), known, ", ".join(kinds)]

@@ -13,17 +13,18 @@ from ortkv._api.bundle import Bundle
 from ortkv._api.session import Session
 from ortkv._cli import terminal
 from ortkv._cli.answering import Answering
-from ortkv._cli.stepping import Stepping
+from ortkv._cli.stepping import Stepping, timed
 from ortkv._compression.settings import Compression, describe
 from ortkv._errors import Error, GuardError
 from ortkv._jobs.audit.attempts import Answer, Attempts, why_exact
 from ortkv._jobs.audit.plan import Sessions
 from ortkv._jobs.audit.sampling import Sampler
-from ortkv._jobs.files import outputs
+from ortkv._jobs.files import outputs, wav
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.journal import Journal, digest, open_journal
 from ortkv._jobs.files.note import Note
 from ortkv._jobs.pacing import Pacing
+from ortkv._jobs.rates import Stated, rates_of
 from ortkv._jobs.ray.answers import Cluster
 from ortkv._jobs.selection import Selection
 from ortkv._runtime.boundary import partition
@@ -62,6 +63,8 @@ class Job:
         setting: Compression | None = None,
         max_error: float | None = None,
         seed: int = 0,
+        rates: Stated | None = None,
+        bits: int | None = None,
     ) -> None:
         self._setting, self._max_error, self._seed = setting, max_error, seed
         self.note: Note | None = None
@@ -83,6 +86,7 @@ class Job:
         takes.bind(takes.accept(self._queries)[0], {})
         others = [*files.paths.values(), *filter(None, [cache_file])]
         outputs.check_destination(output, list(self._selection.outputs), others)
+        self._sound = self._wav_format(rates_of(manifest, files.rates, rates or {}), bits)
         for path in filter(None, (output, cache_file)):
             if path.resolve().is_relative_to(bundle.folder):
                 raise Error(f"{path} is inside the bundle, which owns its folder. Name another.")
@@ -108,7 +112,20 @@ class Job:
             values = whole.run(None, self._files.feeds, anchors=self._anchor_rows)
         named = dict(zip((output.name for output in manifest.outputs), values, strict=True))
         self.note = Note.of(manifest, None)
-        return self._write(self._selection.whole_results(named))
+        results = self._selection.whole_results(named)
+        return self._write(timed(manifest, results, self._sound))
+
+    def _wav_format(self, rates: dict[str, float], bits: int | None) -> wav.Format | None:
+        stream, names = self._bundle.manifest.stream, list(self._selection.outputs)
+        if self._output.suffix.lower() != wav.SUFFIX:
+            if bits:
+                raise Error("--bits is for an output that ends in .wav. Leave it out.")
+            return None
+        if stream is None or names[0] not in stream.outputs:
+            raise Error(f"{self._output} can only hold a stream's rows of time. Write .npy.")
+        if not rates:
+            raise Error(f"No input is a WAV file, so give the rate of {self._output} as --rate HZ.")
+        return wav.Format(wav.check_rate(names[0], rates.get(names[0], 0)), bits)
 
     def _check_mode(self, chunk: int | None) -> None:
         manifest = self._bundle.manifest
@@ -197,8 +214,8 @@ class Job:
         restart: bool,
     ) -> list[outputs.Result]:
         Pacing(session.manifest, self._queries).check_length(is_whole=not self._continues)
-        stepping = Stepping(session, cache, self._queries, self._selection)
-        stepping.preview()
+        stepping = Stepping(session, cache, self._queries, self._selection, self._sound)
+        stepping.rehearse()
         if self._max_error is not None:
             terminal.note("The results are exact, since no row of a stream can be checked alone.")
         with open_journal(self._output, identity, restart) as journal:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,15 @@ def export(source: str, path: Path, **options: Any) -> Exported:
     return exported
 
 
+@dataclass
+class Opened:
+    path: Path
+    feeds: Feeds | None = None
+    exported: Exported | None = None
+    rates: dict[str, int] = field(default_factory=dict)
+    """Of the feeds that came from WAV files."""
+
+
 @contextmanager
 def opened(
     inputs: Sequence[Input] | None,
@@ -33,18 +43,31 @@ def opened(
     sample: Sequence[str],
     trust_remote_code: bool,
     decimal: str | None,
-) -> Iterator[tuple[Path, Feeds | None, Exported | None]]:
+    grow: Sequence[str] = (),
+) -> Iterator[Opened]:
     """The ONNX file, the sample for `inputs` (by default the file's own), and the export if any."""
-    path, feeds, exported = Path(model), None, None
+    found = Opened(Path(model))
     with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
         if is_source(model):
-            path = Path(folder, "model.onnx")
-            exported = export(model, path, trust_remote_code=trust_remote_code)
-            feeds = exported.sample
-        # An unreadable file has no inputs, and the compiler will say why.
-        if sample and (inputs := inputs or list(_declared_inputs(optimize.read_graph(path).graph))):
-            feeds = conformed(read_feeds(sample, inputs, decimal=decimal).feeds, inputs)
-        yield path, feeds, exported
+            found.path = Path(folder, "model.onnx")
+            found.exported = export(model, found.path, trust_remote_code=trust_remote_code)
+            found.feeds = found.exported.sample
+        if sample and not inputs:
+            declared = _declared_inputs(optimize.read_graph(found.path).graph)
+            inputs = [_with_time(entry, grow) for entry in declared]
+        if sample and inputs:  # An unreadable file has none, and the compiler will say why.
+            files = read_feeds(sample, inputs, decimal=decimal)
+            found.feeds, found.rates = conformed(files.feeds, inputs), files.rates
+        yield found
+
+
+def _with_time(entry: Input, grow: Sequence[str]) -> Input:
+    """Files are laid along the axis that --grow names. The compiler reports one that is wrong."""
+    rank = len(entry.shape or ())
+    for axis in range(-rank, rank):
+        if f"{entry.name}:{axis}" in grow:
+            return replace(entry, role="grow", axis=axis % rank)
+    return entry
 
 
 def _declared_inputs(graph: onnx.GraphProto) -> Iterator[Input]:

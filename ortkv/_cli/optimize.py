@@ -65,6 +65,7 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     from ortkv._bundle.folder import add_to_report, check_destination
     from ortkv._cli import models
     from ortkv._jobs.files.ranges import measure_ranges
+    from ortkv._jobs.rates import REPORT_KEY
 
     model, roles = Path(source["model"]), {r: settings[r] for r in ("query", "split", "grow")}
     if output is not None:
@@ -75,7 +76,8 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     check_budget(settings["max_error"], target, has_sample=bool(source["sample"]))
     if settings["dump"] is not None:
         check_dump(Path(settings["dump"]), output)
-    with models.opened(None, **source) as (path, feeds, exported):
+    with models.opened(None, **source, grow=roles["grow"]) as given:
+        path, feeds, exported = given.path, given.feeds, given.exported
         if exported and not any(roles.values()):
             roles = {role: getattr(exported.roles, role) for role in roles}
         if output is None or not any(roles.values()):
@@ -87,6 +89,8 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
             bundle = ortkv.optimize(path, sample=feeds, check=not no_check, **settings | roles)
     if source["sample"] and feeds:
         add_to_report(bundle, ranges=measure_ranges(feeds))
+    if given.rates:
+        add_to_report(bundle, **{REPORT_KEY: given.rates})
     if exported:
         add_to_report(bundle, export_notes=exported.notes)
     bundle.save(output)

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from collections.abc import Callable
 from functools import partial, reduce, wraps
 from inspect import signature
@@ -32,7 +33,7 @@ sample = click.option(
     "--sample",
     multiple=True,
     metavar="INPUTS",
-    help="Valid values for the model's inputs: an .npz file, or NAME=FILE for each.",
+    help="Valid values for the model's inputs: an .npz or WAV file, or NAME=FILE for each.",
 )
 anchors = count(
     "--anchors",
@@ -117,3 +118,23 @@ def parse_counts(_context: object, _option: object, texts: tuple[str, ...]) -> d
             raise click.BadParameter(f"{text!r} is not a name, then =, then a number from 1 up.")
         counts[name] = int(count)
     return counts
+
+
+def _parse_rates(_context: object, _option: object, texts: tuple[str, ...]) -> dict[Any, float]:
+    rates = {}
+    for text in texts:
+        name, _, number = text.rpartition("=")
+        if not re.fullmatch(r"\d{1,12}(\.\d+)?", number) or float(number) == 0:
+            raise click.BadParameter(f"{text!r} is not a rate in Hz, such as 22050 or audio=16000.")
+        rates[name or None] = float(number)
+    return rates
+
+
+rates = click.option(
+    "--rate",
+    "rates",
+    multiple=True,
+    callback=_parse_rates,
+    metavar="[NAME=]HZ",
+    help="Of a stream: the rows a second of that input or output, or of the one that has most.",
+)

@@ -18,9 +18,15 @@ from ortkv._cli import lossy, options, terminal
     required=True,
     type=click.Path(path_type=Path, readable=False),
     metavar="OUTPUTS",
-    help="A folder, or a file: .npz, .npy, .safetensors, .csv, .parquet, .vtu, .vtp or .vtk.",
+    help="A folder, or a file: .npz, .npy, .safetensors, .csv, .parquet, .wav, .vtu, .vtp or .vtk.",
 )
 @options.chunk
+@options.rates
+@click.option(
+    "--bits",
+    type=click.Choice(["16", "24", "32"]),
+    help="Round a .wav output to integers of this size. Default: float32, which is exact.",
+)
 @options.opening
 @click.option(
     "--cache",
@@ -49,6 +55,8 @@ def command(
     inputs: tuple[str, ...],
     output: Path,
     chunk: int | None,
+    rates: dict[str | None, float],
+    bits: str | None,
     opening: dict[str, Any],
     cache_file: Path | None,
     max_error: float | None,
@@ -61,10 +69,10 @@ def command(
     decimal: str | None,
     compression: dict[str, Any],
 ) -> None:
-    """Prime once, and run all the queries in chunks.
+    """Prime once, and run all the queries in chunks, or a stream in steps.
 
     INPUTS are an .npz or .safetensors file, a folder of .npy, or NAME=FILE[:COLUMN,...] for one
-    .npy, CSV, Parquet or mesh file. The same command resumes a run that was interrupted.
+    .npy, CSV, Parquet, WAV or mesh file. The same command resumes a run that was interrupted.
     """
     from ortkv._cli.job import Job
     from ortkv._jobs.files.doubts import not_finite
@@ -81,7 +89,8 @@ def command(
     primed = cache_file is not None and cache_file.exists()
     entries = loaded.manifest.inputs
     files = read_feeds(inputs, entries, decimal=decimal, primed=primed)
-    job = Job(loaded, files, output, only, cache_file, anchors, cluster, setting, max_error, seed)
+    given = loaded, files, output, only, cache_file, anchors, cluster, setting, max_error, seed
+    job = Job(*given, rates, int(bits) if bits else None)
     for warning in range_warnings(files, loaded.manifest):
         terminal.warn(warning)
     if unchecked := unchecked_units(files, loaded.manifest):
@@ -91,7 +100,8 @@ def command(
         for part in result.parts:
             if found := not_finite(part, masks=True):
                 terminal.warn(f"The output {result.name!r} has {found}.")
-    terminal.say(f"Wrote {output}.")
+    sound = results[0].sound if results else None
+    terminal.say(f"Wrote {output}{f', at {sound.rate} Hz' if sound else ''}.")
     header = ["output", "type", "shape"]
     rows = [[result.name, result.dtype, terminal.shape(result.shape)] for result in results]
     if note := job.note:

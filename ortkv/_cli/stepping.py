@@ -9,7 +9,7 @@ import numpy as np
 from ortkv._api.session import Session
 from ortkv._cli import terminal
 from ortkv._errors import Error, GuardError, RunError
-from ortkv._jobs.files import outputs
+from ortkv._jobs.files import outputs, wav
 from ortkv._jobs.files.arrays import BLOCK_BYTES, release
 from ortkv._jobs.files.journal import Journal
 from ortkv._jobs.pacing import Pacing
@@ -30,9 +30,10 @@ class Stepping:
     cache: Cache
     queries: dict[str, Any]
     selection: Selection
+    sound: wav.Format | None
 
-    def preview(self) -> dict[str, np.ndarray]:
-        """Each output's first rows, if any. Warns now of a length that the end would refuse."""
+    def rehearse(self) -> None:
+        """Notice now what would fail at the end: the length, or an output that is not sound."""
         stream, pacing = self._stream, Pacing(self._manifest, self.queries)
         first = self.session.query(self.cache, pacing.feeds(0, 1))
         trial = stream.trial or pacing.rows
@@ -48,7 +49,11 @@ class Stepping:
                     f"The model seems not to take {lengths}, and would then fail at the end. "
                     f"Lengths that it takes are {trial}, plus any multiple of {stream.period}."
                 )
-        return first
+        for key, (axis, runs) in self._axes().items():
+            if self.sound and key in self.selection.queried:
+                wav.check_sound(key, outputs.storable(key, first[key]), axis)
+                if runs > 1:
+                    raise Error(f"The output {key!r} folds {runs} signals into one. Write .npy.")
 
     def step_all(self, journal: Journal, chunk: int | None) -> None:
         """Add the rows that the journal lacks. Those of the flush go with the last step's."""
@@ -81,10 +86,8 @@ class Stepping:
             runs, axis = journal.read_in_order(index), axes[key][0]
             shape, rows = runs.shape, runs.shape[axis] * runs.shape[axis + 1]
             queried[key] = runs.reshape(*shape[:axis], rows, *shape[axis + 2 :])
-        return [
-            replace(result, row_axis=axes[result.name][0]) if result.name in axes else result
-            for result in self.selection.results(self.cache.parts, queried)
-        ]
+        results = self.selection.results(self.cache.parts, queried)
+        return timed(self._manifest, results, self.sound)
 
     @property
     def _manifest(self) -> Manifest:
@@ -122,3 +125,11 @@ class Stepping:
             ]
             pieces[index] = outputs.storable(key, np.concatenate(apart, axis + 1)), axis + 1
         return pieces
+
+
+def timed(
+    manifest: Manifest, results: list[outputs.Result], sound: wav.Format | None
+) -> list[outputs.Result]:
+    """A stream's results with time as their rows, which tables and WAV files need."""
+    axes = {o.name: o.layout.axis for o in manifest.outputs if manifest.stream and o.layout}
+    return [replace(r, row_axis=axes.get(r.name, r.row_axis), sound=sound) for r in results]

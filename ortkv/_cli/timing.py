@@ -17,7 +17,7 @@ from ortkv_format.pairs import Pair
 from ortkv_format.shapes import symbols_in
 from ortkv_format.styles import invented_styles
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
+FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 _INVENTED_LENGTHS = (512, 128, 24, 4)
 
 
@@ -80,7 +80,7 @@ def time_calls(session: Session, original: Original, pair: Pair, seconds: float)
     calls = [lambda: original.run_as_it_is(feeds), prime, lambda: session.query(cache, queries)]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
-    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
+    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else FEWEST_ROUNDS):
         rounds.append([timeit(call, number=1) for call in calls])
     plain, primed, queried = map(statistics.median, zip(*rounds, strict=True))
     shapes = {name: list(array.shape) for name, array in feeds.items()}

@@ -38,10 +38,10 @@ def command(
 
     loaded, model = ortkv.Bundle.load(bundle), source["model"]
     with (
-        models.opened(loaded.manifest.inputs, **source) as (path, feeds, _),
+        models.opened(loaded.manifest.inputs, **source) as given,
         terminal.working("Checking"),
     ):
-        report = _verify.verify(loaded, path, sample=feeds, anchors=anchors, **opening)
+        report = _verify.verify(loaded, given.path, sample=given.feeds, anchors=anchors, **opening)
     if as_json:
         terminal.say_json(report.to_json())
     else:

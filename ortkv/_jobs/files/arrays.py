@@ -3,10 +3,12 @@
 import math
 import mmap
 import struct
+import tempfile
+import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
@@ -14,6 +16,7 @@ from urllib.parse import unquote
 import numpy as np
 import safetensors
 
+from ortkv._bundle.atomic import scratch_space
 from ortkv._errors import Error
 
 BLOCK_BYTES = 4 << 20
@@ -29,7 +32,7 @@ SAFETENSORS_TYPES = {
 
 def read_npy(path: Path) -> np.ndarray:
     """Memory-mapped, so the file may be larger than memory."""
-    with _reading(path, "a .npy file"), path.open("rb") as file:
+    with reading(path, "a .npy file"), path.open("rb") as file:
         return _map_npy(path, file, "", path.stat().st_size)
 
 
@@ -43,7 +46,7 @@ def read_folder(path: Path) -> dict[str, np.ndarray]:
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     arrays = {}
-    with _reading(path, "a .npz file"), zipfile.ZipFile(path) as archive:
+    with reading(path, "a .npz file"), zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
                 name = member.filename.removesuffix(".npy")
@@ -54,7 +57,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    with _reading(path, "a safetensors file"):
+    with reading(path, "a safetensors file"):
         tensors = safetensors.deserialize(path.read_bytes())
     arrays = {}
     for name, tensor in tensors:
@@ -66,6 +69,24 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
             raise Error(f"{name!r} in {path} has the type {tensor['dtype']}. Save it as float32.")
         arrays[name] = array.reshape(tensor["shape"])
     return arrays
+
+
+def spilled(pieces: Iterable[np.ndarray]) -> np.ndarray | None:
+    """The pieces joined on their first axis, mapped from a temporary file. None with no values."""
+    count, last = 0, None
+    with scratch_space(), ExitStack() as cleanup:
+        # Windows cannot delete a file that is still mapped.
+        folder = tempfile.TemporaryDirectory(prefix="ortkv-", ignore_cleanup_errors=True)
+        path = Path(cleanup.enter_context(folder), "rows")
+        with path.open("wb") as file:
+            for last in pieces:
+                file.write(last.tobytes())
+                count += len(last)
+        if last is None or not path.stat().st_size:
+            return None
+        mapped = np.memmap(path, last.dtype, "r", 0, (count, *last.shape[1:]))
+        weakref.finalize(mapped, cleanup.pop_all().close)
+    return np.asarray(mapped)
 
 
 def release(array: np.ndarray) -> None:
@@ -141,11 +162,12 @@ def _map_npy(path: Path, file: IO[bytes], label: str, end: int) -> np.ndarray:
 
 
 @contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
-    damage = (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+def reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (ValueError, EOFError, NotImplementedError, *errors)
+    damage += (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
     try:
         yield
-    except (*damage, safetensors.SafetensorError) as error:
+    except damage as error:
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise Error(f"{path} is a Git LFS pointer. Run `git lfs pull`.") from error

@@ -10,7 +10,7 @@ import numpy as np
 
 from ortkv._batch_axis import accepted_shape, add_batch_axis
 from ortkv._errors import Error, listing, suggestion
-from ortkv._jobs.files import arrays, doubts, parquet, table
+from ortkv._jobs.files import arrays, doubts, parquet, table, wav
 from ortkv._jobs.files.draws import Draw
 from ortkv._jobs.files.mesh import formats
 from ortkv._jobs.files.meshes import Choice, Location, Mesh, read_mesh
@@ -18,7 +18,7 @@ from ortkv._runtime.ort.arrays import numpy_dtype
 from ortkv_format.manifest import Input
 
 _ARCHIVES = {".npz": arrays.read_npz, ".safetensors": arrays.read_safetensors}
-_SUFFIXES = (".npy", *_ARCHIVES, *table.SUFFIXES, parquet.SUFFIX)
+_SUFFIXES = (".npy", *_ARCHIVES, *table.SUFFIXES, parquet.SUFFIX, wav.SUFFIX)
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Files:
     """Which of its file's rows an input holds, if not all."""
     headers: dict[str, list[str]] = field(default_factory=dict)
     """The names of an input's columns, in lower case, if its table has them."""
+    rates: dict[str, int] = field(default_factory=dict)
+    """The sample rate of each input that came from a WAV file."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,9 @@ def _read_single(source: _Source, entry: Input, files: Files, decimal: str | Non
     if suffix == ".npy":
         doubts.check_columns(path, array := arrays.read_npy(path), None, _width(entry))
         return array
+    if suffix == wav.SUFFIX:
+        samples, files.rates[entry.name] = wav.read_wav(path, source.columns, entry)
+        return samples
     header = None
     if formats.is_mesh(path):
         rows, files.locations[entry.name] = read_mesh(path, source.columns, files.meshes)
@@ -200,7 +205,16 @@ def _read_single(source: _Source, entry: Input, files: Files, decimal: str | Non
         doubts.check_columns(path, rows, header, _width(entry))
     if entry.dtype == "bool" and np.isin(rows, (0, 1)).all():
         rows = rows.astype(bool)
+    if _has_time_last(entry, rows):
+        return rows.T
     return rows[:, 0] if rows.shape[1:] == (1,) and _width(entry) != 1 else rows
+
+
+def _has_time_last(entry: Input, rows: np.ndarray) -> bool:
+    """Whether a table with a column for each channel is for an input of `[channels, time]`."""
+    shape = accepted_shape(entry) or []
+    is_last = entry.role == "grow" and entry.axis == len(shape) - 1 > 0
+    return is_last and rows.ndim == 2 and len(rows) != shape[-2] == rows.shape[1]
 
 
 def _width(entry: Input) -> int | None:

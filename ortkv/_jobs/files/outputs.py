@@ -14,13 +14,13 @@ import numpy as np
 
 from ortkv._bundle.atomic import atomic_file, atomic_folder
 from ortkv._errors import Error, listing
-from ortkv._jobs.files import meshes, parquet
+from ortkv._jobs.files import meshes, parquet, wav
 from ortkv._jobs.files.arrays import BLOCK_BYTES, SAFETENSORS_TYPES, blocks, release
 from ortkv._jobs.files.names import file_stem, spreadsheet_text
 from ortkv._jobs.files.note import FILE, KEY, Note
 
 _CSV_ROWS_AT_A_TIME = 4096
-_FILES = (".npz", ".npy", ".safetensors", ".csv", parquet.SUFFIX, *meshes.SUFFIXES)
+_FILES = (".npz", ".npy", ".safetensors", ".csv", parquet.SUFFIX, wav.SUFFIX, *meshes.SUFFIXES)
 WITHOUT_NOTE = (".npy", ".csv")
 """Formats that have no place for a note which every reader would pass over."""
 _LONGEST_ZIP_COMMENT = 0xFFFF
@@ -37,6 +37,7 @@ class Result:
     location: meshes.Location | None = None
     coordinates: "tuple[Result, ...]" = ()
     """Where its rows are, for a CSV file."""
+    sound: wav.Format | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -64,9 +65,9 @@ def check_destination(path: Path, names: Sequence[str], inputs: Sequence[Path] =
         raise Error(f"{path} is also an input. Name another output.")
     if suffix in _FILES and path.is_dir():
         raise Error(f"{path} is a folder. Name a file.")
-    if suffix == ".npy" and len(names) > 1:
+    if suffix in (".npy", wav.SUFFIX) and len(names) > 1:
         raise Error(
-            f"A .npy file holds one array, and the outputs are {listing(names)}. "
+            f"A {suffix} file holds one array, and the outputs are {listing(names)}. "
             "Name an .npz file or a folder, or choose one with --only."
         )
     if suffix == parquet.SUFFIX:
@@ -121,6 +122,11 @@ def write(path: Path, results: Sequence[Result], note: Note | None = None) -> No
             meshes.write_mesh(staged, suffix, fields, metadata)
         elif suffix == ".csv":
             _write_csv(staged, results)
+        elif suffix == wav.SUFFIX:
+            if (sound := results[0].sound) is None:
+                raise Error(f"{path} can only hold the output of a stream. Write .npy.")
+            rows = results[0].as_table()
+            wav.write_wav(staged, results[0].name, rows, sound, metadata.get(KEY, ""))
         elif suffix == parquet.SUFFIX:
             tables = {result.name: result.as_table() for result in results}
             check_one_table({name: len(table) for name, table in tables.items()})

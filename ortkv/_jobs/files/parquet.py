@@ -1,19 +1,15 @@
 """Parquet in and out, a batch of rows at a time, so that files may be larger than memory."""
 
 import re
-import tempfile
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ortkv._bundle.atomic import scratch_space
 from ortkv._errors import Error, listing, suggestion
-from ortkv._jobs.files.arrays import BLOCK_BYTES, release
+from ortkv._jobs.files.arrays import BLOCK_BYTES, release, spilled
 
 SUFFIX = ".parquet"
 _ROWS_AT_A_TIME = 1 << 16
@@ -32,29 +28,26 @@ def arrow() -> Any:
 
 def read_parquet(path: Path, columns: Sequence[str], width: int | None) -> np.ndarray:
     """Columns of a file, or of a folder's files, as `[rows, ...]` mapped from a temporary file."""
-    damaged, count, first = arrow().ArrowException, 0, None
-    with scratch_space(), ExitStack() as cleanup:
-        # Windows cannot delete a file that is still mapped.
-        folder = tempfile.TemporaryDirectory(prefix="ortkv-", ignore_cleanup_errors=True)
-        spilled = Path(cleanup.enter_context(folder), "rows")
-        try:
-            with spilled.open("wb") as file:
-                for source, rows in _batches(path, columns, width):
-                    first = rows if first is None else first
-                    if (rows.dtype, rows.shape[1:]) != (first.dtype, first.shape[1:]):
-                        raise Error(
-                            f"{source} has rows of {rows.dtype} {list(rows.shape[1:])} after rows "
-                            f"of {first.dtype} {list(first.shape[1:])}. Use one type and width."
-                        )
-                    file.write(rows.tobytes())
-                    count += len(rows)
-        except damaged as error:
-            raise Error(f"{path} is damaged, or is not Parquet: {error}") from error
-        if first is None or first.size == 0:
-            raise Error(f"{path} holds no values. Write it again.")
-        mapped = np.memmap(spilled, first.dtype, "r", 0, (count, *first.shape[1:]))
-        weakref.finalize(mapped, cleanup.pop_all().close)
-    return np.asarray(mapped)
+    damaged = arrow().ArrowException
+
+    def alike() -> Iterator[np.ndarray]:
+        first = None
+        for source, rows in _batches(path, columns, width):
+            first = rows if first is None else first
+            if (rows.dtype, rows.shape[1:]) != (first.dtype, first.shape[1:]):
+                raise Error(
+                    f"{source} has rows of {rows.dtype} {list(rows.shape[1:])} after rows "
+                    f"of {first.dtype} {list(first.shape[1:])}. Use one type and width."
+                )
+            yield rows
+
+    try:
+        mapped = spilled(alike())
+    except damaged as error:
+        raise Error(f"{path} is damaged, or is not Parquet: {error}") from error
+    if mapped is None:
+        raise Error(f"{path} holds no values. Write it again.")
+    return mapped
 
 
 def defaults(path: Path, width: int | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Notices coordinates in other units: unlike the sample's, or unlike another mesh's."""
+"""Notices coordinates in other units: unlike the sample's, or another mesh's; and other rates."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from ortkv._jobs.files.arrays import BLOCK_BYTES, release
 from ortkv._jobs.files.feeds import Files
 from ortkv._jobs.files.meshes import Mesh
+from ortkv._jobs.rates import rate_warnings
 from ortkv_format.manifest import Manifest
 
 _FAR = 1.0  # In widths of the sample's range, beyond its edge.
@@ -39,6 +40,7 @@ def measure_ranges(feeds: Mapping[str, np.ndarray]) -> dict[str, dict[str, list[
 
 
 def range_warnings(files: Files, manifest: Manifest) -> Iterator[str]:
+    yield from rate_warnings(manifest, files.rates)
     ranges = manifest.report.get("ranges", {})
     for entry in manifest.inputs:
         array = files.feeds.get(entry.name)
