@@ -11,7 +11,7 @@ from .encodings import graph_for
 from .manifest import CacheHeader, Manifest, Passes
 from .migrations import Json, migrated, migrated_header
 
-_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes", "stream")
+_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes", "stream", "kept")
 
 
 class InvalidManifest(ValueError):
@@ -20,6 +20,9 @@ class InvalidManifest(ValueError):
 
 def to_json(manifest: Manifest) -> Json:
     data = json.loads(json.dumps(dataclasses.asdict(manifest)))
+    for grows in (entry["grows"] for entry in data["cache"]):
+        if grows and grows["window"] is None:
+            del grows["window"]
     for key in ("inputs", "cache", "outputs"):
         data[key] = [{"slot": slot, **entry} for slot, entry in enumerate(data[key])]
     return {k: v for k, v in data.items() if v is not None or k not in _LEFT_OUT_IF_NONE}
@@ -43,6 +46,9 @@ def parse_manifest(data: Json) -> Manifest:
         grows, replaces = tensor.update in ("append", "write"), tensor.update == "replace"
         agree = grows == bool(tensor.grows and tensor.grows.rows) and replaces == bool(tensor.next)
         _require(agree, f"the update of cache tensor {tensor.name!r} disagrees with `grows`")
+    if rows := {t.grows.window for t in manifest.cache if t.grows and t.grows.window is not None}:
+        is_counted = bool(manifest.kept or manifest.shape_controls.get("kept"))
+        _require(is_counted and len(rows) == 1 and min(rows) > 0, "the windows do not fit `kept`")
     if stream := manifest.stream:
         growing = {entry.name for entry in manifest.inputs if entry.role == "grow"}
         fits = (

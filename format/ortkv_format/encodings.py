@@ -46,6 +46,8 @@ def graph_for(manifest: Manifest, encodings: Encodings) -> str:
 def stored_tensors(manifest: Manifest, encodings: Encodings) -> list[CacheTensor]:
     """The manifest's `cache` as encoded, with the positions and counts of chosen tokens."""
     entries = {entry.name: _encoded(entry, encodings[entry.name]) for entry in manifest.cache}
+    if encodings != exact_encodings(manifest):  # Only `query` can do without old rows.
+        entries = {name: _without_window(entry) for name, entry in entries.items()}
     for pair in manifest.attention:
         keys = entries[pair.keys]
         for name, dtype in ((pair.positions, "int64"), (pair.log_counts, "float32")):
@@ -55,6 +57,10 @@ def stored_tensors(manifest: Manifest, encodings: Encodings) -> list[CacheTensor
                 update: Literal["append", "fixed"] = "append" if grows else "fixed"
                 entries[name] = CacheTensor(name, shape, update, encoding, grows)
     return list(entries.values())
+
+
+def _without_window(entry: CacheTensor) -> CacheTensor:
+    return replace(entry, grows=entry.grows and replace(entry.grows, window=None))
 
 
 def _encoded(entry: CacheTensor, encoding: Encoding) -> CacheTensor:

@@ -73,6 +73,8 @@ class Growth:
 
     None only in a tensor of their positions.
     """
+    window: int | None = None
+    """`query` needs only so many of the last rows. It is the same in all tensors that have one."""
 
 
 @dataclass(frozen=True)
@@ -271,6 +273,14 @@ class Manifest:
     """The coarsest that any float32 arithmetic was converted to. Results are then not exact."""
     passes: Passes | None = None
     stream: Stream | None = None
+    kept: str | None = None
+    """The control that counts the rows in use of windows. A runner that never drops any needs none
+    of it, so it is not among `controls`."""
+
+    @property
+    def window(self) -> int | None:
+        """The rows that `query` needs of those growing tensors that have a window, if any has."""
+        return next((e.grows.window for e in self.cache if e.grows and e.grows.window), None)
 
     def __post_init__(self) -> None:
         joined = (entry.role for entry in self.inputs if entry.is_joined)

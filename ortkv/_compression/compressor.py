@@ -171,7 +171,7 @@ class Compressor:
 
     def _tensors(self, state: State, pairs: Sequence[Attention]) -> dict[str, Any]:
         """The state's tensors, with the keys and values of `pairs` in their declared type."""
-        tensors = state.tensors()
+        tensors = state.with_all_rows()
         return tensors | {n: self._runner.widen(tensors[n]) for n in self._narrow(state, pairs)}
 
     def _narrow(self, state: State, pairs: Sequence[Attention]) -> list[str]:

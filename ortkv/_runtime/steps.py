@@ -73,7 +73,7 @@ class Steps:
         options: ort.RunOptions | None = None,
     ) -> Stepped:
         """As `run`, in short steps where that is exact. The working memory is then given back."""
-        state, stepped = state.with_room(call.rows), None
+        state, stepped = state.expecting(call.rows), None
         if substeps.can_split(self._manifest, arrays):
             # A guard may hold for the whole step and not for its parts.
             with suppress(GuardError, substeps.Unsplittable), working_in(library):

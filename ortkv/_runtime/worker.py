@@ -12,8 +12,8 @@ from ortkv._runtime.ort.graph import LoadedGraph
 from ortkv._runtime.state.holder import Counts
 from ortkv._runtime.state.store import Store
 
-_CONTROLS = ("length", "held", "tail", "end")
-_set_controls = struct.Struct("4q").pack_into  # Faster than assigning to the array.
+_CONTROLS = ("length", "held", "tail", "end", "kept")
+_set_controls = struct.Struct("5q").pack_into  # Faster than assigning to the array.
 
 
 class Key(NamedTuple):
@@ -50,8 +50,9 @@ class Worker:
             holder.bind(self._binding)
         self._controls = np.zeros(len(_CONTROLS), np.int64)
         self._control_bytes = self._controls.data
+        self._dropped, names = store.dropped, {**manifest.controls, "kept": manifest.kept}
         for slot, control in enumerate(_CONTROLS):
-            if given := manifest.controls.get(control):
+            if given := names.get(control):
                 self._binding.hold(given, self._controls[slot, ...], changes=True)
         self._shape_controls = [
             (slot, name)
@@ -84,7 +85,8 @@ class Worker:
         """Run on `rows` new rows, which end up in `staged`. Only spare rows may be written."""
         if rows != self._rows:
             self._stage(rows)
-        _set_controls(self._control_bytes, 0, counts.length, counts.held, tail, end)
+        kept = counts.length - self._dropped
+        _set_controls(self._control_bytes, 0, counts.length, counts.held, tail, end, kept)
         arrays = self._shaped(arrays) if self._shape_controls else arrays
         values = self.run({**arrays, **counts.carried} if self._next else arrays, options, guarded)
         self.carried = {name: values[following] for name, following in self._next}

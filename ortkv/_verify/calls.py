@@ -74,10 +74,12 @@ class Calls:
         An output whose layout is not stated is left out, unless there is only one step.
         """
         cache, symbols = self._cache.fork(), pairs.symbols_of(self._inputs, feeds)
-        results = [
-            self._session.step(cache, pairs.step_feeds(self._inputs, feeds, start, end))
-            for start, end in zip([0, *ends], ends, strict=False)
-        ]
+        results = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            if cache.length > (self._manifest.window or end):  # So few rows would never be dropped.
+                cache.state = cache.state.store.device.in_turn(cache.state.trimmed)()
+            given = pairs.step_feeds(self._inputs, feeds, start, end)
+            results.append(self._session.step(cache, given))
         whole, unstated = dict(results[-1]), set()
         results += [self._session.flush(cache)] if self._manifest.stream else []
         for output in self._manifest.outputs:

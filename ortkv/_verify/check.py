@@ -38,6 +38,7 @@ _HEAVY_FLOPS = 50e9
 _HEAVY_BYTES = 1e9
 _TOO_MANY_FLOPS = 1e12
 _LONGER = 20
+_WIDEST_WINDOW, _PAST_WINDOW = 512, 8
 _MOST_STOPS = 2  # Each costs a process, and perhaps a wait.
 _NO_MEMORY = "that would run this machine out of memory."
 _SAMPLE, _VARIATION = "the sample", "a variation of the sample"
@@ -192,10 +193,25 @@ class _Check:
             apart = style(seed, as_labelled=False)
             if _shapes(apart) != _shapes(style(seed)):
                 self._try(f"invented inputs of unequal lengths (seed {seed})", apart, seed, 0.99)
+        if window := self._manifest.window:
+            self._check_window(window, style, seed + 3)
         for leading in (True,) if self._heavy else (True, False):
             seed += 4
             if padded := with_padding(self._inputs, style(seed), leading):
                 self._try(f"invented inputs with padding (seed {seed})", padded, seed, 0.99)
+
+    def _check_window(self, window: int, style: Style, seed: int) -> None:
+        """Steps that no longer have the first rows, unless the longer inputs had such steps."""
+        if window + _PAST_WINDOW <= _LONGER and self._flops <= _TOO_MANY_FLOPS:
+            return
+        subject = f"steps past the window of {window} rows"
+        if self._heavy or window > _WIDEST_WINDOW:
+            self._report.omit(f"{subject}, which would take long.")
+            return
+        rows = {e.name: window + _PAST_WINDOW for e in self._inputs if e.role == "grow"}
+        feeds = style(seed, lengths=stream_lengths(self._inputs, rows))
+        if not self._try(f"invented inputs past the window (seed {seed})", feeds, seed, 0.99):
+            self._report.omit(f"{subject}, because no inputs of that length could be used.")
 
     def _styles(self, longer: bool = False) -> list[Style]:
         """A stream's lengths must suit its strides, so the manifest gives them."""

@@ -19,6 +19,7 @@ from .ir.topology import Topology
 from .lower.compressed import add_compressed_graph
 from .lower.empty import pad_empty_batches
 from .lower.unread import drop_unread_cache
+from .lower.windows import slide_windows
 from .ops.attention.cached import attend_in_place
 from .ops.attention.neutral import ATTENTION
 from .ops.attention.recognise import recognise_attention
@@ -62,6 +63,7 @@ def passes(target: Target) -> list[Pass]:
         pad_empty_batches,
         attend_in_place,
         add_compressed_graph,
+        slide_windows,
         *target.lowerings,
         *target.workarounds,
         drop_unread_cache,

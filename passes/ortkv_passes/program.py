@@ -133,6 +133,7 @@ class Slot:
     name: str = ""
     rows_name: str = ""
     in_place: bool = False  # the output `rows_name` is the whole tensor, with the rows written
+    window: int | None = None  # `query` needs only so many of the last rows
 
 
 @dataclass(frozen=True)

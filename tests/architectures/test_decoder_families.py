@@ -80,15 +80,36 @@ def test_cache_is_keys_values_and_mask(decoder):
     with torch.no_grad():
         first = torch.from_numpy(feeds["input_ids"][:, :1])
         layers = decoder.model(first, use_cache=True).past_key_values.layers
-    # Ours keeps every row: those outside a window too, and the inputs of a convolution.
     attending = [layer for layer in layers if getattr(layer, "keys", None) is not None]
-    ideal = LENGTH * sum(layer.keys.nbytes + layer.values.nbytes for layer in attending)
-    ideal += (len(layers) - len(attending)) * 2 * LENGTH * decoder.model.config.hidden_size * 4
+    ideal = sum(
+        (getattr(layer, "sliding_window", LENGTH + 1) - 1)
+        * (layer.keys.nbytes + layer.values.nbytes)
+        for layer in attending
+    )
+    before_convolution = getattr(decoder.model.config, "conv_L_cache", 1) - 1
+    ideal += (
+        (len(layers) - len(attending))
+        * 2
+        * before_convolution
+        * decoder.model.config.hidden_size
+        * 4
+    )
     # A few numbers a token are allowed for the mask, positions and ALiBi's bias.
     assert cache.nbytes <= ideal + 32 * feeds["input_ids"].size
     assert decoder.work_left < 1.5 / 513
     capped = getattr(decoder.model.config, "attn_logit_softcapping", None)
     assert capped or decoder.attentions == len(attending)
+
+
+def test_steps_go_on_without_the_rows_before_a_window(decoder):
+    feeds, cache = tokens(3), decoder.session.prime()
+    feeds["attention_mask"][1, :9] = 0
+    logits = []
+    for stop, size in zip(np.cumsum(SIZES), SIZES, strict=True):
+        logits.append(decoder.session.step(cache, columns(feeds, stop - size, stop))["logits"])
+        cache.state = cache.state.trimmed()
+    expected = decoder.original(feeds)["logits"]
+    assert_close(np.concatenate(logits, 1), expected, keep=feeds["attention_mask"] == 1)
 
 
 def test_split_shares_a_prompt_between_questions(decoder):

@@ -64,6 +64,7 @@ def _layer(
     half=False,
     clear=False,
     pool=False,
+    window=WINDOW,
 ):
     body = ""
     for name, source in ("q", asking), ("k", asked), ("v", asked):
@@ -85,7 +86,7 @@ def _layer(
     integers = {
         "zero": 0,
         "one": 1,
-        "window": WINDOW,
+        "window": window,
         "axis_1": [1],
         "axis_2": [2],
         "axes_1_2": [1, 2],

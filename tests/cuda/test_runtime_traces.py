@@ -28,7 +28,7 @@ pytestmark = pytest.mark.dry_cuda
 
 @cache
 def compiled(make, mask, precision="float16"):
-    model, roles = make(mask)
+    model, roles = make(mask, window=1000)
     return model, ortkv.optimize(model, **roles, target="cuda", precision=precision, check=False)
 
 

@@ -96,7 +96,7 @@ def test_the_default_target_does_not_copy_the_cache(anchor_batch):
     ],
 )
 def test_a_step_is_fused_and_stays_on_the_device(mask, half, kernel):
-    trace = traced(*growing(mask, half=half, width=64), {"B": 2, "T": 500})
+    trace = traced(*growing(mask, half=half, width=64, window=450), {"B": 2, "T": 500})
     assert trace.result <= 1.05 * 2 * (2 * 2 * 499 * 64) * (2 if half else 4)
     assert runs(trace["call"], kernel), trace
     assert trace["call"].bytes("copy", "device") < 0.1 * trace.result
@@ -167,6 +167,7 @@ def test_exported_decoders(name, tmp_path):
 
     class_name, settings = (hf_zoo.DECODERS | hf_zoo.ENCODER_DECODERS)[name]
     settings = settings | {"d_model" if name == "whisper" else "hidden_size": 256}
+    settings |= {"sliding_window": 128} if name == "mistral" else {}
     model_class = getattr(transformers, class_name)
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings, attn_implementation="eager")).eval()
@@ -176,7 +177,7 @@ def test_exported_decoders(name, tmp_path):
     feeds = {name: x[:1] for name, x in exported.sample.items()}
     feeds |= {e.name: np.ones((1, 191), "i8") for e in bundle.manifest.inputs if e.role == "grow"}
     trace = cuda_trace.trace(bundle.folder, feeds)
-    keys_and_values = 2 * 2 * (256 * (190 + 30) if name == "whisper" else 128 * 190) * 2
+    keys_and_values = 2 * 2 * (256 * (190 + 30) if name == "whisper" else 128 * 127) * 2
     assert trace.result <= 1.05 * keys_and_values
     assert runs(trace["call"], FLASH)
     assert trace["call"].bytes("copy", "device") < 0.1 * trace.result

@@ -39,6 +39,16 @@ def test_row_wise_graphs_are_cached_whole(mode, seed):
 
 
 @quick
+@given(seed=seeds, target=st.sampled_from(["onnxruntime", "portable", "cuda"]))
+def test_sliding_masks_keep_only_their_window(seed, target):
+    rng = random.Random(seed)
+    manifest, tally = check(generate(rng, "grow", row_wise=True, sliding=True), rng, target)
+    assert manifest is not None, tally
+    assert all(entry.grows.window == 2 for entry in manifest.cache if entry.grows)
+    assert all(size is not None for size in manifest.report["cache_bytes"].values())
+
+
+@quick
 @given(seed=seeds)
 def test_rows_that_meet_only_through_sums_are_chunked(seed):
     rng = random.Random(seed)

@@ -62,7 +62,7 @@ def ops(program, graph=""):
 def controls(program, length):
     """The controls of a step that follows `length` rows and wants all its outputs."""
     names = {x: name for name, x in program.graphs["query"].inputs.items()}
-    given = {"length": length, "tail": CAPACITY, "end": 0}
+    given = {"length": length, "kept": length, "tail": CAPACITY, "end": 0}
     values = {x: np.array(given[key]) for key, x in program.controls.items() if x in names}
     for key, x in program.shape_controls.items():
         values[x] = np.zeros((given.get(key, 0), 0), "f4")

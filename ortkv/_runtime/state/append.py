@@ -14,8 +14,8 @@ class Append(Growing):
         return block, list(block)
 
     def commit(self, counts: Counts, staged: Any, rows: int) -> Self:
-        used = self._used(counts)
-        holder = self if used + rows <= self.shape[self.axis] else self.with_room(counts, rows)
+        holder = self.with_room(counts, rows)
+        used = holder._used(counts)
         holder.reach = used + rows
         self.device.write_rows(holder.block, self.axis, used, staged)
         return holder

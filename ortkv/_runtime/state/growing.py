@@ -53,7 +53,7 @@ class Growing:
             if shape[axis] != rows:
                 raise Error(f"The cache has {shape[axis]} rows of {listing(names, 2)}, not {rows}.")
             given = cls(names, sources, chosen, device, dtype, shape, axis, values, rows)
-            holders.append(given._copy(rows, _capacity_for(rows + room)))
+            holders.append(given._copy(rows, capacity_for(rows + room)))
         return holders
 
     def bind(self, binding: Binding) -> None:
@@ -65,7 +65,7 @@ class Growing:
         used, capacity = self._used(counts), self.shape[self.axis]
         if used + rows <= capacity:
             return self
-        return self._copy(used, max(2 * capacity, _capacity_for(used + rows)))
+        return self._copy(used, max(2 * capacity, capacity_for(used + rows)))
 
     def clear(self, counts: Counts, spared: int) -> None:
         start = self._used(counts) + spared
@@ -76,7 +76,7 @@ class Growing:
 
     def fork(self, counts: Counts, room: int) -> Self:
         used = self._used(counts)
-        return self._copy(used, _capacity_for(used + room) if room else self.shape[self.axis])
+        return self._copy(used, capacity_for(used + room) if room else self.shape[self.axis])
 
     def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         """The rows in use. On the host these are views of the block."""
@@ -85,8 +85,10 @@ class Growing:
         return dict(zip(self.names, rows, strict=True))
 
     def nbytes(self, counts: Counts) -> int:
-        entries = math.prod(self._shape_with(self._used(counts)))
-        return len(self.names) * entries * self.dtype.itemsize
+        return self._bytes_of(self._used(counts))
+
+    def _bytes_of(self, rows: int) -> int:
+        return len(self.names) * math.prod(self._shape_with(rows)) * self.dtype.itemsize
 
     def _used(self, counts: Counts) -> int:
         return counts.held if self.chosen else counts.length
@@ -99,5 +101,5 @@ class Growing:
         return replace(self, shape=self._shape_with(capacity), block=block, reach=rows)
 
 
-def _capacity_for(rows: int) -> int:
+def capacity_for(rows: int) -> int:
     return -(-(rows + _SPARE_ROWS) // _ROW_MULTIPLE) * _ROW_MULTIPLE

@@ -11,12 +11,13 @@ import numpy as np
 
 from ortkv._errors import Error, listing
 from ortkv._runtime.feeds import Symbols
-from ortkv._runtime.ort.arrays import shape_of
+from ortkv._runtime.ort.arrays import shape_of, to_host
 from ortkv._runtime.ort.device import Host
 from ortkv._runtime.state.append import Append
 from ortkv._runtime.state.fixed import Fixed
 from ortkv._runtime.state.holder import Counts, Holder
 from ortkv._runtime.state.replace import Replace
+from ortkv._runtime.state.window import AppendedWindow, Window, WrittenWindow
 from ortkv._runtime.state.write import Write
 from ortkv_format.encodings import Encodings, graph_for, stored_tensors
 from ortkv_format.manifest import Manifest
@@ -28,6 +29,7 @@ HOLDERS: dict[str, type[Holder]] = {
     "replace": Replace,
 }
 """By `CacheTensor.update`."""
+_WINDOWS: dict[str, type[Holder]] = {"append": AppendedWindow, "write": WrittenWindow}
 
 
 @dataclass
@@ -45,6 +47,11 @@ class Store:
     """Bindings that no thread is using."""
     calls: dict[Any, Any] = field(default_factory=dict, init=False)
     """Combinations of input shapes that were already checked against `symbols`."""
+
+    @property
+    def dropped(self) -> int:
+        """The oldest rows, which its windows no longer hold."""
+        return next((h.dropped for h in self.holders if isinstance(h, Window)), 0)
 
     def __post_init__(self) -> None:
         if self.device.turn:  # Freeing a buffer is a command too.
@@ -70,6 +77,16 @@ class State(NamedTuple):
         """Every tensor without its spare rows. Some may be OrtValues on the device."""
         return {n: x for h in self.store.holders for n, x in h.tensors(self.counts, newest).items()}
 
+    def with_all_rows(self) -> dict[str, Any]:
+        """As `tensors`, with zeros for the rows before a window, which no step can see."""
+        tensors = self.tensors()
+        for holder in (h for h in self.store.holders if isinstance(h, Window)):
+            pads = [(0, 0)] * len(holder.shape)
+            pads[holder.axis] = self.counts.length - holder.window, 0
+            for name in holder.names if self.counts.length > holder.window else ():
+                tensors[name] = np.pad(to_host(tensors[name]), pads)
+        return tensors
+
     def committed(self, staged: list[Any], carried: Mapping[str, Any], rows: int) -> State:
         """The state after a step of `rows` rows, which filled each holder's `staged` memory."""
         store, counts = self
@@ -79,6 +96,12 @@ class State(NamedTuple):
     def with_room(self, rows: int) -> State:
         """The same contents, in memory that `rows` more will fit."""
         return self._with([h.with_room(self.counts, rows) for h in self.store.holders], self.counts)
+
+    def expecting(self, rows: int) -> State:
+        """As `with_room`, for rows that come in several runs. Windows make room for each."""
+        holders, counts = self.store.holders, self.counts
+        roomy = [h if isinstance(h, Window) else h.with_room(counts, rows) for h in holders]
+        return self._with(roomy, counts)
 
     def writable(self, rows: int) -> State:
         """The same contents, ready for a run that writes `rows` rows in place."""
@@ -94,11 +117,18 @@ class State(NamedTuple):
     def forked(self, room: int = 0) -> State:
         return self._with([h.fork(self.counts, room) for h in self.store.holders], self.counts)
 
+    def trimmed(self) -> State:
+        """A copy whose windows hold no more rows than they must, as after saving and loading."""
+        store, tensors, length = self.store, self.tensors(), self.counts.length
+        return build_state(
+            store.manifest, store.encodings, store.device, tensors, store.symbols, length
+        )
+
     def recoded(self, encodings: Encodings, tensors: Mapping[str, Any]) -> State:
         """An independent state with other encodings, which takes `tensors` over in place of its
         own. They include any positions and counts that the encodings add.
         """
-        store, merged = self.store, {**self.tensors(), **tensors}
+        store, merged = self.store, {**self.with_all_rows(), **tensors}
         length = self.counts.length
         return build_state(store.manifest, encodings, store.device, merged, store.symbols, length)
 
@@ -121,16 +151,15 @@ def build_state(
     if wrong := sorted({entry.name for entry in entries} ^ tensors.keys()):
         raise Error(f"This cache lacks, or cannot hold, {listing(wrong)}.")
     held = length
-    by_update: dict[str, dict[Any, Any]] = {}
+    by_kind: dict[type[Holder], dict[Any, Any]] = {}
     for entry in entries:
-        by_update.setdefault(entry.update, {})[entry] = tensors[entry.name]
+        kinds = _WINDOWS if entry.grows and entry.grows.window else HOLDERS
+        by_kind.setdefault(kinds[entry.update], {})[entry] = tensors[entry.name]
         if entry.grows and entry.encoding.tokens == "chosen":
             held = shape_of(tensors[entry.name])[entry.grows.axis]
-    carried = {e.name: _placed(x, device) for e, x in by_update.get("replace", {}).items()}
+    carried = {e.name: _placed(x, device) for e, x in by_kind.get(Replace, {}).items()}
     counts = Counts(length, held, carried)
-    holders = [
-        h for k, given in by_update.items() for h in HOLDERS[k].hold(given, device, counts, room)
-    ]
+    holders = [h for k, given in by_kind.items() for h in k.hold(given, device, counts, room)]
     graph = graph_for(manifest, encodings)
     return State(Store(manifest, encodings, graph, device, holders, symbols), counts)
 

@@ -47,7 +47,8 @@ def describe(program: Program) -> Manifest:
         else schema.Boundary(boundary),
         anchors=program.anchors if splits else None,
         guards=tuple(schema.Guard(g.name, g.origin.name, g.assumes) for g in program.guards),
-        controls={key: names[x] for key, x in program.controls.items()},
+        controls={key: names[x] for key, x in program.controls.items() if key != "kept"},
+        kept=names[program.controls["kept"]] if "kept" in program.controls else None,
         shape_controls={key: names[x] for key, x in program.shape_controls.items()},
         replayable=program.replayable,
         precision=_coarsest(program),
@@ -114,7 +115,7 @@ def _shape(x: Tensor, instead: Mapping[int | None, Length]) -> schema.Shape:
 def _cache_tensor(program: Program, x: Tensor, slot: Slot) -> schema.CacheTensor:
     lengths: dict[int | None, Length] = {}
     if slot.rows:
-        lengths[slot.axis] = _length(x.graph, program.rows.old)
+        lengths[slot.axis] = None if slot.window else _length(x.graph, program.rows.old)
     if slot.name in token_tensors(program):
         lengths[TOKEN_AXIS] = None
     return schema.CacheTensor(
@@ -122,7 +123,7 @@ def _cache_tensor(program: Program, x: Tensor, slot: Slot) -> schema.CacheTensor
         None if x.known_shape is None else _shape(x, lengths),
         "write" if slot.in_place else "append" if slot.rows else "fixed",
         schema.Encoding(dtype_name(x.dtype)),
-        schema.Growth(slot.axis, slot.rows_name) if slot.rows else None,
+        schema.Growth(slot.axis, slot.rows_name, slot.window) if slot.rows else None,
     )
 
 
@@ -164,7 +165,8 @@ def _report(program: Program) -> dict[str, Any]:
     costs = Costs(lengths)
     for buffer, slot in program.cache.items():
         if slot.rows:
-            lengths[dims.leaves(buffer.shape[slot.axis])[0]] = costs.value(program.rows.old)
+            rows = costs.value(program.rows.old)
+            lengths[dims.leaves(buffer.shape[slot.axis])[0]] = min(rows, slot.window or rows)
     if len(program.stops) > _MAX_STOPS:
         notes.append(f"{len(program.stops) - _MAX_STOPS} more nodes stopped the split.")
     shapes = [x.known_shape or () for spec in program.inputs for x in spec.tensors]

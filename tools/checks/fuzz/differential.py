@@ -31,13 +31,15 @@ class Case:
     wrapped: dict  # the kind of each input that is a sequence or an optional
 
 
-def generate(rng, mode, row_wise=False, pooled=False):
+def generate(rng, mode, row_wise=False, pooled=False, sliding=False):
     """With `row_wise`, no operator mixes query rows, so everything should be cached.
 
     With `pooled` too, they meet through sums and in no attention, so they should run in passes.
+    With `sliding` too, every mask has a window, so a growing cache should stop growing.
     """
     old = [] if row_wise else [11, 12, 13, *[10] * (mode != "split")]
     b = Builder(rng, rng.choice([*old, 14, 17, 18, 18, 21, 21]), mode != "query")
+    b.slides = sliding
     lengths = {"B": rng.randint(1, 3)} if rng.random() < 0.6 else {}
     if mode != "grow" and rng.random() < 0.4:
         lengths |= {symbol: rng.randint(2, 5) for symbol in "AQR"}
@@ -238,6 +240,9 @@ def _check_steps(session, original, x, rng, tally):
         expected = _new_rows(session.manifest, expected, stop - start, x[:, :stop])
         assert_close(session.step(cache, {"x": x[:, start:stop]}), expected)
         tally["steps"] += 1
+        if stop > (session.manifest.window or stop):
+            cache.state = cache.state.trimmed()
+            tally["steps past a window"] += 1
         start = stop
 
 

@@ -44,6 +44,7 @@ class Builder:
         self.numbers = np.random.default_rng(rng.randrange(1000))
         self.nodes, self.constants, self.inputs, self.pool = [], {}, [], []
         self.wrapped = {}  # the kind of each input that is not a plain tensor
+        self.slides = False  # every mask that hides later rows has a window too
         self._ids = count()
         self.batch = self.joined = self.anchors = self.queries = None  # axes
 

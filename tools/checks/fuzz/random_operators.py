@@ -326,6 +326,9 @@ def _visible(b, axis, kind):
     causal = b.node("LessOrEqual", columns, rows)
     if kind == "window":
         return b.node("And", causal, b.node("Greater", columns, b.node("Sub", rows, b.constant(3))))
+    if kind == "chunks":
+        chunks = (b.node("Div", n, b.constant(3)) for n in (columns, rows))
+        return b.node("And", causal, b.node("Equal", *chunks))
     if kind == "lookahead":
         return b.node("LessOrEqual", columns, b.node("Add", rows, b.constant(1)))
     if kind == "blocks":
@@ -402,7 +405,8 @@ def attend(b, x, _, kinds=_MASKS):
 
 
 def attend_to_earlier(b, x, i):
-    kinds = ("causal", "window", "triangle") if b.anchors is None else ("anchors", "sliced")
+    causal = ("window", "chunks") if b.slides else ("causal", "window", "triangle")
+    kinds = causal if b.anchors is None else ("anchors", "sliced")
     return attend(b, x, i, kinds)
 
 

@@ -1,7 +1,8 @@
 """Makes every step of one shape launch the same kernels, so that a CUDA graph can replay it."""
 
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...ir import dims, views
@@ -10,11 +11,11 @@ from ...ir.build import cast, op
 from ...ir.constants import as_list, integers, iota
 from ...ir.dims import Atom, Dim
 from ...ir.graph import FLOATS, INT64, Node, Tensor, Type
-from ...ir.marks import window
 from ...ir.rewrite import Rewrite
 from ...ir.stage import Stage, known_at
 from ...ir.topology import Topology
 from ...program import Program
+from ..windows import KEPT
 from .lengths import data_operands
 
 _COMPOUNDS = {"min": "Min", "max": "Max", "div": "Div"}
@@ -35,40 +36,49 @@ def free_of_length(program: Program) -> Program:
     if not buffers or not all(slot.in_place for slot in buffers.values()):
         return program
     entry, graph = program.graphs["query"], program.graph
-    capacities = [x.shape[slot.axis] for x, slot in buffers.items()]
-    count = graph.input("length", Type(INT64, ()), known_at(Stage.BATCH))
-    rewrite = _Freeing(program.rows.old, capacities, count)
+    rows = {"length": program.rows.old, "kept": dims.of(KEPT)}
+    counts = {
+        key: graph.input(key, Type(INT64, ()), known_at(Stage.BATCH))
+        for key in rows
+        if key in program.shape_controls
+    }
+    capacities: dict[Dim, list[Dim]] = {}
+    for x, slot in buffers.items():
+        used = rows["kept" if slot.window else "length"]
+        capacities.setdefault(used, []).append(x.shape[slot.axis])
+    rewrite = _Freeing({rows[key]: count for key, count in counts.items()}, capacities)
     try:
         with graph.measuring(entry.measures):
             outputs = dict(zip(entry.outputs, rewrite.run([*entry.outputs.values()]), strict=True))
     except _NeedsLength:
         return program
-    shape = program.shape_controls["length"]
-    inputs = {name: x for name, x in entry.inputs.items() if x is not shape}
-    inputs[program.unused_names().plain("length_value")] = count
+    unread, names = {program.shape_controls[key] for key in counts}, program.unused_names()
+    inputs = {name: x for name, x in entry.inputs.items() if x not in unread}
+    inputs |= {names.plain(f"{key}_value"): count for key, count in counts.items()}
     graphs = {**program.graphs, "query": replace(entry, inputs=inputs, outputs=outputs)}
-    is_passed = any(shape in e.inputs.values() for e in graphs.values())
-    shapes = {key: x for key, x in program.shape_controls.items() if x is not shape or is_passed}
-    return replace(
-        program, graphs=graphs, controls={"length": count}, shape_controls=shapes, replayable=True
-    )
+    unread -= {x for each in graphs.values() for x in each.inputs.values()}
+    shapes = {key: x for key, x in program.shape_controls.items() if x not in unread}
+    return replace(program, graphs=graphs, controls=counts, shape_controls=shapes, replayable=True)
 
 
 class _Freeing(Rewrite):
-    """The rows so far become the capacity where they are a shape, and `count` where a value."""
+    """Rows in use become their buffers' capacity where they are a shape, and a count as a value."""
 
-    def __init__(self, old: Dim, capacities: Sequence[Dim], count: Tensor) -> None:
+    def __init__(
+        self, counts: Mapping[Dim, Tensor], capacities: Mapping[Dim, Sequence[Dim]]
+    ) -> None:
         super().__init__()
-        self._old, self._capacities, self._count = old, capacities, count
-        self.lengths |= {dims.leaves(dim)[0]: capacities[0] for dim in (old, *capacities)}
+        self._counts, self._capacities = counts, capacities
+        self._graph = next(iter(counts.values())).graph
+        for used, alike in capacities.items():
+            self.lengths |= {dims.leaves(dim)[0]: alike[0] for dim in (used, *alike)}
 
     def remake(self, node: Node) -> Sequence[Tensor]:
         x, attrs, node.graph.origin = node.outputs[0], node.attrs, node.origin
         if self._pads_to_capacity(node):
             return [self[x.source]]
-        if any(
-            self._follows(d) and d != self._old for t in node.outputs for d in t.known_shape or ()
-        ):
+        lengths = (dim for t in node.outputs for dim in t.known_shape or ())
+        if any(self._follows(dim) and dim not in self._capacities for dim in lengths):
             raise _NeedsLength
         if node.op == "integers" and any(map(self._follows, attrs["entries"])):
             entries = views.concat([self._value(dim) for dim in attrs["entries"]], 0)
@@ -87,11 +97,12 @@ class _Freeing(Rewrite):
         return super().remake(node)
 
     def _follows(self, dim: Dim) -> bool:
-        return dims.mentions(dim, self._old)
+        return any(dims.mentions(dim, used) for used in self._counts)
 
     def _pads_to_capacity(self, node: Node) -> bool:
         pads = as_list(node.operand(1)) if node.op == "Pad" else None
-        return pads is not None and any(pads[-1] == c - self._old for c in self._capacities)
+        spare = (each - used for used, alike in self._capacities.items() for each in alike)
+        return pads is not None and pads[-1] in spare
 
     def _treats_old_rows_apart(self, node: Node) -> bool:
         """Spare rows then reach no other row. Nor may their values make the node fail."""
@@ -101,9 +112,8 @@ class _Freeing(Rewrite):
         if node.op == "reshape":
             return [n for n in result.source.shape if n != 1] == [n for n in result.shape if n != 1]
         if node.op in ("transpose", "slice", "repeat", "concat"):
-            return self._old in result.shape and result.shape.count(
-                self._old
-            ) == result.source.shape.count(self._old)
+            before, after = ([*filter(self._follows, x.shape)] for x in (result.source, result))
+            return bool(after) and Counter(before) == Counter(after)
         may_fail = (
             node.op in ("Div", "Mod")
             and result.dtype not in FLOATS
@@ -112,12 +122,13 @@ class _Freeing(Rewrite):
         return bool(node.axes and node.axes.mutual) and not may_fail
 
     def _window(self, node: Node) -> Tensor:
-        """All of a buffer, or rows of a table that the position picks."""
+        """All of a buffer, or the rows of a table or a buffer that the position picks."""
         source, rows = node.operand(0), node.attrs["window"]
         length = source.shape[rows.axis]
-        if rows == window(rows.axis, 0, self._old) and length in self._capacities:
+        if rows[1:] == (1, (0, rows.stop)) and length in self._capacities.get(rows.stop, ()):
             return self[source]
-        if rows.outer != 1 or self._follows(rows.size) or self._follows(length):
+        is_sized = rows.size == dims.of(KEPT) or not self._follows(rows.size)
+        if rows.outer != 1 or not is_sized or self._follows(length):
             raise _NeedsLength
         last = integers(node.graph, dims.substitute(length, self.lengths) - 1)
         # Past the end a guard fails, and must be the one to say so.
@@ -126,11 +137,11 @@ class _Freeing(Rewrite):
 
     def _positions(self, start: Dim, count: Dim) -> Tensor:
         count = dims.substitute(count, self.lengths)
-        return op("Add", iota(self._count.graph, 0, count), self._value(start))
+        return op("Add", iota(self._graph, 0, count), self._value(start))
 
     def _value(self, dim: Dim) -> Tensor:
         """As a vector of one."""
-        graph = self._count.graph
+        graph = self._graph
         moving = [
             term for term in dims.terms(dim) if any(self._follows(dims.of(a)) for a in term[0])
         ]
@@ -145,7 +156,7 @@ class _Freeing(Rewrite):
         if not self._follows(dims.of(atom)):
             return self._value(dims.of(atom))
         if not atom.args:
-            return views.reshape(self._count, (1,))
+            return views.reshape(self._counts[dims.of(atom)], (1,))
         if atom.kind not in _COMPOUNDS:
             raise _NeedsLength
         return op(_COMPOUNDS[atom.kind], *map(self._value, atom.args))

@@ -9,6 +9,7 @@ from ...ir.dims import Dim
 from ...ir.graph import Tensor
 from ...program import EntryPoint, Program
 from ..compressed import HELD
+from ..windows import KEPT
 from .opset import FUSED_OPSET
 
 WRITE = "TensorScatter"
@@ -28,7 +29,8 @@ def write_in_place(program: Program) -> Program:
         outputs = dict(entry.outputs)
         for x, slot in written.items() if name != "prime" else ():
             is_held = name == "compressed" and slot.name in evictable
-            start = dims.of(HELD) if is_held else program.rows.old
+            start = dims.of(KEPT) if slot.window and name == "query" else program.rows.old
+            start = dims.of(HELD) if is_held else start
             outputs[slot.rows_name] = write(x, outputs[slot.rows_name], slot.axis, start)
         return replace(entry, outputs=outputs)
 

@@ -8,6 +8,8 @@ What it cannot follow, such as a padding mask, is taken to show every key.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from ...ir import dims, periodic
 from ...ir.constants import as_list
 from ...ir.dims import Atom, Dim
@@ -28,9 +30,9 @@ class Span(NamedTuple):
     stop: Dim | None = None
 
 
-def visible(bias: Tensor) -> Span:
-    """Outside the span, the bias of an attention hides every key."""
-    places = {2: dims.of(ROW), 3: dims.of(COLUMN)}
+def visible(bias: Tensor, first_row: Dim = 0) -> Span:
+    """Outside the span, the bias of an attention hides every key. `ROW` starts at `first_row`."""
+    places = {bias.rank - 2: dims.of(ROW) - first_row, bias.rank - 1: dims.of(COLUMN)}
     return _unhidden(bias, {a: place for a, place in places.items() if bias.shape[a] != 1}, 0)
 
 
@@ -101,7 +103,21 @@ def _operands(x: Tensor, places: Places) -> Iterator[tuple[Tensor, Places]]:
         yield x.source, {axis: place for axis, place in places.items() if axis != attrs["axis"]}
 
 
+def _stored(shown: np.ndarray, places: Places) -> Span:
+    """A stored mask's band, if it has one below its diagonal."""
+    down, across = sorted(places)
+    shown = np.asarray(shown.any(tuple(a for a in range(shown.ndim) if a not in places)))
+    back = int((np.arange(len(shown)) - shown.argmax(1))[shown.any(1)].max(initial=0))
+    return _solved(places[down] - back - places[across]) if back < len(shown) - 1 else Span()
+
+
+def _is_stored(x: Tensor, places: Places) -> bool:
+    return x.op == "constant" and x.value is not None and x.value.size > 0 and len(places) == 2
+
+
 def _unhidden(x: Tensor, places: Places, depth: int) -> Span:
+    if _is_stored(x, places):
+        return _stored(~(np.asarray(x.value, np.float32) <= HIDDEN), places)
     given = list(_operands(x, places)) if depth < _DEEPEST and x.fill is None else []
     fills = [None if operand.fill is None else float(operand.fill) for operand, _ in given]
     hidden = [fill is not None and fill <= HIDDEN for fill in fills]
@@ -115,6 +131,8 @@ def _unhidden(x: Tensor, places: Places, depth: int) -> Span:
         return _either(*spans) if len(spans) == 2 else next(iter(spans), Span())
     if x.op == "Mul" and any(hidden):  # (1 - shown) * lowest
         return _where(*given[hidden.index(True) - 1], False, depth + 1)
+    if x.op == "Sub" and given:  # less a bias
+        return _unhidden(*given[0], depth + 1)
     enlarges = x.op == "Mul" and any(fill is not None and fill >= 1 for fill in fills)
     followed = [pair for pair, fill in zip(given, fills, strict=True) if fill is None]
     spans = [_unhidden(*pair, depth + 1) for pair in followed]
@@ -126,6 +144,8 @@ def _unhidden(x: Tensor, places: Places, depth: int) -> Span:
 
 def _where(x: Tensor, places: Places, wanted: bool, depth: int) -> Span:
     """Where x may be true, or false. It may also be a number that is then 1, or 0."""
+    if _is_stored(x, places) and x.dtype == BOOL:
+        return _stored(np.asarray(x.value) == wanted, places)
     given = list(_operands(x, places)) if depth < _DEEPEST else []
     if not given:
         return Span()
