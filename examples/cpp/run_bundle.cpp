@@ -3,65 +3,34 @@
 //     run_bundle BUNDLE ANCHORS QUERIES...
 //
 // ANCHORS and each QUERIES are folders with one NAME.npy for each input. The cache is primed
-// once, and each output is written to QUERIES/outputs/SLOT.npy.
+// once, and each output is written to QUERIES/outputs/SLOT.npy. Where the bundle is a stream, each
+// QUERIES is its next step, and the rows that waited for the end go to flush/SLOT.npy in the last.
 
 #include <iostream>
-#include <map>
-#include <nlohmann/json.hpp>
 
-#include "npy.h"
+#include "stream.h"
 
-namespace fs = std::filesystem;
-using Json = nlohmann::json;
-using Values = std::map<std::string, Ort::Value>;
-using Symbols = std::map<std::string, int64_t>;
-
-// A symbol has one value across the anchors and the queries. The graphs do not check that.
-// (Lengths that are products of symbols are left to the caller here.)
-void bind_symbols(const std::string& name, const Json& shape, const Ort::Value& value, Symbols& symbols) {
-  const auto actual = value.GetTensorTypeAndShapeInfo().GetShape();
-  for (size_t axis = 0; axis < std::min(shape.size(), actual.size()); ++axis) {
-    if (!shape[axis].is_string() || shape[axis] == "...") continue;
-    const int64_t expected = symbols.emplace(shape[axis], actual[axis]).first->second;
-    if (actual[axis] != expected)
-      throw std::runtime_error(name + " needs length " + std::to_string(expected) + " on axis " + std::to_string(axis));
-  }
-}
-
-// The inputs that have a `prime_shape`, or those that have a `query_shape`.
-Values read_inputs(const Json& manifest, const char* key, const fs::path& folder, Symbols& symbols) {
-  Values values;
-  for (const auto& input : manifest["inputs"]) {
-    const std::string name = input["name"];
-    const auto path = folder / (name + ".npy");
-    if (input[key].is_null() || (input["optional"] && !fs::exists(path))) continue;
-    bind_symbols(name, input[key], values.emplace(name, read_npy(path)).first->second, symbols);
-  }
-  return values;
-}
-
-Values run(Ort::Session& session, Ort::IoBinding& binding, const Values& inputs) {
-  const auto host = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-  for (const auto& [name, value] : inputs) binding.BindInput(name.c_str(), value);
-  for (const auto& name : session.GetOutputNames()) binding.BindOutput(name.c_str(), host);
-  session.Run(Ort::RunOptions(), binding);
-  Values outputs;
-  auto names = binding.GetOutputNames();
-  auto values = binding.GetOutputValues();
-  for (size_t i = 0; i < names.size(); ++i) outputs.emplace(names[i], std::move(values[i]));
-  return outputs;
-}
-
-// This example never steps, so it takes only cache tensors that no call changes.
+// This example takes cache tensors that no call changes, and the state of a stream.
 void check_supported(const Json& manifest) {
   if (manifest["format"] > 2) throw std::runtime_error("This example reads the formats 1 and 2");
   for (const auto& entry : manifest["cache"]) {
     const std::string in_format_1 = entry.value("grows", Json()).is_null() ? "fixed" : "append";
     const std::string update = entry.value("update", in_format_1);
-    if (update != "fixed") throw std::runtime_error("This example does not run the update " + update);
+    if (update != "fixed" && update != "replace") throw std::runtime_error("This example does not run the update " + update);
   }
+  if (!manifest.value("shape_controls", Json()).empty())
+    throw std::runtime_error("This example does not pass controls as shapes. Compile for another target");
   for (const auto& input : manifest["inputs"])
-    if (input["role"] == "grow") throw std::runtime_error("This example takes no input that grows");
+    if (input["role"] == "grow" && !is_stream(manifest))
+      throw std::runtime_error("This example takes an input that grows only in a stream");
+}
+
+void write_outputs(const Json& manifest, const Values& answers, const Values& primed, const fs::path& folder) {
+  fs::create_directories(folder);
+  for (const auto& output : manifest["outputs"]) {
+    const Values& source = answers.count(output["name"]) ? answers : primed;
+    write_npy(folder / (output["slot"].dump() + ".npy"), source.at(output["name"]));
+  }
 }
 
 int main(int count, char** arguments) try {
@@ -84,8 +53,19 @@ int main(int count, char** arguments) try {
   Ort::IoBinding priming(prime);
   const Values primed = run(prime, priming, read_inputs(manifest, "prime_shape", arguments[2], anchor_symbols));
 
-  for (int index = 3; index < count; ++index) {
-    const fs::path folder = arguments[index];
+  const std::vector<fs::path> folders(arguments + 3, arguments + count);
+  if (is_stream(manifest)) {
+    Stream stream(manifest, query, primed, anchor_symbols);
+    for (const auto& folder : folders) {
+      Symbols symbols;
+      const Values answers = stream.step(read_inputs(manifest, "query_shape", folder, symbols));
+      write_outputs(manifest, answers, primed, folder / "outputs");
+    }
+    if (const Values rest = stream.flush(); !rest.empty()) write_outputs(manifest, rest, primed, folders.back() / "flush");
+    return 0;
+  }
+
+  for (const auto& folder : folders) {
     Symbols symbols = anchor_symbols;
     Ort::IoBinding binding(query);
     for (const auto& entry : manifest["cache"]) {  // Binding copies nothing.
@@ -94,16 +74,8 @@ int main(int count, char** arguments) try {
       if (primed.at(name).IsTensor()) bind_symbols(name, entry["shape"], primed.at(name), symbols);
     }
     const Values answers = run(query, binding, read_inputs(manifest, "query_shape", folder, symbols));
-
-    for (const auto& guard : manifest["guards"])
-      if (!*answers.at(guard["name"]).GetTensorData<bool>())
-        throw std::runtime_error(folder.string() + " breaks a guard: " + guard["assumes"].get<std::string>());
-
-    fs::create_directories(folder / "outputs");
-    for (const auto& output : manifest["outputs"]) {
-      const Values& source = answers.count(output["name"]) ? answers : primed;
-      write_npy(folder / "outputs" / (output["slot"].dump() + ".npy"), source.at(output["name"]));
-    }
+    check_guards(manifest, answers, folder.string());
+    write_outputs(manifest, answers, primed, folder / "outputs");
   }
 } catch (const std::exception& error) {
   std::cerr << "Error: " << error.what() << '\n';

@@ -14,11 +14,16 @@ import numpy as np
 import onnxruntime
 import pytest
 from deploy_cases import NAMES, Case, assert_agree, case
+from stream_cases import STREAMS, assert_streamed, compiled, stream_case
+from support.graphs import Compiled, graph
 
 import ortkv
 from ortkv._apps.demo import flow
 from ortkv._apps.web import npm
 from ortkv._apps.web.server import Server
+from ortkv_passes.lower import tiles
+from tools.graphs.oracle import random_feeds
+from tools.graphs.searches import EXPANDED, NEAREST, search_model
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +41,13 @@ const tensors = (feeds) => each(feeds, (t) => new ort.Tensor(t.type, t.data, t.d
 const plain = (outputs) =>
   each(outputs, ({ type, data, dims }) => ({ type, dims, data: Array.from(data, Number) }));
 const refusal = (promise) => promise.then(() => "no error", String);
+const steps = async (cache, calls) => {
+  const answers = [];
+  for (const feeds of calls) answers.push(plain(await session.step(cache, feeds)));
+  return answers;
+};
+const finish = async (cache, calls) =>
+  [...(await steps(cache, calls)), plain(await session.flush(cache))];
 const session = await Session.load(ort, "/bundle");
 const [anchors, ...calls] = given.map(tensors);
 """
@@ -235,6 +247,159 @@ def test_the_runner_refuses_an_unknown_update(evaluate):
         return refusal(Session.load(ort, async () => bytes));
     """
     assert "does not know the update 'window'" in evaluate(case("causal"), script)
+
+
+@pytest.mark.parametrize("kind", ["passes", "tiles"])
+def test_passes_are_ignored_and_tiles_loop(evaluate, kind, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", 100_000)
+    if kind == "passes":
+        model = graph("k = MatMul(a, w0)  m = ReduceMax(k, i1)  h = Mul(q, m)  y = Softmax<axis=1>(h)")
+        made = Compiled(model, target="portable")
+        assert made.manifest.passes
+    else:
+        made = Compiled(search_model(EXPANDED + NEAREST, k=2), query=["c", "p"], target="portable")
+        assert "Loop" in made.operators("query")
+    feeds = random_feeds(made.model, A=4, B=2, Q=11, N=3000)
+    anchors, queries = made.session.partition(feeds)
+    script = """
+        const outputs = await session.query(await session.prime(anchors), calls[0]);
+        return [plain(outputs)];
+    """
+    names = [output.name for output in made.manifest.outputs]
+    expected = dict(zip(names, made.original.run(None, feeds), strict=True))
+    assert_agree(arrays(evaluate(Case(made.bundle, anchors, [queries], []), script)), [expected])
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_gives_the_rows_that_python_does_at_each_step(evaluate, name):
+    given, session = stream_case(name), compiled(name).session
+    empty = {key: rows[:, :, :0] for key, rows in given.calls[0].items()}
+    calls, cache = [empty, *given.calls[:2], empty, *given.calls[2:]], session.prime(given.anchors)
+    answers = arrays(evaluate(given, "return finish(await session.prime(anchors), calls);", calls))
+    assert_streamed(given, answers)
+    python = [*(session.step(cache, feeds) for feeds in calls), session.flush(cache)]
+    assert [outputs["y"].shape for outputs in answers] == [outputs["y"].shape for outputs in python]
+
+
+@pytest.mark.parametrize("name", ["two rates", "a speaker", "folded into the batch"])
+def test_a_long_step_runs_as_several(evaluate, name):
+    script = """
+        session.manifest.stream.most_periods = 1;
+        return finish(await session.prime(anchors), calls);
+    """
+    assert_streamed(stream_case(name), arrays(evaluate(stream_case(name), script)))
+
+
+def test_forks_queries_and_failed_steps_leave_a_stream_alone(evaluate):
+    given = stream_case("a speaker")
+    script = """
+        const cache = await session.prime(anchors), wrong = calls.pop();
+        const first = await steps(cache, calls.slice(0, 3));
+        const forked = await finish(cache.fork(), calls.slice(3));
+        const asked = plain(await session.query(cache, calls[4]));
+        const last = plain(await session.step(cache.fork(), calls[4], { last: true }));
+        const messages = [await refusal(session.step(cache, wrong))];
+
+        // The graph fails in the second piece of a long step.
+        session.manifest.stream.most_periods = 1;
+        const graph = await session.open("query"), run = graph.run.bind(graph);
+        let runs = 0;
+        graph.run = (feeds) => (++runs === 2 ? Promise.reject(Error("no memory")) : run(feeds));
+        messages.push(await refusal(session.step(cache, calls[4])));
+
+        const both = cache.fork(), stepping = session.step(both, calls[3]);
+        messages.push(await refusal(session.flush(both)));
+        await stepping;
+        return [first, forked, await finish(cache, calls.slice(3)), [asked, last], messages];
+    """
+    *answers, messages = evaluate(given, script, [*given.calls, {"x": given.calls[0]["x"][:1]}])
+    first, forked, rest, (asked, last) = map(arrays, answers)
+    assert_streamed(given, first + forked)
+    assert_streamed(given, first + rest)
+    assert_agree([last], [{"y": asked["y"][:, :, -1:]}])
+    for message, part in zip(messages, ["must have [3,", "no memory", "overlapped"], strict=True):
+        assert part in message
+
+
+def test_a_short_stream_goes_on_and_a_flushed_one_has_ended(evaluate):
+    given = stream_case("reflected")
+    script = """
+        const cache = await session.prime(), before = plain(await session.flush(cache));
+        const first = await steps(cache, calls.slice(0, 2));
+        const messages = [await refusal(session.flush(cache))];
+        const rest = await finish(cache, calls.slice(2));
+        messages.push(await refusal(session.step(cache.fork(), calls[0])));
+        return [before, [...first, ...rest, plain(await session.flush(cache))], messages];
+    """
+    before, answers, (short, ended) = evaluate(given, script)
+    assert_streamed(given, arrays(answers))
+    assert before["y"]["dims"][2] == 0 and "needs at least 4" in short and "has ended" in ended
+
+
+def test_inputs_that_end_out_of_step_are_refused(evaluate):
+    script = """
+        const cache = await session.prime(), first = await steps(cache, calls.slice(0, 5));
+        return [await refusal(session.flush(cache)), [...first, ...await finish(cache, calls.slice(5))]];
+    """
+    message, answers = evaluate(stream_case("two rates"), script)
+    assert "The original model may not take 6 rows" in message
+    assert_streamed(stream_case("two rates"), arrays(answers))
+
+
+@pytest.mark.parametrize("flushed", [False, True])
+def test_it_goes_on_with_a_stream_that_python_saved(evaluate, flushed, tmp_path):
+    given, session = stream_case("a speaker"), compiled("a speaker").session
+    cache = session.prime(given.anchors)
+    first = [session.step(cache, feeds) for feeds in given.calls[:3]]
+    if flushed:
+        session.flush(cache)
+    cache.save(tmp_path / "cache")
+    script = """
+        const cache = session.loadCache(await (await fetch("/cache")).arrayBuffer());
+        return finish(cache, calls.slice(3)).catch(String);
+    """
+    answers = evaluate(given, script, cache=tmp_path / "cache")
+    if flushed:
+        assert "has ended" in answers
+    else:
+        assert_streamed(given, first + arrays(answers))
+
+
+@pytest.mark.parametrize("name", ["causal", "evicted", "t5"])
+def test_flush_gives_a_decoder_no_rows_and_lets_it_go_on(evaluate, name):
+    given = case(name)
+    script = f"""
+        let cache = await session.prime(anchors);
+        const first = await steps(cache, calls.slice(0, 1));
+        if ({json.dumps(given.compressed_at)}) cache = await session.compress(cache, calls[1]);
+        return [plain(await session.flush(cache)), ...first, ...await steps(cache, calls.slice(1))];
+    """
+    none, *answers = arrays(evaluate(given, script))
+    assert_agree(answers, given.expected)
+    assert none
+    for key, rows in none.items():
+        assert rows.shape == answers[0][key].take([], 1).shape
+
+
+@pytest.mark.parametrize("name", ["two delays", "chunks"])
+def test_a_stream_stays_flat_and_counts_rows_up_to_its_limit(evaluate, name):
+    """These models repeat themselves, so moving the counter on must change no answer."""
+    given = stream_case(name)
+    script = """
+        const cache = await session.prime(), sizes = [];
+        for (let pass = 0; pass < 20; pass++) sizes.push((await steps(cache, calls), cache.nbytes));
+        const late = cache.fork(), length = 2 ** 31 - 28;
+        const { name } = session.manifest.cache.find(({ shape }) => shape[0] === 0);
+        const counter = new ort.Tensor("float32", [], [0, length]);
+        Object.assign(late, { length, tensors: { ...late.tensors, [name]: counter } });
+        const answers = await steps(late, calls);
+        const message = await refusal(session.step(late, calls.at(-1)));
+        return [sizes, message, [...answers, ...await finish(late, [])], await finish(cache, calls)];
+    """
+    sizes, message, late, early = evaluate(given, script)
+    assert len(set(sizes)) == 1 and "cannot count more than 2147483647 rows" in message
+    joined = np.concatenate([outputs["y"] for outputs in arrays(early)], 2)
+    assert_streamed(Case(given.bundle, {}, [], [{"y": joined}]), arrays(late))
 
 
 @pytest.fixture

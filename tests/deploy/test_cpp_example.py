@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from deploy_cases import Case, assert_agree, case
+from stream_cases import FEW_STREAMS, STREAMS, assert_streamed, stream_case
 
 from ortkv import Bundle, _native
 from tools.graphs import examples
@@ -35,7 +36,8 @@ def run(program, given, calls, folder, **environment):
     command = [program, given.bundle.folder, *folders]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     outputs = given.bundle.manifest.outputs
-    written = [place / "outputs" for place in folders if (place / "outputs").exists()]
+    wanted = [*(place / "outputs" for place in folders), folders[-1] / "flush"]
+    written = [place for place in wanted if place.exists()]
     return done, [{o.name: np.load(p / f"{i}.npy") for i, o in enumerate(outputs)} for p in written]
 
 
@@ -70,6 +72,34 @@ def test_it_refuses_queries_of_another_batch_size(program, tmp_path):
     done, answers = run(program, given, [{n: a[:1] for n, a in given.calls[0].items()}], tmp_path)
     assert (done.returncode, answers) == (1, [])
     assert "needs length 2 on axis 0" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*((name, "portable") for name in STREAMS), *((name, "onnxruntime") for name in FEW_STREAMS)],
+)
+def test_it_streams_and_flushes(program, name, target, tmp_path):
+    given = stream_case(name, target)
+    kernels = {} if target == "portable" else {"ORTKV_KERNELS": str(_native.library_path())}
+    done, answers = run(program, given, given.calls, tmp_path, **kernels)
+    assert done.returncode == 0, done.stderr
+    assert_streamed(given, answers)
+
+
+@pytest.mark.parametrize(
+    ("second", "written", "message"),
+    [
+        (np.s_[:], 2, "ends with at least 4 rows"),
+        (np.s_[:1], 1, "needs length 3 on axis 0"),
+        (np.s_[:, :, :0], 1, "needs a row"),
+    ],
+)
+def test_it_refuses_a_short_stream_and_bad_steps(program, second, written, message, tmp_path):
+    given = stream_case("reflected")
+    calls = [given.calls[0], {"x": given.calls[1]["x"][second]}]
+    done, answers = run(program, given, calls, tmp_path)
+    assert (done.returncode, len(answers)) == (1, written)
+    assert message in done.stderr
 
 
 def test_it_reads_format_1(program, tmp_path):

@@ -4,6 +4,7 @@
 import { BundleError, GuardError } from "./errors.js";
 import { fetchFrom, parseCache, readChecked, readManifest, withoutDefaults } from "./files.js";
 import { bind, checkFeeds, countRows } from "./shapes.js";
+import { checkCounters, growing, joinRows, lastRow, pieces, placeholders, rowsOf, withRows } from "./streams.js";
 import { SCALE_ENTRIES, concat, countFrom, scalar, slice, zerosOf } from "./tensors.js";
 import { UPDATES } from "./updates.js";
 
@@ -15,10 +16,10 @@ const WEIGHTS = "weights.bin";
 const pick = (values, names) => Object.fromEntries(names.map((name) => [name, values[name]]));
 const shapesOf = (entries, key) => new Map(entries.map((entry) => [entry.name, entry[key]]));
 
-/** The anchors' share of the work. Only `Session.step` changes one. */
+/** The anchors' share of the work. Only `Session.step` and `Session.flush` change one. */
 class Cache {
-  constructor({ fingerprint, graph, tensors, parts, symbols, length }) {
-    Object.assign(this, { fingerprint, graph, tensors, parts, symbols, length });
+  constructor({ fingerprint, graph, tensors, parts, symbols, length, ended = false }) {
+    Object.assign(this, { fingerprint, graph, tensors, parts, symbols, length, ended });
   }
 
   get nbytes() {
@@ -120,6 +121,7 @@ export class Session {
 
   /** Every output of the original graph. Along a split or growing axis, the new rows. */
   async query(cache, feeds, { chunk } = {}) {
+    if (chunk === undefined && this.manifest.stream) return this.step(this.#copy(cache), feeds);
     if (chunk === undefined && !this.manifest.chunking.exact) {
       return this.#outputs(cache, [(await this.#call(cache, feeds)).values]);
     }
@@ -140,23 +142,32 @@ export class Session {
     }
   }
 
-  /** Outputs for these new rows, or for the `last` of them, which then join the cache. */
-  async step(cache, feeds, { last = false } = {}) {
-    const { inputs } = this.manifest;
-    if (!inputs.some(({ role }) => role === "grow")) {
-      throw new BundleError("This bundle's cache does not grow. Use query().");
-    }
-    const { length } = cache;
-    const { values, tensors, symbols, rows } = await this.#call(cache, feeds, last);
-    if (cache.length !== length) {
-      throw new BundleError("Two steps overlapped on one cache. Await each, or fork the cache.");
-    }
-    this.#update("commit", tensors, { values, length, rows });
-    // The first step settles the batch size. The number of new rows may change with each.
-    const lasting = [...inputs.map((e) => e.prime_shape), ...this.manifest.cache.map((e) => e.shape)].flat(2);
-    const kept = [...symbols].filter(([name]) => lasting.includes(name) || cache.symbols.has(name));
-    Object.assign(cache, { tensors, symbols: new Map(kept), length: length + rows });
-    return this.#outputs(cache, [values]);
+  /**
+   * Outputs for these new rows, or for the `last` of them, which then join the cache.
+   * A stream gives the rows that have become final, which may be none.
+   */
+  step(cache, feeds, { last = false } = {}) {
+    return this.#changing(cache, async (copy) => {
+      if (copy.ended) {
+        throw new BundleError("This stream was flushed, so it has ended. Prime another, or flush a fork.");
+      }
+      const stepping = this.manifest.stream ? this.#stepStream(copy, feeds, last) : this.#advance(copy, feeds, last);
+      return this.#outputs(copy, [await stepping]);
+    });
+  }
+
+  /**
+   * The rows that waited for the end, of each output that has rows. Where a model looks ahead or
+   * pads its end, the cache then takes no more steps.
+   */
+  flush(cache) {
+    return this.#changing(cache, async (copy) => {
+      const ends = this.manifest.stream?.ends && copy.length > 0 && !copy.ended;
+      const values = await (ends ? this.#end(copy) : this.#noRows(copy, copy.symbols));
+      if (ends) copy.ended = true;
+      const rest = ({ name, parts }) => [name, this.#wrap(values[parts.at(-1).name])];
+      return Object.fromEntries(withRows(this.manifest).map(rest));
+    });
   }
 
   /** The uncached graph's outputs, for all of the original's inputs. */
@@ -223,16 +234,103 @@ export class Session {
     }
   }
 
+  #copy(cache) {
+    this.#checkOwner(cache);
+    return new Cache(cache);
+  }
+
+  /** `work` changes a copy, which the cache becomes only if all of it succeeds. */
+  async #changing(cache, work) {
+    if (!growing(this.manifest).length) {
+      throw new BundleError("This bundle's cache does not grow. Use query().");
+    }
+    const copy = this.#copy(cache);
+    const { tensors, ended } = cache;
+    const outputs = await work(copy);
+    if (cache.tensors !== tensors || cache.ended !== ended) {
+      throw new BundleError("Two steps overlapped on one cache. Await each, or fork the cache.");
+    }
+    Object.assign(cache, copy);
+    return outputs;
+  }
+
+  /** One run of the query graph, whose rows join the cache. */
+  async #advance(cache, feeds, last = false) {
+    const { length } = cache;
+    const { values, tensors, symbols, rows } = await this.#call(cache, feeds, { last });
+    this.#update("commit", tensors, { values, length, rows });
+    // The first step settles the batch size. The number of new rows may change with each.
+    const { inputs, cache: entries } = this.manifest;
+    const lasting = [...inputs.map((e) => e.prime_shape), ...entries.map((e) => e.shape)].flat(2);
+    const kept = [...symbols].filter(([name]) => lasting.includes(name) || cache.symbols.has(name));
+    Object.assign(cache, { tensors, symbols: new Map(kept), length: length + rows });
+    return values;
+  }
+
+  async #stepStream(cache, feeds, last) {
+    const { symbols } = this.#check(cache, feeds);
+    checkCounters(this.manifest, cache.tensors, feeds);
+    const parts = this.manifest.outputs.flatMap((output) => output.parts.map((part) => part.name));
+    const steps = [];
+    for (const piece of pieces(this.manifest, feeds)) steps.push(pick(await this.#advance(cache, piece), parts));
+    if (!steps.length) return this.#noRows(cache, symbols);
+    const joined = { ...steps.at(-1) };
+    for (const { parts, layout } of withRows(this.manifest)) {
+      const { name } = parts.at(-1);
+      const rows = joinRows(steps.map((values) => values[name]), layout, symbols);
+      joined[name] = last ? lastRow(rows, layout, symbols) : rows;
+    }
+    return joined;
+  }
+
+  /** The call that ends a stream. The state after it is of no use. */
+  async #end(cache) {
+    const entries = growing(this.manifest);
+    const [{ name }] = entries;
+    const shortest = this.manifest.stream.shortest?.[name];
+    if (cache.length < shortest) {
+      throw new BundleError(
+        `The stream has had ${cache.length} rows of '${name}', but the model needs at least ` +
+          `${shortest}. Give it more, and flush again.`,
+      );
+    }
+    try {
+      return (await this.#call(cache, placeholders(entries, cache.symbols, 0), { end: true })).values;
+    } catch (cause) {
+      const message = `The original model may not take ${cache.length} rows of '${name}' in all.`;
+      const Kind = cause instanceof GuardError ? GuardError : BundleError;
+      throw new Kind(`${message} ${cause.message ?? cause}`, { cause });
+    }
+  }
+
+  /** A step's values with no rows. Only a run shows their other lengths, so one row is invented. */
+  async #noRows(cache, symbols) {
+    const empty = { ...cache, length: 0 };
+    const entries = this.manifest.inputs.filter(({ role, optional }) => role !== "anchor" && !optional);
+    const feeds = placeholders(entries, this.#known({ ...empty, symbols }), 1);
+    const values = { ...(await this.#call(empty, feeds, { guarded: false })).values };
+    for (const { parts, layout } of withRows(this.manifest)) {
+      const { name } = parts.at(-1);
+      values[name] = slice(values[name], layout.axis, 0, 0);
+    }
+    return values;
+  }
+
+  /** The symbols to which a cache gives values. */
+  #known({ symbols, length }) {
+    const soFar = growing(this.manifest).map(({ prime_shape, axis }) => [prime_shape.at(axis), length]);
+    return new Map([...symbols, ...soFar]);
+  }
+
   #check(cache, feeds) {
     this.#checkOwner(cache);
-    const entries = this.manifest.inputs.filter(({ role }) => role !== "anchor");
-    checkFeeds(entries, feeds);
-    const known = new Map(cache.symbols);
-    for (const { role, prime_shape, axis } of entries) {
-      if (role === "grow") known.set(prime_shape.at(axis), cache.length);
-    }
-    const symbols = bind(shapesOf(entries, "query_shape"), feeds, known);
-    return { entries, symbols, groups: countRows(entries, feeds) };
+    const { inputs, stream } = this.manifest;
+    const entries = inputs.filter(({ role }) => role !== "anchor");
+    checkFeeds(entries, feeds, { mayLackRows: Boolean(stream) });
+    const symbols = bind(shapesOf(entries, "query_shape"), feeds, this.#known(cache));
+    // A stream's inputs may differ in rate, and its length is that of the first.
+    const groups = stream ? new Map([["grow", rowsOf(entries[0], feeds)]]) : countRows(entries, feeds);
+    return { entries, symbols, groups };
   }
 
   /** Apply `start` or `commit` of each cache tensor's update. */
@@ -244,7 +342,7 @@ export class Session {
   }
 
   /** One run of the query graph, with its guards checked. */
-  async #call(cache, feeds, last = false) {
+  async #call(cache, feeds, { last = false, end = false, guarded = true } = {}) {
     const { symbols, groups } = this.#check(cache, feeds);
     const tensors = { ...cache.tensors };
     if (!cache.length) this.#update("start", tensors, { symbols });
@@ -255,9 +353,9 @@ export class Session {
         throw new BundleError(`Input '${name}' must have ${cache.length + rows} columns on axis ${columns}.`);
       }
     }
-    const controls = rows ? { length: cache.length, held: -1, tail: last ? 1 : rows } : {};
+    const controls = rows === undefined ? {} : { length: cache.length, held: -1, tail: last ? 1 : rows, end };
     const values = await this.#run(cache.graph, { ...tensors, ...feeds }, controls);
-    const broken = this.manifest.guards.find(({ name }) => !values[name].data.every(Boolean));
+    const broken = guarded && this.manifest.guards.find(({ name }) => !values[name].data.every(Boolean));
     if (broken) {
       throw new GuardError(
         `These inputs break a guard at node '${broken.node}'. The cache assumes: ` +

@@ -42,14 +42,15 @@ export function bind(shapes, tensors, known) {
 }
 
 /** Check the names and types of `feeds` against these entries of the manifest's `inputs`. */
-export function checkFeeds(entries, feeds) {
+export function checkFeeds(entries, feeds, { mayLackRows = false } = {}) {
   const expected = `Expected: ${entries.map(({ name }) => `'${name}'`).join(", ") || "none"}.`;
   for (const [name, tensor] of Object.entries(feeds)) {
     const entry = entries.find((entry) => entry.name === name);
     if (!entry) throw new BundleError(`'${name}' is not an input of this call. ${expected}`);
     const type = entry.dtype === "object" ? "string" : entry.dtype;
     if (tensor?.type !== type) throw new BundleError(`'${name}' must be a tensor of ${type}.`);
-    if (tensor.dims.includes(0)) throw new BundleError(`'${name}' is empty. Give it a row.`);
+    const needed = mayLackRows ? tensor.dims.toSpliced(entry.axis, 1) : tensor.dims;
+    if (needed.includes(0)) throw new BundleError(`'${name}' is empty. Give it a row.`);
   }
   const missing = entries.find((entry) => !entry.optional && !Object.hasOwn(feeds, entry.name));
   if (missing) throw new BundleError(`Missing input '${missing.name}'. ${expected}`);

@@ -36,6 +36,10 @@ export function zeros({ type, data }, dims) {
   return { type, data: new data.constructor(product(dims)), dims };
 }
 
+/** With each axis of length 1 repeated to its length in `dims`. */
+export const repeat = (tensor, dims) =>
+  dims.reduce((x, n, axis) => (x.dims[axis] === 1 ? concat(Array(n).fill(x), axis) : x), tensor);
+
 export function slice(tensor, axis, start, stop) {
   const rows = Math.min(stop, tensor.dims.at(axis)) - start;
   const result = zeros(tensor, tensor.dims.with(axis, rows));

@@ -2,7 +2,7 @@
 // `tensors` is the call's own copy of the cache's table, and `positions` may name one of them.
 
 import { evaluate, factors } from "./shapes.js";
-import { SCALE_ENTRIES, concat, countFrom, zeros } from "./tensors.js";
+import { SCALE_ENTRIES, concat, countFrom, repeat, zeros } from "./tensors.js";
 
 export const UPDATES = {
   fixed: { start() {}, commit() {} },
@@ -23,6 +23,16 @@ export const UPDATES = {
       if (!tensors[positions]) return;
       const added = countFrom(length, [...tensors[name].dims.slice(0, 2), rows]);
       tensors[positions] = concat([tensors[positions], added], 2);
+    },
+  },
+
+  replace: {
+    start({ name, shape }, tensors, { symbols }) {
+      tensors[name] = repeat(tensors[name], (shape ?? []).map((n) => evaluate(n, symbols) || 1));
+    },
+
+    commit({ name, next }, tensors, { values }) {
+      tensors[name] = values[next];
     },
   },
 };
