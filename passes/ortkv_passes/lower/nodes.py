@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto, helper
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper
 
 from ..ir.attributes import Note, node_proto, split_op
 from ..ir.graph import PRIMITIVES, Node, Tensor
@@ -100,11 +100,20 @@ class OnnxNodes:
                 value.name = scope[value.name]
             del graph.value_info[:]
 
+    def _empty(self, name: str, x: Tensor) -> NodeProto:
+        """OpenVINO reads a constant with no entries as a scalar."""
+        zero = Weight.of(np.zeros((), helper.tensor_dtype_to_np_dtype(x.dtype)))
+        inputs = [self._speller.constant(zero), self._speller.vector(x.shape)]
+        return helper.make_node("Expand", inputs, [name], self._names.numbered("empty"))
+
     def _name_outputs(self, outputs: Mapping[str, Tensor]) -> None:
         nodes, renamed = self.nodes, {}
         made = {name for node in nodes for name in node.output}
         captured = {n for node in nodes for g in subgraphs(node) for n in names_read(g)}
         for name, tensor in outputs.items():
+            if is_stored(tensor) and 0 in tensor.shape and tensor.dtype != TensorProto.STRING:
+                nodes.append(self._empty(name, tensor))
+                continue
             value = self._name_of(tensor)
             if value in made and value not in renamed and value not in captured:
                 renamed[value] = name
