@@ -17,7 +17,7 @@ from .frontend.readings import first_readings, further_readings
 from .ir.stage import Stage
 from .ir.topology import Topology
 from .lower.compressed import add_compressed_graph
-from .lower.empty import pad_empty_batches
+from .lower.empty import pad_empty_batches, pad_empty_softmaxes
 from .lower.unread import drop_unread_cache
 from .lower.windows import slide_windows
 from .ops.attention.cached import attend_in_place
@@ -61,6 +61,7 @@ def passes(target: Target) -> list[Pass]:
         prune,
         count_work,
         pad_empty_batches,
+        pad_empty_softmaxes,
         attend_in_place,
         add_compressed_graph,
         slide_windows,

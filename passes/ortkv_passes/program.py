@@ -175,6 +175,7 @@ class Target:
     package: Callable[[ModelProto], ModelProto]  # keeps or inlines those functions
     preferred_opset: Callable[[Program], int] | None = None  # a later one, if the model suits it
     precisions: Sequence[str] = ()  # that a float32 model can be converted to, the finest first
+    softmax_needs_rows: bool = False  # some provider that runs it fails on none
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,33 @@ def pad_empty_batches(program: Program) -> Program:
     return program.replacing(padded)
 
 
+def pad_empty_softmaxes(program: Program) -> Program:
+    """WebGPU's Softmax refuses a step of a stream in which no row becomes final.
+
+    Softmax(x)  ->  slice(Softmax(concat(x, zeros(max(1 - n, 0)))), 0:n)
+    """
+    may_be_zero = partial(_may_be_zero, whole=set(), never_zero=_never_zero(program))
+
+    def padded(x: Tensor) -> Tensor | None:
+        if x.op not in ("Softmax", ATTENTION) or x.node.axes is None:
+            return None
+        axes = [_axis(x.node, label) for label in x.node.axes.outputs[0] if label]
+        if x.op == ATTENTION:
+            keys = x.node.operand(1).shape[2]
+            places = [
+                (i, a) for i, a in carriers(x.node, "key") if x.node.operand(i).shape[a] == keys
+            ]
+            axes.append((keys, places, []))
+        axes = [a for a in axes if program.graph.lengths.on_queries(a[0]) and may_be_zero(a[0])]
+        return _padded(x.node, axes)[0] if axes else None
+
+    return (
+        program.replacing(padded)
+        if program.stream and program.target.softmax_needs_rows
+        else program
+    )
+
+
 def is_cut_short(length: Dim) -> bool:
     """It is 0 for the shortest inputs. A count of windows is too, but no model runs on none."""
     ones = dict.fromkeys(dims.leaves(length), 1)
@@ -146,6 +173,8 @@ def _with_spare_rows(may_be_zero: Callable[[Dim], bool], x: Tensor) -> Tensor | 
         return None
     count = x.rank - 2
     pads = list(attrs.get("pads", (0,) * 2 * count))
+    if x.node.operand(1).shape[2:] == (1,) * count and not any(pads):
+        return None  # WebGPU would ignore the padding, so `pad_empty_tiles` adds the row.
     for axis in axes:
         pads[count + axis - 2] += 1
     result = op("Conv", *x.node.inputs, **{**attrs, "pads": tuple(pads)})

@@ -71,6 +71,7 @@ _PORTABLE = Target(
     cache_types=_AS_THE_CPU_HOLDS_THEM,
     weight_types=(),
     lowerings=(tile_intermediates, tile_attention),
+    softmax_needs_rows=True,
     workarounds=(*_FOR_ANY_PROVIDER, widen_float16_views),
     bodies={},
     package=inlined,
