@@ -9,6 +9,7 @@ from functools import partial
 
 from ..ir import dims, views
 from ..ir.build import carriers, cast, op, remake, row_labels
+from ..ir.constants import as_list, integers
 from ..ir.dims import Atom, Dim
 from ..ir.graph import FLOAT, Node, Tensor
 from ..ir.marks import window, with_length
@@ -144,6 +145,27 @@ def pad_empty_softmaxes(program: Program) -> Program:
         if program.stream and program.target.softmax_needs_rows
         else program
     )
+
+
+def count_axes_from_the_front(program: Program) -> Program:
+    """In a step with no rows, onnxruntime-web's reductions ignore a negative axis.
+
+    ReduceSum(x, [-1])  ->  ReduceSum(x, [2])
+    """
+
+    def counted(x: Tensor) -> Tensor | None:
+        if not x.op.startswith("Reduce") or x.source.known_shape is None:
+            return None
+        given, attrs = x.node.optional(1), x.node.attrs
+        axes = dims.static((as_list(given) if given else attrs.get("axes")) or ())
+        if not axes or min(axes) >= 0:
+            return None
+        front = tuple(axis % x.source.rank for axis in axes)
+        if given:
+            return op(x.op, x.source, integers(x.graph, front), **attrs)
+        return op(x.op, x.source, **{**attrs, "axes": front})
+
+    return program.replacing(counted) if program.stream else program
 
 
 def is_cut_short(length: Dim) -> bool:

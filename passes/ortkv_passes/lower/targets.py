@@ -25,7 +25,7 @@ from .cuda.opset import preferred_opset
 from .cuda.replay import free_of_length
 from .cuda.rotary import use_rotary_embedding
 from .cuda.write import write_in_place
-from .empty import pad_empty_convolutions, pad_empty_tiles
+from .empty import count_axes_from_the_front, pad_empty_convolutions, pad_empty_tiles
 from .halves import drop_round_trips, narrow_cache
 from .index import index_points
 from .narrow import narrow_weights
@@ -41,6 +41,7 @@ _FOR_ANY_PROVIDER = (
     keep_quantizers_apart,
     pad_empty_convolutions,
     pad_empty_tiles,
+    count_axes_from_the_front,
     hide_false_norms,
 )
 
