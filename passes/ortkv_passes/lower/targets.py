@@ -21,7 +21,7 @@ from .cuda.attention import fuse_attention
 from .cuda.guards import guard_positions
 from .cuda.heads import pad_heads
 from .cuda.lengths import count_on_device, lengths_as_shapes
-from .cuda.opset import preferred_opset
+from .cuda.opset import preferred_opset, spell_out_elu
 from .cuda.replay import free_of_length
 from .cuda.rotary import use_rotary_embedding
 from .cuda.write import write_in_place
@@ -86,6 +86,7 @@ _CUDA = Target(
     weight_types=(),
     lowerings=(
         tile_on_device,
+        spell_out_elu,
         use_rotary_embedding,
         expose_norms,
         guard_positions,

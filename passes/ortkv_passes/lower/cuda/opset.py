@@ -1,6 +1,8 @@
 """Which opset to compile at. The fused operators need 24, where some others have no kernel."""
 
-from ...ir.graph import Graph
+from ...ir.build import op
+from ...ir.constants import scalar
+from ...ir.graph import Graph, Tensor
 from ...ir.protos import all_nodes, op_name
 from ...program import Program
 
@@ -17,6 +19,24 @@ def preferred_opset(program: Program) -> int:
     grows = any(spec.role == "grow" for spec in program.inputs)
     loses = used & (_LOSE_THEIR_KERNEL if grows else _LOSE_THEIR_KERNEL | _LEAVE_THE_DEVICE)
     return program.target.opset if loses else FUSED_OPSET
+
+
+def spell_out_elu(program: Program) -> Program:
+    """Codecs have one in every layer, and each would take a stream's step through the host.
+
+    Elu(x)  ->  Where(x > 0, x, alpha * (Exp(x) - 1))
+    """
+
+    def spelled(x: Tensor) -> Tensor | None:
+        if x.op != "Elu":
+            return None
+        numbers = 0, 1, x.node.attrs.get("alpha", 1.0)
+        zero, one, alpha = (scalar(x.graph, number, x.dtype) for number in numbers)
+        below = op("Mul", op("Sub", op("Exp", x.source), one), alpha)
+        return op("Where", op("Greater", x.source, zero), x.source, below)
+
+    leaves = program.stream and has_standard_attention(program.graph)
+    return program.replacing(spelled) if leaves else program
 
 
 def has_standard_attention(graph: Graph) -> bool:
