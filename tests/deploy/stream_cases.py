@@ -19,6 +19,12 @@ _MORE = {
         "  y = ConvTranspose<strides=[2], pads=[1,1]>(c, k4)",
         f"{_PLAIN}, float[B,2,1] speaker",
     ),
+    "reduced on a negative axis": (
+        "c = Conv<pads=[3,3]>(x, k7)  total = ReduceSum(c, m2)  most = ReduceMax(c, m2)"
+        "  j = Concat<axis=1>(total, most)  y = Conv<pads=[1,0]>(j, k2)",
+        _PLAIN,
+    ),
+    "a softmax of channels": ("c = Conv<pads=[3,3]>(x, k7)  y = Softmax<axis=1>(c)", _PLAIN),
     "folded into the batch": (
         "c = Conv<pads=[1,1]>(x, k3)  t = Transpose<perm=[0,2,1]>(c)  y = Flatten<axis=2>(t)",
         _PLAIN,

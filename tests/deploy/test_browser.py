@@ -253,7 +253,9 @@ def test_the_runner_refuses_an_unknown_update(evaluate):
 def test_passes_are_ignored_and_tiles_loop(evaluate, kind, monkeypatch):
     monkeypatch.setattr(tiles, "TILE_BYTES", 100_000)
     if kind == "passes":
-        model = graph("k = MatMul(a, w0)  m = ReduceMax(k, i1)  h = Mul(q, m)  y = Softmax<axis=1>(h)")
+        model = graph(
+            "k = MatMul(a, w0)  m = ReduceMax(k, i1)  h = Mul(q, m)  y = Softmax<axis=1>(h)"
+        )
         made = Compiled(model, target="portable")
         assert made.manifest.passes
     else:
@@ -339,7 +341,8 @@ def test_a_short_stream_goes_on_and_a_flushed_one_has_ended(evaluate):
 def test_inputs_that_end_out_of_step_are_refused(evaluate):
     script = """
         const cache = await session.prime(), first = await steps(cache, calls.slice(0, 5));
-        return [await refusal(session.flush(cache)), [...first, ...await finish(cache, calls.slice(5))]];
+        const message = await refusal(session.flush(cache));
+        return [message, [...first, ...(await finish(cache, calls.slice(5)))]];
     """
     message, answers = evaluate(stream_case("two rates"), script)
     assert "The original model may not take 6 rows" in message
@@ -394,7 +397,8 @@ def test_a_stream_stays_flat_and_counts_rows_up_to_its_limit(evaluate, name):
         Object.assign(late, { length, tensors: { ...late.tensors, [name]: counter } });
         const answers = await steps(late, calls);
         const message = await refusal(session.step(late, calls.at(-1)));
-        return [sizes, message, [...answers, ...await finish(late, [])], await finish(cache, calls)];
+        answers.push(plain(await session.flush(late)));
+        return [sizes, message, answers, await finish(cache, calls)];
     """
     sizes, message, late, early = evaluate(given, script)
     assert len(set(sizes)) == 1 and "cannot count more than 2147483647 rows" in message

@@ -11,6 +11,7 @@ import onnx.reference
 import onnxruntime
 import pytest
 from deploy_cases import NAMES, assert_agree, case
+from stream_cases import FEW_STREAMS, STREAMS, assert_streamed, stream_case
 
 
 def in_onnxruntime(model):
@@ -64,6 +65,9 @@ class Runner:
     def run(self, graph, known):
         if graph not in self.opened:
             model = onnx.load(self.folder / self.manifest["graphs"][graph])
+            defaults = model.graph.initializer  # OpenVINO cannot feed an input that has one.
+            for default in [x for x in defaults if x.name == self.manifest["controls"].get("end")]:
+                defaults.remove(default)
             self.opened[graph] = model.graph, self.runtime(model)
         declared, run = self.opened[graph]
         values = run({x.name: known[x.name] for x in declared.input if x.name in known})
@@ -83,12 +87,39 @@ class Runner:
             length += self.extend(cache, results, length)
             yield primed | results
 
-    def empty(self, entry, feeds):
-        """A growing tensor with no rows, and the first step's batch size."""
+    def streamed(self, anchors, calls):
+        """Each step's outputs, and then those of the end if the stream has one."""
+        cache, symbols = self.run("prime", anchors), self.symbols(calls[0])
+        replaced = [entry for entry in self.manifest["cache"] if entry["update"] == "replace"]
+        for entry in replaced:
+            first = cache[entry["name"]]
+            for axis, length in enumerate(entry["shape"]):
+                factors = length if type(length) is list else [length or 1]
+                if first.shape[axis] == 1:
+                    first = first.repeat(math.prod(symbols.get(f, f) for f in factors), axis)
+            cache[entry["name"]] = first
+        end = self.manifest["controls"].get("end")
+        steps = [feeds | {end: np.array(0)} for feeds in calls]
+        if self.manifest["stream"]["ends"]:
+            axes = {e["name"]: e["axis"] for e in self.manifest["inputs"] if e["role"] == "grow"}
+            steps.append({n: calls[0][n].take([], a) for n, a in axes.items()} | {end: np.array(1)})
+        for feeds in steps:
+            results = self.run("query", cache | feeds)
+            if not all(results[guard["name"]] for guard in self.manifest["guards"]):
+                raise BrokenGuard
+            cache |= {entry["name"]: results[entry["next"]] for entry in replaced}
+            yield results
+
+    def symbols(self, feeds):
         symbols = {}
         for given in self.manifest["inputs"]:
             if given["name"] in feeds:
                 symbols |= zip(given["query_shape"], feeds[given["name"]].shape, strict=True)
+        return symbols
+
+    def empty(self, entry, feeds):
+        """A growing tensor with no rows, and the first step's batch size."""
+        symbols = self.symbols(feeds)
         shape = [length if type(length) is list else [length] for length in entry["shape"]]
         shape[entry["grows"]["axis"]] = [0]
         return np.zeros([math.prod(symbols.get(f, f) for f in n) for n in shape], entry["dtype"])
@@ -144,6 +175,16 @@ def test_a_runtime_gives_the_right_answers(name, runtime):
     given = case(name)
     runner = Runner(given.bundle.folder, runtime)
     assert_agree(runner.answers(given.anchors, given.calls, given.compressed_at), given.expected)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize(
+    "name", [n if n in FEW_STREAMS else pytest.param(n, marks=pytest.mark.slow) for n in STREAMS]
+)
+def test_a_runtime_streams(name, runtime):
+    given = stream_case(name)
+    runner = Runner(given.bundle.folder, runtime)
+    assert_streamed(given, runner.streamed(given.anchors, given.calls))
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)

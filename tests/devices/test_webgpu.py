@@ -14,6 +14,8 @@ import onnxruntime as ort
 import pytest
 from compression import attention_models as models
 from runtime import handmade_bundles as handmade
+from runtime import test_streams as streams
+from support.graphs import Compiled, graph
 
 import ortkv
 from ortkv import Compression, TwinKV, _install
@@ -22,6 +24,7 @@ from ortkv._cli import main
 from ortkv._runtime.session import engine_of
 from tools.graphs import examples as graphs
 from tools.graphs.examples import assert_same, decoder, expected, field, field_feeds, tokens
+from tools.graphs.oracle import assert_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This bundle was never compared")]
 
@@ -104,6 +107,45 @@ def test_a_cache_that_is_written_in_place(tmp_path):
             steps.query(cache, {"x": x[:, :, :9] + np.inf})
     assert places(cache) == {"webgpu"}
     np.testing.assert_array_equal(cache.tensors()["keys"], x)
+
+
+@pytest.mark.parametrize(
+    "last", ["Conv(c, pointwise)", "Softmax<axis=1>(c)", "ConvTranspose(c, pointwise)"]
+)
+def test_kernels_get_through_steps_in_which_no_row_becomes_final(last):
+    weights = {"k7": streams.WEIGHTS["k7"], "pointwise": streams.WEIGHTS["k2"][:, :, :1]}
+    model = graph(f"c = Conv<pads=[3,3]>(x, k7)  y = {last}", "float[B,2,T] x", **weights)
+    compiled, x = Compiled(model, grow={"x": 2}, target="portable"), streams.signal(20)
+    compiled.session = ortkv.Session(compiled.bundle, "webgpu")
+    found = streams.finished(compiled, compiled.session.prime(), x, [1, 2, 9])
+    assert_close(found, compiled.original.run(None, {"x": x})[0])
+
+
+@pytest.mark.parametrize("name", streams.MODELS)
+def test_a_stream_keeps_its_state_on_the_device(name, tmp_path):
+    compiled = streams.stream(streams.MODELS[name][0], target="portable")
+    steps, x = ortkv.Session(compiled.bundle, "webgpu"), streams.signal(24)
+    cache, pieces = steps.prime(), np.split(x, [0, 1, 2, 2, 9], 2)
+    first = [steps.step(cache, {"x": piece})["y"] for piece in pieces[:-1]]
+    cache.save(tmp_path / "cache")
+    for branch in (cache.fork(), steps.load_cache(tmp_path / "cache"), cache):
+        rows = [*first, steps.step(branch, {"x": pieces[-1]})["y"]]
+        assert places(branch) <= {"webgpu"}
+        rows.append(steps.flush(branch)["y"])
+        assert_close(np.concatenate(rows, 2), compiled.original.run(None, {"x": x})[0])
+
+
+@pytest.mark.parametrize("name", ["cut off", "two delays"])
+def test_a_stream_takes_and_gives_pytorch_tensors(name):
+    import torch
+
+    compiled = streams.stream(streams.MODELS[name][0], target="portable")
+    steps, x = ortkv.Session(compiled.bundle, "webgpu"), streams.signal(12)
+    cache = steps.prime()
+    rows = [steps.step(cache, {"x": p})["y"] for p in torch.from_numpy(x).split([0, 1, 11], 2)]
+    assert places(cache) == {"webgpu"}
+    joined = torch.cat([*rows, steps.flush(cache.fork())["y"]], 2)
+    assert_close(joined.numpy(), compiled.original.run(None, {"x": x})[0])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int64", "bool"])
