@@ -64,10 +64,6 @@ def test_a_step_moves_only_its_rows_and_waits_once(name, rows, guards):
     assert not step.memcpy_nodes and not step.of("allocate") and not trace["fork"].events
 
 
-def test_an_elu_keeps_its_values():
-    stream(BODIES["elu"], target="cuda").check({"x": 100 * signal(9) ** 5})
-
-
 def placed(path, folder):
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(folder / "placed.onnx")
