@@ -32,6 +32,12 @@ FLAGS = [
     *("--disable-background-networking", "--disable-component-update"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+WINDOWED = """
+    n = Shape<start=1, end=2>(x)  length = Squeeze(n)  j = Range(s0, length, s1)
+    i = Unsqueeze(j, i1)  d = Sub(i, j)  past = GreaterOrEqual(d, s0)  near = Less(d, s4)
+    shown = And(past, near)  k = MatMul(x, w0)  v = MatMul(x, w1)  t = Transpose<perm=[0,2,1]>(k)
+    s = MatMul(x, t)  m = Where(shown, s, hidden)  p = Softmax(m)  y = MatMul(p, v)
+"""
 PRELUDE = """
 const ort = await import("/onnxruntime/ort.wasm.min.mjs");
 const { Session } = await import("/runner/ortkv.js");
@@ -404,6 +410,32 @@ def test_a_stream_stays_flat_and_counts_rows_up_to_its_limit(evaluate, name):
     assert len(set(sizes)) == 1 and "cannot count more than 2147483647 rows" in message
     joined = np.concatenate([outputs["y"] for outputs in arrays(early)], 2)
     assert_streamed(Case(given.bundle, {}, [], [{"y": joined}]), arrays(late))
+
+
+@pytest.mark.parametrize("start", ["primed", "loaded", "compressed"])
+def test_a_decoder_keeps_only_its_window(evaluate, start, tmp_path):
+    model = graph(WINDOWED, "float[B,T,8] x", hidden=-np.inf)
+    made, feeds = Compiled(model, grow={"x": 1}, target="portable"), random_feeds(model, B=2, T=30)
+    bundle = made.bundle.with_compression(ortkv.Compression(1, "uniform", merge=False))
+    calls = [{"x": x} for x in np.split(feeds["x"], [2, 11, 12, 20], 1)]
+    session = ortkv.Session(bundle, threads=1)
+    cache = session.prime()
+    for call in calls[:2]:
+        session.step(cache, call)
+    cache.save(tmp_path / "cache")
+    script = f"""
+        let cache = await session.prime();
+        const first = await steps(cache, calls.slice(0, 2)), start = "{start}";
+        const saved = await (await fetch("/cache")).arrayBuffer();
+        if (start === "loaded") cache = session.loadCache(saved);
+        if (start === "compressed") cache = await session.compress(cache, calls[2]);
+        const before = cache.nbytes;
+        return [[...first, ...(await finish(cache, calls.slice(2)))], cache.nbytes - before];
+    """
+    answers, growth = evaluate(Case(bundle, {}, calls, []), script, cache=tmp_path / "cache")
+    joined = np.concatenate([outputs["y"] for outputs in arrays(answers)], 1)
+    assert_agree([{"y": joined}], [{"y": made.original.run(None, feeds)[0]}])
+    assert bundle.manifest.window and (growth == 0) == (start != "compressed")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import { fetchFrom, parseCache, readChecked, readManifest, withoutDefaults } fro
 import { bind, checkFeeds, countRows } from "./shapes.js";
 import { checkCounters, growing, joinRows, lastRow, pieces, placeholders, rowsOf, withRows } from "./streams.js";
 import { SCALE_ENTRIES, concat, countFrom, scalar, slice, zerosOf } from "./tensors.js";
-import { UPDATES } from "./updates.js";
+import { UPDATES, rowsInWindows, withAllRows } from "./updates.js";
 
 export { BundleError, GuardError };
 
@@ -91,7 +91,7 @@ export class Session {
     if (cache.graph in SCALE_ENTRIES) {
       throw new BundleError(`A cache of ${cache.graph} cannot shrink again.`);
     }
-    const tensors = { ...cache.tensors };
+    const tensors = withAllRows(this.manifest, cache);
     for (const { keys, positions, log_counts } of attention) {
       const dims = tensors[keys].dims.slice(0, 3);
       if (positions) tensors[positions] ??= countFrom(0, dims);
@@ -192,14 +192,20 @@ export class Session {
     this.#graphs.clear();
   }
 
+  /** The input's name for each control. */
+  get #controls() {
+    const { controls, kept } = this.manifest;
+    return kept ? { ...controls, kept } : controls;
+  }
+
   async #create(graph) {
-    const { graphs, files, controls } = this.manifest;
+    const { graphs, files } = this.manifest;
     if (!graphs[graph]) {
       throw new BundleError(`This bundle has no '${graph}' graph. Store a setting that uses it.`);
     }
     const read = (name) => readChecked(this.#read, this.manifest, name);
     this.#weights ??= files[WEIGHTS] ? [{ path: WEIGHTS, data: await read(WEIGHTS) }] : [];
-    const fed = graph === "prime" || graph === "whole" ? [] : Object.values(controls);
+    const fed = graph === "prime" || graph === "whole" ? [] : Object.values(this.#controls);
     const model = withoutDefaults(await read(graphs[graph]), fed);
     const options = { ...this.#options, externalData: this.#weights };
     return this.#ort.InferenceSession.create(model, options);
@@ -214,7 +220,7 @@ export class Session {
       }
       tensors[name] = this.#wrap(tensor);
     }
-    for (const [control, name] of Object.entries(this.manifest.controls)) {
+    for (const [control, name] of Object.entries(this.#controls)) {
       const taken = control in controls && session.inputNames.includes(name);
       if (taken) tensors[name] = this.#wrap(scalar(controls[control]));
     }
@@ -258,7 +264,7 @@ export class Session {
   async #advance(cache, feeds, last = false) {
     const { length } = cache;
     const { values, tensors, symbols, rows } = await this.#call(cache, feeds, { last });
-    this.#update("commit", tensors, { values, length, rows });
+    this.#update("commit", tensors, { values, length, rows, graph: cache.graph });
     // The first step settles the batch size. The number of new rows may change with each.
     const { inputs, cache: entries } = this.manifest;
     const lasting = [...inputs.map((e) => e.prime_shape), ...entries.map((e) => e.shape)].flat(2);
@@ -353,7 +359,8 @@ export class Session {
         throw new BundleError(`Input '${name}' must have ${cache.length + rows} columns on axis ${columns}.`);
       }
     }
-    const controls = rows === undefined ? {} : { length: cache.length, held: -1, tail: last ? 1 : rows, end };
+    const kept = rowsInWindows(this.manifest, tensors);
+    const controls = rows === undefined ? {} : { length: cache.length, held: -1, tail: last ? 1 : rows, end, kept };
     const values = await this.#run(cache.graph, { ...tensors, ...feeds }, controls);
     const broken = guarded && this.manifest.guards.find(({ name }) => !values[name].data.every(Boolean));
     if (broken) {

@@ -2,7 +2,7 @@
 // `tensors` is the call's own copy of the cache's table, and `positions` may name one of them.
 
 import { evaluate, factors } from "./shapes.js";
-import { SCALE_ENTRIES, concat, countFrom, repeat, zeros } from "./tensors.js";
+import { SCALE_ENTRIES, concat, countFrom, repeat, slice, zeros } from "./tensors.js";
 
 export const UPDATES = {
   fixed: { start() {}, commit() {} },
@@ -18,8 +18,12 @@ export const UPDATES = {
     },
 
     /** After a step of `rows` rows, whose outputs are `values`, on a cache of `length` rows. */
-    commit({ name, grows }, tensors, { positions, values, length, rows }) {
+    commit({ name, grows }, tensors, { positions, values, length, rows, graph }) {
       tensors[name] = concat([tensors[name], values[grows.rows]], grows.axis);
+      if (grows.window && graph === "query") {
+        const first = Math.max(tensors[name].dims[grows.axis] - grows.window, 0);
+        tensors[name] = slice(tensors[name], grows.axis, first, Infinity);
+      }
       if (!tensors[positions]) return;
       const added = countFrom(length, [...tensors[name].dims.slice(0, 2), rows]);
       tensors[positions] = concat([tensors[positions], added], 2);
@@ -36,3 +40,21 @@ export const UPDATES = {
     },
   },
 };
+
+/** The rows that the tensors with a window hold, if there are any. */
+export function rowsInWindows({ cache }, tensors) {
+  const entry = cache.find(({ grows }) => grows?.window);
+  return entry && tensors[entry.name].dims[entry.grows.axis];
+}
+
+/** A cache's tensors with zeros for the rows before a window, which only `query` does without. */
+export function withAllRows(manifest, { graph, tensors, length }) {
+  const all = { ...tensors };
+  for (const { name, grows } of graph === "query" ? manifest.cache : []) {
+    if (!grows?.window) continue;
+    const { dims } = all[name];
+    const dropped = zeros(all[name], dims.with(grows.axis, length - dims[grows.axis]));
+    all[name] = concat([dropped, all[name]], grows.axis);
+  }
+  return all;
+}
