@@ -30,6 +30,7 @@ from .halves import drop_round_trips, narrow_cache
 from .index import index_points
 from .narrow import narrow_weights
 from .precision import PRECISIONS, convert_precision
+from .scatter import scatter_by_elements
 from .tiles import tile_attention, tile_intermediates, tile_on_device
 from .workarounds import cast_before_transposing, keep_quantizers_apart, widen_float16_views
 
@@ -43,6 +44,7 @@ _FOR_ANY_PROVIDER = (
     pad_empty_tiles,
     count_axes_from_the_front,
     hide_false_norms,
+    scatter_by_elements,
 )
 
 _CPU = Target(
