@@ -131,6 +131,17 @@ def test_a_file_from_a_pipe_has_no_length(cli, length):
     assert len(written()[0]) == 400
 
 
+def test_tags_are_passed_over_and_hide_no_cut(cli):
+    prepared("copy")
+    data, tags = Path("in.wav").read_bytes(), 300 * (b"JUNK" + struct.pack("<I", 3) + b"odd\0")
+    body = data[8:36] + tags + data[36:]
+    Path("in.wav").write_bytes(whole := b"RIFF" + struct.pack("<I", len(body)) + body)
+    cli(*RUN)
+    assert np.array_equal(written()[0][::2], SOUND[:, :1])
+    Path("in.wav").write_bytes(whole[:-100])
+    assert "cut short" in cli(*RUN, status=2).err
+
+
 def test_a_file_with_no_samples(cli):
     stream("copy", Path())
     soundfile.write("in.wav", [], 8000)

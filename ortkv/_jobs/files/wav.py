@@ -21,8 +21,8 @@ _RATES = range(1000, 768_001)
 _MOST_CHANNELS = 64
 _LARGEST_RIFF = (1 << 32) - (1 << 16)
 # A program that writes to a pipe cannot go back to its header, and puts a huge length there.
-_UNKNOWN_LENGTHS = [range(n - 8192, n + 1) for n in (1 << 31, 1 << 32)]
-_PROMISED_BYTES = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_LENGTHS = [range(n - 8192, n + 8192) for n in (1 << 31, 1 << 32)]
+_PROMISED_BYTES = r"^{} : (\d+) \(should be (\d+)\)"
 _PROMISED_FRAMES = re.compile(r"frame count (\d+) does not match value from 'ds64' chunk of (\d+)")
 
 
@@ -124,7 +124,9 @@ def _as_integers(samples: np.ndarray, bits: int, width: int) -> np.ndarray:
 
 def _check_whole(path: Path, log: str) -> None:
     """libsndfile reads a file that was cut short as a shorter one, and says so only in its log."""
-    sizes = [(int(held), int(promised)) for promised, held in _PROMISED_BYTES.findall(log)]
+    chunk = "data" if "\ndata : " in log else "RIF[FX]"  # Many tags fill the log before the sound.
+    found = re.findall(_PROMISED_BYTES.format(chunk), log, re.MULTILINE)
+    sizes = [(int(held), int(promised)) for promised, held in found]
     sizes += [(int(held), int(promised)) for held, promised in _PROMISED_FRAMES.findall(log)]
     for held, promised in sizes:
         if held < promised and not any(promised in lengths for lengths in _UNKNOWN_LENGTHS):
