@@ -186,7 +186,8 @@ def _cache_row(tensor: "CacheTensor", manifest: "Manifest") -> list[str | None]:
     kinds = [
         kind for kind in ("keys", "values") if any(getattr(a, kind) == name for a in attention)
     ]
-    kinds += ["grows"] * (tensor.grows is not None)
+    if grows := tensor.grows:
+        kinds.append(f"grows to a window of {grows.window} rows" if grows.window else "grows")
     unknown = "unbounded" if manifest.stream else "?"
     known = unknown if count is None else size(count)
     return [name, tensor.dtype, shape(tensor.shape), known, ", ".join(kinds)]

@@ -28,7 +28,7 @@ from tools.graphs.build import parse
 from tools.measure import processor, table_of
 
 Step = Callable[[np.ndarray], np.ndarray]
-SAMPLES, STEPS_IN_A_TURN, MINUTES = 160, 20, (1, 10, 30, 60)
+SAMPLES, STEPS_IN_A_TURN, TAIL, MINUTES = 160, 20, 8, (1, 10, 30, 60)
 
 
 def wavenet(channels: int, layers: int = 8) -> onnx.ModelProto:
@@ -78,8 +78,7 @@ class Subject:
     def ours(self, cache: ortkv.Cache) -> Step:
         return lambda x: self.session.step(cache, {self.name: x})[self.output.name]
 
-    def tracts(self) -> tuple[Step, int]:
-        """Its step, and the rows that it gives before the original's first."""
+    def tracts(self) -> Step:
         import tract
         from tract.transform import Pulse
 
@@ -95,25 +94,28 @@ class Subject:
         loaded.set_input_fact(0, f"{','.join(lengths)},{kind.kind}{8 * kind.itemsize}")
         loaded.set_output_fact(0, None)
         (pulsed := loaded.into_model()).transform(Pulse(str(self.rows), symbol="time"))
-        delay = int(pulsed.property("pulse.delay").to_numpy()[0])
         state = pulsed.into_runnable().spawn_state()
-        return (lambda x: state.run([x])[0].to_numpy()), delay
+        return lambda x: state.run([x])[0].to_numpy()
 
-    def error(self, step: Step, delay: int = 0) -> str:
-        """Of a new stream's rows, against the original on twice the input."""
+    def error(self, step: Step, late: bool = False) -> str:
+        """Of a new stream's rows, against the original on twice the input.
+
+        tract gives rows of filler first, and not always as many as it states. So `late` rows are
+        put where their last few fit best.
+        """
         whole, axis = np.concatenate(2 * self.pieces, self.axis), self.output.layout.axis
-        expected = oracle.original(self.model).run(None, {self.name: whole})[0]
-        found = np.concatenate([step(x) for x in self.pieces], axis)
-        rows = np.arange(found.shape[axis] - delay)
-        error = oracle.relative_error(found.take(rows + delay, axis), expected.take(rows, axis))
-        return f"{error:.0e}"
+        expected = oracle.original(self.model).run(None, {self.name: whole})[0].swapaxes(0, axis)
+        found = np.concatenate([step(x) for x in self.pieces], axis).swapaxes(0, axis)
+        ends = range(TAIL, len(found) + 1) if late else [len(found)]
+        end = min(ends, key=lambda n: np.abs(expected[n - TAIL : n] - found[-TAIL:]).sum())
+        return f"{oracle.relative_error(found[-end:], expected[:end]):.0e}"
 
     def runs_in_tract(self) -> bool:
         """Tried in a child, since a panic in tract ends the process."""
 
         def attempt() -> None:
             try:
-                self.error(*self.tracts())
+                self.error(self.tracts(), late=True)
             except Exception as error:
                 sys.exit(f"tract fails on {self.label}: {' '.join(str(error).split())[:300]}")
 
@@ -133,8 +135,8 @@ def beside_tract(subject: Subject, seconds: float) -> dict[str, object]:
     steps = {"ortkv": subject.ours(cache := subject.session.prime())}
     errors = [subject.error(steps["ortkv"])]
     if subject.runs_in_tract():
-        steps["tract"], delay = subject.tracts()
-        errors.append(subject.error(steps["tract"], delay))
+        steps["tract"] = subject.tracts()
+        errors.append(subject.error(steps["tract"], late=True))
     times: dict[str, list[float]] = {name: [] for name in steps}
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or not times["ortkv"]:
