@@ -32,6 +32,8 @@ class Trial:
     speedup: float
     payback: int | None
     """The calls after which compressing has paid for itself; None if they are no faster."""
+    is_larger: bool = False
+    """Than the exact cache, as it may be past a window."""
 
 
 class Search:
@@ -98,7 +100,8 @@ class Search:
         if size not in self._speedups:
             self._speedups[size] = self._speedup(cache)
         error = max(errors, default=0.0)
-        return Trial(setting, error, cache.nbytes, seconds, self._speedups[size], None)
+        larger = cache.nbytes > self._workload.exact.nbytes
+        return Trial(setting, error, cache.nbytes, seconds, self._speedups[size], None, larger)
 
     def _speedup(self, cache: Cache) -> float:
         """The two caches take turns, so that a busy moment costs both alike."""
@@ -122,7 +125,7 @@ class Search:
 
 def recommend(trials: Iterable[Trial], max_error: float) -> Trial | None:
     """The fastest within the limit. Of equally fast ones, the most accurate in float32."""
-    within = [trial for trial in trials if trial.error <= max_error]
+    within = [trial for trial in trials if trial.error <= max_error and not trial.is_larger]
     fastest = max((trial.speedup for trial in within), default=0)
     tied = [trial for trial in within if trial.speedup >= fastest * (1 - _TIMING_NOISE)]
     return min(tied, key=lambda trial: (bool(trial.setting.stored_type), trial.error), default=None)

@@ -41,6 +41,16 @@ def answer(setting, sample=None, chunk=None):
     return session.query(session.prime(ANCHORS, setting, sample=sample), POINTS, chunk)["y"]
 
 
+def test_a_cache_larger_than_the_exact_window_is_not_recommended(cli):
+    bundle("windowed").save("windowed")
+    np.savez("rows.npz", **SEQUENCE)
+    report = json.loads(
+        cli("tune windowed rows.npz --max-error 9 --keep .75 --policy streaming --json")
+    )
+    exact, best = report["exact"]["bytes"], report["recommended"]
+    assert max(trial["bytes"] for trial in report["trials"]) > exact >= best["bytes"]
+
+
 def test_tune_reports_true_errors_on_unseen_queries(cli):
     report = json.loads(cli("tune field in.npz --max-error 1e-5 --keep .25 --json"))
     assert report["lossy"] and len(report["trials"]) == 6 * 2 * 2 + 2 * 2

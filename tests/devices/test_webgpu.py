@@ -15,6 +15,7 @@ import pytest
 from compression import attention_models as models
 from runtime import handmade_bundles as handmade
 from runtime import test_streams as streams
+from runtime import test_windows as windows
 from support.graphs import Compiled, graph
 
 import ortkv
@@ -80,6 +81,18 @@ def test_a_cache_grows_forks_and_is_saved(tmp_path):
     for seed, branch in enumerate([cache.fork(), steps.load_cache(tmp_path / "cache"), cache]):
         assert places(branch) == {"webgpu"}
         assert_steps(steps, branch, np.concatenate([ids[:, :190], tokens(2, seed=seed)], 1))
+
+
+def test_a_window_slides_on_the_device(tmp_path):
+    sliding = ortkv.optimize(windows.MODEL, **windows.ROLES, target="portable", check=False)
+    steps = ortkv.Session(sliding, "webgpu")
+    cache = windows.stepped(steps, 60, 1, 150, 150, 1)
+    assert cache.state.store.dropped and places(cache) == {"webgpu"}
+    cache.save(tmp_path / "cache")
+    for branch in (cache.fork(), steps.load_cache(tmp_path / "cache")):
+        windows.stepped(steps, 1, 300, cache=branch)
+    small = steps.compress(cache, Compression(budget=32, policy="streaming"))
+    windows.stepped(steps, 2, cache=small)
 
 
 def test_threads_step_forks_at_once():
