@@ -16,7 +16,8 @@ _LOSE_THEIR_KERNEL |= {f"Random{a}{b}" for a in ("Normal", "Uniform") for b in (
 def preferred_opset(program: Program) -> int:
     """A cache that grows in place is worth a detour through the host, most often in `prime`."""
     used = {op_name(node) for node in all_nodes(program.source.nodes)}
-    grows = any(spec.role == "grow" for spec in program.inputs)
+    may_attend = any(name in ("Softmax", "Exp") or name.endswith("Attention") for name in used)
+    grows = may_attend and any(spec.role == "grow" for spec in program.inputs)
     loses = used & (_LOSE_THEIR_KERNEL if grows else _LOSE_THEIR_KERNEL | _LEAVE_THE_DEVICE)
     return program.target.opset if loses else FUSED_OPSET
 
