@@ -1,0 +1,1 @@
+"""Every causal language model in transformers, shrunk, compiled and compared with PyTorch."""
