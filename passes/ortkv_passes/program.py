@@ -176,6 +176,7 @@ class Target:
     preferred_opset: Callable[[Program], int] | None = None  # a later one, if the model suits it
     precisions: Sequence[str] = ()  # that a float32 model can be converted to, the finest first
     softmax_needs_rows: bool = False  # some provider that runs it fails on none
+    tabulates_lengths: bool = False  # a stream's; runtimes that infer shapes ahead cannot follow it
 
 
 @dataclass(frozen=True)

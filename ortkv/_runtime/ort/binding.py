@@ -37,6 +37,10 @@ class Binding:
         # An output that is also an input comes back in the input's own memory.
         self._aliased = [name for name in self._fetch if name in graph.inputs]
         self._shapes: object = None
+        # Whether `InferenceSession.run` would take the same arrays, and give the same.
+        self._is_plain = not (self._aliased or self._placed) and graph.numpy_outputs >= {
+            *self._fetch
+        }
         self._replay: Replay | None = None
         if graph.bindable:
             self._io = graph.session.io_binding()._iobinding
@@ -60,12 +64,13 @@ class Binding:
             elif _is_on_device(value):
                 value = to_numpy(value)
         self._held[name] = value
+        self._is_plain &= type(value) is np.ndarray and value.dtype.isbuiltin == 1
         if graph.bindable:
             self._bind(name, value)
 
     def sink(self, name: str, window: np.ndarray | ort.OrtValue | Window) -> None:
         """Have later runs write an output into `window`. See `LoadedGraph.can_sink`."""
-        self._sinks[name], self._shapes, self._replay = window, None, None
+        self._sinks[name], self._shapes, self._replay, self._is_plain = window, None, None, False
         if isinstance(window, ort.OrtValue):
             self._io.bind_ortvalue_output(name, window._get_c_value())
         else:
@@ -78,7 +83,7 @@ class Binding:
             if not self.graph.bindable:
                 return self._run_unbound(arrays, options)
             if self.graph.on_host:
-                return self._run_bound(arrays, options)
+                return self._run_on_host(arrays, options)
             if options and _skips_the_wait(options):  # The guards are read as the run returns.
                 options = uncaptured(options)
             with self.graph.turn:
@@ -100,6 +105,19 @@ class Binding:
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._device.arenas)
         with suppress(RunError):
             self.run(arrays, options)
+
+    def _run_on_host(self, arrays: dict[str, Any], options: Any) -> dict[str, Any]:
+        """A binding pays only where most inputs stay, and a stream's are all new in each step."""
+        graph = self.graph
+        if (
+            self._is_plain
+            and len(arrays) > len(self._held) + 2
+            and arrays.keys() <= graph.quick_inputs
+            and {*map(type, arrays.values())} == {np.ndarray}
+        ):
+            values = graph.session._sess.run(self._fetch, self._held | arrays, options)
+            return dict(zip(self._fetch, values, strict=True))
+        return self._run_bound(arrays, options)
 
     def _run_bound(self, arrays: dict[str, Any], options: Any) -> dict[str, Any]:
         io, quick = self._io, self.graph.quick_inputs

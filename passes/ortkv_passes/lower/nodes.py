@@ -30,7 +30,8 @@ class OnnxNodes:
         self._names = Names([*entry.inputs, *entry.outputs, *_looked_up(program.source)])
         self._values = {x: name for name, x in entry.inputs.items()}
         self._tiles: dict[str, Node] = {}
-        self._speller = Speller(self._names, self._name_of, program.graph)
+        tabulates = bool(program.stream) and program.target.tabulates_lengths
+        self._speller = Speller(self._names, self._name_of, program.graph, tabulates)
         self.nodes, self.constants = self._speller.nodes, self._speller.constants
         with program.graph.measuring(entry.measures):
             for node in in_order(program.graph, entry) if entry.order is None else entry.order:
@@ -43,6 +44,7 @@ class OnnxNodes:
                     self.nodes.append(self._operator(node))
                 elif node.op != "input":
                     self._values[node.outputs[0]] = self._speller.spell(node)
+            self._speller.put_table_first([*map(self._values.get, entry.outputs.values())])
         self._name_outputs(entry.outputs)
 
     def _name_of(self, x: Tensor) -> str:

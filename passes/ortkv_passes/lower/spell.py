@@ -3,7 +3,7 @@
 slice(x, 0:A on axis 1)  ->  Slice(x, [0], Gather(Shape(anchors), [1]), [1])
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from typing import Any
 
@@ -15,20 +15,24 @@ from ..ir.dims import Atom, Dim, Shape
 from ..ir.graph import INT64, Graph, Node, Tensor
 from ..ir.marks import with_length
 from ..ir.names import Names
+from ..ir.protos import all_nodes
 from ..ir.weights import Weight
+from .length_table import BINARY, LengthTable
 
 _END = np.iinfo(np.int64).max
-_BINARY = {"min": "Min", "max": "Max", "div": "Div"}
 
 
 class Speller:
     """Appends to `nodes`. Values are names here, and asking for one twice gives the first."""
 
-    def __init__(self, names: Names, name_of: Callable[[Tensor], str], graph: Graph) -> None:
+    def __init__(
+        self, names: Names, name_of: Callable[[Tensor], str], graph: Graph, tabulates: bool
+    ) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, Weight] = {}
         self._names, self._name_of, self._measures = names, name_of, graph.measures
         self._known: dict[Any, str] = {}
+        self._table = LengthTable(graph.measures) if tabulates else None
 
     def node(self, op: str, *inputs: str, **attrs: Any) -> str:
         key = op, inputs, repr(attrs)
@@ -48,8 +52,27 @@ class Speller:
     def vector(self, lengths: Sequence[Dim]) -> str:
         if (known := dims.static(lengths)) is not None:
             return self.constant(known)
+        if self._table and (sums := self._table.sums(lengths)):
+            if (key := ("lengths", *lengths)) not in self._known:
+                self._known[key] = self._names.numbered("lengths")
+                self._table.wanted[self._known[key]] = sums
+            return self._known[key]
         parts = [self._length(dim) for dim in lengths]
         return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
+
+    def put_table_first(self, results: Collection[str | None]) -> None:
+        """Once all else is spelled."""
+        if not (table := self._table):
+            return
+        read = {*results, *(name for node in all_nodes(self.nodes) for name in node.input)}
+        table.wanted = {name: sums for name, sums in table.wanted.items() if name in read}
+        if table.wanted:
+            split = table.spell(self._name_of, self.node, self.constant)
+            needed = set(split.input)
+            for node in reversed(self.nodes):
+                needed.update(node.input if needed.intersection(node.output) else ())
+            self.nodes.sort(key=lambda node: needed.isdisjoint(node.output))
+            self.nodes.insert(sum(not needed.isdisjoint(n.output) for n in self.nodes), split)
 
     def _scalar(self, dim: Dim) -> str:
         if isinstance(dim, int):
@@ -58,7 +81,7 @@ class Speller:
             source, axis = self._measures[atom]
             if axis is None and source.known_shape == ():
                 return self._name_of(source)
-        return self.node("Squeeze", self._length(dim), self.constant([0]))
+        return self.node("Squeeze", self.vector([dim]), self.constant([0]))
 
     def _length(self, dim: Dim) -> str:
         """As a vector of one."""
@@ -74,7 +97,7 @@ class Speller:
             a, b = map(self._length, atom.args)
             if atom.kind == "broadcast":
                 return self.node("Where", self.node("Equal", a, self.constant([1])), b, a)
-            return self.node(_BINARY[atom.kind], a, b)
+            return self.node(BINARY[atom.kind], a, b)
         source, axis = self._measures[atom]
         if axis is None:
             return self._reshape(self._name_of(source), source.shape, (1,))

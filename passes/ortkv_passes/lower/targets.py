@@ -66,6 +66,7 @@ _CPU = Target(
     precisions=INTEGERS,  # `integer/` converts the finished graphs
     bodies={CACHED_ATTENTION: flash_body},
     package=with_overloads,
+    tabulates_lengths=True,
 )
 # Standard operators only. It must also be right in a browser, which runs the CPU provider.
 _PORTABLE = Target(
