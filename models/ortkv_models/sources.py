@@ -30,10 +30,12 @@ def export_source(
     *,
     trust_remote_code: bool = False,
     exporter: Exporter | None = None,
+    position_ids: bool = False,
 ) -> Exported:
     """Export `source` to the ONNX file `path`, which is written only if it matches PyTorch.
 
     Both of PyTorch's exporters are tried in turn, unless `exporter` names one.
+    `position_ids` gives the graph of an `hf:` source that input too.
     """
     source = BUILT_IN.get(source, source)
     on_hub = source.startswith("hf:")
@@ -43,6 +45,10 @@ def export_source(
             f"'{source}' is not a source. Expected package.module:factory, file.py:factory, "
             f"a .pt2 file, hf:ORG/NAME, hf:FOLDER or one of {', '.join(BUILT_IN)}."
             + (f" Did you mean '{nearest[0]}'?" if nearest else "")
+        )
+    if position_ids and not on_hub:
+        raise ExportError(
+            "Only an hf: source can be given 'position_ids'. Any other has its example's inputs."
         )
     needed = ["torch", "onnxscript", *["transformers"] * on_hub]
     if missing := [name for name in needed if find_spec(name) is None]:
@@ -56,8 +62,10 @@ def export_source(
 
     if on_hub:
         from ortkv_models.export.hub import load_pretrained
+        from ortkv_models.export.tasks import with_position_ids
 
         recipe = load_pretrained(source.removeprefix("hf:"), trust_remote_code)
+        recipe = with_position_ids(recipe) if position_ids else recipe
     else:
         loaded = load_program(Path(source)) if source.endswith(".pt2") else load_factory(source)
         recipe = adapted(loaded)

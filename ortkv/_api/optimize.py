@@ -93,7 +93,9 @@ def optimize(
     with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-export-") as scratch:
         if isinstance(model, str | os.PathLike) and is_source(source := os.fspath(model)):
             model = Path(scratch, "model.onnx")
-            exported = export(source, model, trust_remote_code=trust_remote_code)
+            query, split, grow = map(_reusable, (query, split, grow))
+            named = [name for role in (query, split, grow, sample) for name in role or ()]
+            exported = export(source, model, named, trust_remote_code=trust_remote_code)
             notes = exported.notes
             if sample is None:
                 shared["sample"] = exported.sample
@@ -119,10 +121,15 @@ def optimize(
     return bundle
 
 
-def export(source: str, path: Path, **options: Any) -> Exported:
-    """`ortkv_models.export_source`, raising ortkv's errors."""
+def export(source: str, path: Path, named: Iterable[str] = (), **options: Any) -> Exported:
+    """`ortkv_models.export_source`, raising ortkv's errors.
+
+    `named` are the inputs that the caller means to feed, as NAME or NAME:AXIS.
+    """
     from ortkv_models import ExportError, MismatchError, export_source
 
+    if source.startswith("hf:") and any(str(n).split(":")[0] == "position_ids" for n in named):
+        options["position_ids"] = True
     try:
         return export_source(source, path, **options)
     except ExportError as error:
@@ -209,6 +216,12 @@ def sample_arrays(sample: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(sample, Mapping):
         raise Error(f"`sample` must map input names to arrays, not be a {type(sample).__name__}.")
     return {name: contents(name, value) for name, value in sample.items() if value is not None}
+
+
+def _reusable(names: Names) -> Names:
+    if names is None or isinstance(names, Mapping):
+        return names
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _axes(model: Model, role: str, names: Names) -> dict[str, int | None]:

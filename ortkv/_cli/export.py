@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,10 +18,9 @@ from ortkv._cli import options, terminal
     type=click.Choice(["dynamo", "torchscript"]),
     help="Use only this one of PyTorch's exporters. Default: each in turn.",
 )
+@click.option("--position-ids", is_flag=True, help="Give an hf: model's graph that input too.")
 @options.trust_remote_code
-def command(
-    source: str, output: str, save_sample: str | None, exporter: str | None, trust_remote_code: bool
-) -> None:
+def command(source: str, output: str, save_sample: str | None, **settings: Any) -> None:
     """Export a PyTorch model to ONNX, with no cache.
 
     SOURCE is package.module:factory or file.py:factory (returning a module and example inputs),
@@ -31,9 +31,7 @@ def command(
 
     if save_sample:
         outputs.check_destination(Path(save_sample), [], [Path(output)])
-    exported = models.export(
-        source, Path(output), exporter=exporter, trust_remote_code=trust_remote_code
-    )
+    exported = models.export(source, Path(output), **settings)
     terminal.say(f"Wrote {output} with the {exported.exporter} exporter. It matches PyTorch.")
     roles = exported.roles
     command = ["ortkv", "optimize", output, "-o", "BUNDLE"]

@@ -19,9 +19,9 @@ from ortkv_format.pairs import Feeds
 from ortkv_models import Exported, is_source
 
 
-def export(source: str, path: Path, **options: Any) -> Exported:
+def export(source: str, path: Path, named: Sequence[str] = (), **options: Any) -> Exported:
     with terminal.working(f"Exporting {source} and comparing it with PyTorch"):
-        exported = optimize.export(source, path, **options)
+        exported = optimize.export(source, path, named, **options)
     for text in exported.notes:
         terminal.note(f"Note: {text}")
     return exported
@@ -44,13 +44,15 @@ def opened(
     trust_remote_code: bool,
     decimal: str | None,
     grow: Sequence[str] = (),
+    split: Sequence[str] = (),
 ) -> Iterator[Opened]:
     """The ONNX file, the sample for `inputs` (by default the file's own), and the export if any."""
     found = Opened(Path(model))
     with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
         if is_source(model):
             found.path = Path(folder, "model.onnx")
-            found.exported = export(model, found.path, trust_remote_code=trust_remote_code)
+            named = [*grow, *split, *(entry.name for entry in inputs or ())]
+            found.exported = export(model, found.path, named, trust_remote_code=trust_remote_code)
             found.feeds = found.exported.sample
         if sample and not inputs:
             declared = _declared_inputs(optimize.read_graph(found.path).graph)

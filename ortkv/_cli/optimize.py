@@ -76,7 +76,7 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     check_budget(settings["max_error"], target, has_sample=bool(source["sample"]))
     if settings["dump"] is not None:
         check_dump(Path(settings["dump"]), output)
-    with models.opened(None, **source, grow=roles["grow"]) as given:
+    with models.opened(None, **source, grow=roles["grow"], split=roles["split"]) as given:
         path, feeds, exported = given.path, given.feeds, given.exported
         if exported and not any(roles.values()):
             roles = {role: getattr(exported.roles, role) for role in roles}

@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import ortkv
 from ortkv_models import ExportError, Roles, export_source
 
 torch = pytest.importorskip("torch")
@@ -60,6 +61,39 @@ def test_a_half_precision_decoder_becomes_float32_with_no_cache(tmp_path):
         "attention_mask": ["batch", "length"],
     }
     assert [(o.name, o.type) for o in session.get_outputs()] == [("logits", "tensor(float)")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_naming_position_ids_adds_that_input(name, tmp_path):
+    model = hf_zoo.build(name)
+    model.save_pretrained(tmp_path)
+    bundle = ortkv.optimize(f"hf:{tmp_path}", grow=GROWS.grow | {"position_ids": 1})
+    mask = np.ones((2, 40), np.int64)
+    mask[1, :6] = 0
+    feeds = {
+        "input_ids": np.random.default_rng(0).integers(3, 90, mask.shape),
+        "attention_mask": mask,
+        "position_ids": 3 * np.maximum(mask.cumsum(1) - 1, 0),  # a rotation ignores a mere shift
+    }
+    with torch.no_grad():
+        expected = model(**{k: torch.tensor(x) for k, x in feeds.items()}).logits.numpy()
+    session = ortkv.Session(bundle)
+    cache, rows, sizes = session.prime(), [], []
+    for step in np.split(np.arange(40), [9, 10, 25]):
+        rows.append(session.step(cache, {k: x[:, step] for k, x in feeds.items()})["logits"])
+        sizes.append(cache.nbytes)
+    shown = mask.astype(bool)
+    np.testing.assert_allclose(np.concatenate(rows, 1)[shown], expected[shown], atol=1e-4)
+    assert (sizes[-1] == sizes[-2]) == (name == "mistral")  # its window is still derived
+
+
+def test_position_ids_are_refused_where_they_mean_nothing(tmp_path):
+    hf_zoo.build("t5").save_pretrained(tmp_path)
+    with pytest.raises(ExportError, match="takes no 'position_ids'"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx", position_ids=True)
+    with pytest.raises(ExportError, match="Only an hf: source"):
+        export_source("tabular", tmp_path / "model.onnx", position_ids=True)
 
 
 def edit_config(folder, **changes):

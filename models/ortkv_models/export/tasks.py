@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,35 @@ def pretrained_recipe(model: Any) -> Recipe:
     module = _WithoutCache(model, outputs).eval()
     name = type(model).__name__
     return Recipe(module, tensors, axes, roles, lengths=checks, draw=draw, name=name, notes=notes)
+
+
+def with_position_ids(recipe: Recipe) -> Recipe:
+    """A pretrained recipe that also takes each token's position, which then grows with it."""
+    model: Any = recipe.module.model
+    takes_them = _accepts(model, "position_ids") and not model.config.is_encoder_decoder
+    if not takes_them or "input_ids" not in recipe.inputs:
+        raise ExportError(f"{recipe} takes no 'position_ids' for its tokens. Leave them out.")
+    assert recipe.axes and recipe.draw
+    draw_others = recipe.draw
+
+    def positions(feeds: Feeds) -> np.ndarray:
+        """Counted past padding, as `generate` does."""
+        shown = feeds.get("attention_mask", np.ones_like(feeds["input_ids"]))
+        return np.maximum(shown.cumsum(1) - 1, 0)
+
+    def draw(shapes: Shapes, rng: np.random.Generator) -> Feeds:
+        feeds = draw_others(shapes, rng)
+        return feeds | {"position_ids": positions(feeds)}
+
+    example = positions({name: tensor.numpy() for name, tensor in recipe.inputs.items()})
+    grow = recipe.roles.grow and recipe.roles.grow | {"position_ids": 1}
+    return replace(
+        recipe,
+        inputs=recipe.inputs | {"position_ids": torch.from_numpy(example)},
+        axes=recipe.axes | {"position_ids": recipe.axes["input_ids"]},
+        roles=replace(recipe.roles, grow=grow),
+        draw=draw,
+    )
 
 
 def _main_inputs(model: Any, length: str) -> dict[str, _Input]:
