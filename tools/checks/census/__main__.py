@@ -6,6 +6,8 @@ Types that RESULTS has are not tried again without --again. The status is 1 if o
 """
 
 import argparse
+import gc
+import importlib
 import json
 import logging
 import multiprocessing
@@ -20,12 +22,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import onnxscript  # noqa: F401  Imported before the forks, so that each does not wait for it.
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import ortkv_models.export.hub  # noqa: F401  The same.
 from tools.checks.census.trial import Outcome, trial
 
 Results = dict[str, dict[str, Any]]
@@ -41,6 +41,8 @@ def read(path: Path) -> Results:
 def run(kinds: list[str], path: Path, jobs: int, timeout: int) -> None:
     """Try each type in a process of its own, which may hang or die."""
     waiting, running = kinds[::-1], {}
+    if len(kinds) > jobs:
+        _warm_up()
     with tempfile.TemporaryDirectory() as scratch:
         while waiting or running:
             while waiting and len(running) < jobs:
@@ -59,6 +61,16 @@ def run(kinds: list[str], path: Path, jobs: int, timeout: int) -> None:
                 with path.open("a") as file:
                     print(json.dumps(row), file=file)
                 print(f"{folder.name}: {outcome} ({row['seconds']} s)", file=sys.stderr)
+
+
+def _warm_up() -> None:
+    """Do once, before the forks, what would take a third of each type's time."""
+    for module in ("ortkv_models.export.hub", "ortkv_passes", "ortkv._api.optimize"):
+        importlib.import_module(module)
+    importlib.import_module("transformers.models.llama.modeling_llama")
+    layer, rows = torch.nn.Linear(2, 2).eval(), (torch.ones(3, 2),)
+    torch.onnx.export(layer, rows, dynamic_shapes=({0: "rows"},), verbose=False, optimize=False)
+    gc.freeze()
 
 
 def _try(folder: Path, timeout: int) -> None:
