@@ -1,14 +1,18 @@
 """A softmax that was written out or stabilised by hand, as the one operator that masks rely on."""
 
+from itertools import permutations
+
+from ..ir import views
 from ..ir.build import op
 from ..ir.graph import Tensor
+from ..ir.marks import window
 from ..program import Program
 from ..rules.reductions import reduced_axes
 
 
 def recognise_softmax(program: Program) -> Program:
     """e = Exp(x - ReduceMax(x)); e / ReduceSum(e)  ->  Softmax(x)"""
-    return program.replacing(_plain_softmax)
+    return program.replacing(lambda x: _with_sink(x) if x.op == "Mul" else _plain_softmax(x))
 
 
 def _plain_softmax(x: Tensor) -> Tensor | None:
@@ -25,6 +29,34 @@ def _plain_softmax(x: Tensor) -> Tensor | None:
     if powers.op != "Exp" or (summed := _reduced_axis(total, "ReduceSum", powers)) is None:
         return None
     return op("Softmax", _without_maximum(powers.source, summed), axis=summed)
+
+
+def _with_sink(x: Tensor) -> Tensor | None:
+    """A sink that scales attention's result is one more logit, whose weight is dropped.
+
+    (Softmax(s) @ v) * Sigmoid(ReduceLogSumExp(s) - sink)  ->  Softmax(concat(s, sink))[:-1] @ v
+    """
+    for product, factor in permutations(x.node.operands):
+        share = factor.source if factor.op == "reshape" else factor
+        if product.op != "MatMul" or share.op != "Sigmoid" or share.source.op != "Sub":
+            continue
+        weights, values = product.node.operands
+        if weights.op != "Softmax" or any(t.known_shape is None for t in (weights, values, share)):
+            continue
+        scores, last, (total, sink) = weights.source, weights.rank - 1, share.source.node.operands
+        column = (*scores.shape[:-1], 1)
+        if (
+            (total.op, total.shape) == ("ReduceLogSumExp", share.shape)
+            and total.source is scores
+            and list(reduced_axes(total.node) or ()) == [last]
+            and weights.node.attrs.get("axis", -1) % weights.rank == last
+            and factor.known_shape == column
+            and values.rank > 1
+        ):
+            sinks = views.reshape(views.broadcast(sink, total.shape), column)
+            shared = op("Softmax", views.concat([scores, sinks], last), axis=last)
+            return op("MatMul", views.slice_(shared, window(last, 0, scores.shape[last])), values)
+    return None
 
 
 def _without_maximum(x: Tensor, axis: int) -> Tensor:
