@@ -3,11 +3,12 @@
 Each rule returns the operator's result as tiles, or None to have it computed whole.
 """
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 
 from ..ir import dims, views
 from ..ir.build import op, remake
-from ..ir.constants import scalar
+from ..ir.constants import as_static, scalar
 from ..ir.flow import forward, restricted
 from ..ir.graph import FLOAT, Node, Tensor
 from ..ir.marks import Mark, window, with_length
@@ -128,6 +129,22 @@ def _product_with_masked_scores(sinker: Sinker, weights: Tensor, values: Tensor)
     return sinker.sunk(op("MatMul", *operands), operands)
 
 
+def _top_of_masked(sinker: Sinker, node: Node) -> Sequence[Tensor] | None:
+    """Of the entries that a mask made -inf, no more than k can be among the top k values."""
+    x, count = node.operand(0), as_static(node.operand(1))
+    descending = node.attrs.get("largest", 1) and node.attrs.get("sorted", 1)
+    if x.op != "concat" or count is None or not descending:
+        return None
+    axis = node.attrs.get("axis", -1) % x.rank
+    kept = [part for part in x.node.operands if part.fill is None or part.fill != -math.inf]
+    spare = x.shape[axis] - dims.total(part.shape[axis] for part in kept) - count[0]
+    if views.concat_mark(x)[:2] != (axis, 1) or spare == 0 or not dims.nonnegative(spare):
+        return None
+    lowest = views.full(node.graph, -math.inf, x.dtype, with_length(x.shape, axis, count[0]))
+    inputs = [views.concat([*kept, lowest], axis), node.operand(1)]
+    return sinker.sunk(remake(node, inputs)[0], inputs), sinker.whole(node)[1]
+
+
 def _running_sum(sinker: Sinker, node: Node) -> Tensor | None:
     result = node.outputs[0]
     seam = next((seam for seam in seams(node.operand(0)) if scans_forwards(result, seam)), None)
@@ -207,6 +224,7 @@ ONE_WAY.update(
         "Mul": _times_zero,
         "concat": _shifted_rows,
         "reshape": _unfolded_in_stages,
+        "TopK": _top_of_masked,
         "CumSum": _running_sum,
         "CumProd": _running_sum,
         "Conv": _sliding_convolution,
