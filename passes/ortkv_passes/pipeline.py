@@ -23,6 +23,7 @@ from .lower.windows import slide_windows
 from .ops.attention.cached import attend_in_place
 from .ops.attention.neutral import ATTENTION
 from .ops.attention.recognise import recognise_attention
+from .ops.experts import recognise_experts
 from .ops.search.recognise import recognise_search
 from .partition.chunking import prove_chunking
 from .partition.cut import cut
@@ -50,6 +51,7 @@ def passes(target: Target) -> list[Pass]:
         recognise_softmax,
         recognise_attention,
         recognise_search,
+        recognise_experts,
         carry_state,
         separate,
         close_loop,

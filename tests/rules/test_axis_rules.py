@@ -6,9 +6,11 @@ from rule_examples import STAND_INS, at_version, examples, schemas
 
 from ortkv_passes.ir.registry import RULES
 from ortkv_passes.lower.targets import LOWEST_OPSET
-from ortkv_passes.ops.search.neutral import SEARCHES  # no schema: their pass's test chunks them
+from ortkv_passes.ops.experts import CHOSEN_MATMUL
+from ortkv_passes.ops.search.neutral import SEARCHES
 from ortkv_passes.rules import elementwise
 
+NO_SCHEMA = (*SEARCHES, CHOSEN_MATMUL)  # The tests of their passes chunk them.
 SIZES = [pytest.param(1, id="some"), pytest.param(12, id="more", marks=pytest.mark.slow)]
 
 
@@ -25,7 +27,7 @@ def axes_tried(op, most):
 
 
 @pytest.mark.parametrize("most", SIZES)
-@pytest.mark.parametrize("op", [op for op in RULES if op not in SEARCHES])
+@pytest.mark.parametrize("op", [op for op in RULES if op not in NO_SCHEMA])
 def test_only_the_changed_row_changes(op, most):
     if STAND_INS.get(op, op) not in schemas():
         pytest.skip("this ONNX Runtime is older than the operator")

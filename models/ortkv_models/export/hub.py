@@ -30,7 +30,7 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Recipe:
             location,
             dtype=torch.float32,
             attn_implementation="eager",  # plain MatMul and Softmax, with the mask always applied
-            experts_implementation="batched_mm",  # the one form of a mixture of experts that traces
+            experts_implementation="eager",  # for the check: it copies no weights
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ortkv_models.export.complex_numbers import ViewingParts
 from ortkv_models.export.draws import STEADY
+from ortkv_models.export.library import restating_transformers
 from ortkv_models.export.operators import RESTATED, Restating
 from ortkv_models.result import Feeds, Roles
 
@@ -62,7 +64,8 @@ class Flat(nn.Module):
         return self.model(*positional, **dict(arguments[self.by_position :]))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with Restating(RESTATED):  # Only tracing comes here: `run` keeps PyTorch's operators.
+        # Only tracing comes here: `run` keeps PyTorch's operators.
+        with Restating(RESTATED), ViewingParts(), restating_transformers(self.model):
             results = named_tensors(self.call(tensors)).values()
         # Dynamo would give an input that is returned the name of the output.
         return tuple(y.clone() if any(y is x for x in tensors) else y for y in results)

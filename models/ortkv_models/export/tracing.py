@@ -17,6 +17,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
 from ortkv_format.styles import resample
+from ortkv_models.export.experts import group_by_expert
 from ortkv_models.export.lengths import Decisions, watching
 from ortkv_models.export.lines import Line, in_stack_trace
 from ortkv_models.export.recipe import Axes, Flat, axis_label
@@ -181,6 +182,7 @@ def _tidy(model: ir.Model) -> None:
     """In place of the exporter's optimiser, whose pattern rules take quadratic time."""
     passes.InlinePass()(model)
     fold_constants(model, onnx_shape_inference=True)
+    group_by_expert(model.graph)
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),
         passes.RemoveUnusedOpsetsPass(),

@@ -14,6 +14,7 @@ from ...ir.graph import FLOATS, INT64, Node, Tensor, Type
 from ...ir.rewrite import Rewrite
 from ...ir.stage import Stage, known_at
 from ...ir.topology import Topology
+from ...ops.experts import CHOSEN_MATMUL
 from ...program import Program
 from ..windows import KEPT
 from .lengths import data_operands
@@ -87,7 +88,8 @@ class _Freeing(Rewrite):
             return [self._positions(attrs["start"], attrs["count"])]
         if node.op == "slice" and any(map(self._follows, attrs["window"].offsets)):
             return [self._window(node)]
-        if not self._treats_old_rows_apart(node) or Note.CAPTURES in attrs:
+        follows_values = Note.CAPTURES in attrs or node.op == CHOSEN_MATMUL
+        if follows_values or not self._treats_old_rows_apart(node):
             raise _NeedsLength
         on_host = {*node.operands} - {*data_operands(node)}
         if any(

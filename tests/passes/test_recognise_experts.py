@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from one_pass import DECODER, SEQUENCE, around, ops
+from support.graphs import Compiled, graph
+
+from ortkv_passes.ops.experts import CHOSEN_MATMUL, recognise_experts
+from tools.graphs.oracle import random_feeds
+
+# Each row of `h` meets one of three matrices.
+EXPERTS = """
+    rows = Reshape(h, flat)  gates = MatMul(rows, router)
+    chosen = ArgMax<axis=1, keepdims=0>(gates)  count = Shape(chosen)
+    hits = Equal(chosen, numbers)  ones = Cast<to=7>(hits)  sizes = ReduceSum<keepdims=0>(ones, i1)
+    keys, order = TopK<largest=0>(chosen, count)  ranks, places = TopK<largest=0>(order, count)
+    sorted = Gather(rows, order)  part0, part1, part2 = Split(sorted, sizes)
+    e0 = MatMul(part0, w3)  e1 = MatMul(part1, w4)  e2 = MatMul(part2, w5)
+    all = Concat<axis=0>(e0, e1, e2)  back = Gather(all, places)
+    shape = Shape(h)  m = Reshape(back, shape)
+"""
+STORED = {
+    "flat": [-1, 8],
+    "router": np.random.default_rng(0).normal(size=(8, 3)).astype("f4"),
+    "numbers": np.arange(3)[:, None],
+}
+
+
+def over_joined_rows(experts=EXPERTS, **stored):
+    body = f"h = Concat<axis=1>(a, q) {experts} y = Relu(m)"
+    return graph(body, "float[B,A,8] a, float[B,Q,8] q", **STORED | stored)
+
+
+def test_sorting_splitting_and_putting_back_become_one_operator():
+    _, after = around(recognise_experts, over_joined_rows())
+    assert ops(after)[CHOSEN_MATMUL] == 1
+    assert not {"TopK", "Split", "Gather"} & set(ops(after))
+
+
+def test_the_anchors_rows_are_cached_and_the_queries_run_in_chunks():
+    compiled = Compiled(over_joined_rows()).check_lengths()
+    assert compiled.manifest.chunking.exact
+    assert compiled.saved >= 0.5 and not compiled.stops
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable", "cuda"])
+def test_a_decoder_steps_through_experts_that_no_row_chooses(target):
+    body = f"h = Identity(x) {EXPERTS} {DECODER.replace('(x, w', '(m, w')}"
+    model = graph(body, SEQUENCE, **STORED)
+    compiled = Compiled(model, grow={"x": 1}, target=target)
+    compiled.check_steps(random_feeds(model, T=12), [7, 1, 1, 3])
+    assert not compiled.report["notes"]
+    assert not compiled.manifest.replayable  # The parts' sizes follow the values.
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "stored"),
+    [
+        ("Gather(all, places)", "Gather(all, order)", {}),
+        ("Gather(rows, order)", "Gather(rows, places)", {}),
+        ("TopK<largest=0>(chosen", "TopK(chosen", {}),
+        ("(e0, e1, e2)", "(e1, e0, e2)", {}),
+        ("", "", {"numbers": np.array([[1], [0], [2]])}),
+    ],
+)
+def test_a_near_miss_is_left_as_it_is(right, wrong, stored):
+    _, after = around(recognise_experts, over_joined_rows(EXPERTS.replace(right, wrong), **stored))
+    assert CHOSEN_MATMUL not in ops(after)
