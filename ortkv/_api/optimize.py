@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -22,6 +23,7 @@ from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.feeds import contents
 from ortkv._runtime.ort.options import library_paths
 from ortkv._runtime.ort.providers import CUDA, WEBGPU, Providers, normalise
+from ortkv_format.loops import loop_of
 from ortkv_format.manifest import INTEGERS
 
 if TYPE_CHECKING:
@@ -65,6 +67,7 @@ def optimize(
     `model` is an ONNX file, its bytes or proto, or a SOURCE to export first. Each role takes
     names, `"NAME:AXIS"` strings or a mapping from name to axis. The bundle lives in a temporary
     folder until `Bundle.save`. Raises `CheckError` if it differs from the original.
+    A graph that keeps its own cache, as in `past_key_values`, needs no role and is always checked.
     `target` is "onnxruntime", "cuda" or "portable". None picks by `precision` and `providers`.
     `max_error` is lossy: each operator gets the fastest precision that keeps every output of the
     real `sample` within that relative L2 error. `precision` says it outright: "int16", "int8" or
@@ -111,7 +114,11 @@ def optimize(
         if max_error is not None:
             add_to_report(bundle, max_error=float(max_error))
         # An exact bundle is checked before it is converted, since rounding could hide a fault.
-        report = checked(bundle=bundle) if check else None
+        # And only the check shows that a model's own loop agrees with the cache that replaced it.
+        replaces_a_loop = loop_of(bundle.manifest) is not None
+        report = checked(bundle=bundle) if check or replaces_a_loop else None
+        if replaces_a_loop and report:
+            _warn_of_untried_loop(report.get("loop_rows", 0), bundle.manifest.window)
         lossy = converted(bundle, compiled, precision, max_error, providers, **shared)
         if lossy is not bundle:
             bundle, report = lossy, checked(bundle=lossy) if check else None
@@ -210,6 +217,16 @@ def _check(bundle: Bundle, model: Any, **arguments: Any) -> dict[str, Any]:
             f"The bundle differs from the original graph, so it was discarded.\n{report.summary()}"
         )
     return report.to_json()
+
+
+def _warn_of_untried_loop(rows: int, window: int | None) -> None:
+    if rows <= (window or 0):
+        where = f" past its window of {window} rows" if rows else ""
+        warnings.warn(
+            f"The model's own loop could not be compared with the bundle{where}. The bundle gives "
+            "what the model gives for a whole sequence, which a faulty loop would not.",
+            stacklevel=3,
+        )
 
 
 def sample_arrays(sample: Mapping[str, Any]) -> dict[str, Any]:

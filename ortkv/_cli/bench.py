@@ -51,6 +51,7 @@ def command(
     from ortkv._verify.inputs import conformed, divided_sample
     from ortkv._verify.memory import bounded_memory
     from ortkv._verify.original import Original, RejectedError
+    from ortkv_format.loops import loop_of
     from ortkv_format.pairs import is_sequence
 
     if lengths and source["sample"]:
@@ -61,10 +62,14 @@ def command(
     timing.check_symbols(lengths, manifest.inputs)
     if chunk and not manifest.stream:
         raise click.UsageError("--chunk is a stream's step, and this bundle is not a stream.")
+    loop = loop_of(manifest)
     times: timing.Timing | stream_timing.StreamTiming
-    with models.opened(manifest.inputs, **source) as given, bounded_memory():
+    with models.opened(manifest.inputs, **source, loop=loop) as given, bounded_memory():
         opening["providers"] = normalise(session.get_providers(), None)  # TF32 off, as ours
-        original, feeds = Original(given.path, **opening), None if lengths else given.feeds
+        original, feeds = (
+            Original(given.path, loop=loop, **opening),
+            None if lengths else given.feeds,
+        )
         original.require_names_of(manifest)
         known = rates_of(manifest, given.rates, rates)
         try:
@@ -99,7 +104,7 @@ def command(
     terminal.say_table(
         ["call", f"median of {times.rounds}"],
         [
-            ("original", terminal.duration(times.original)),
+            ("original, with no past" if loop else "original", terminal.duration(times.original)),
             ("prime and prefill, once" if grows else "prime, once", terminal.duration(times.prime)),
             ("step of one row" if grows else "query", terminal.duration(times.query)),
         ],

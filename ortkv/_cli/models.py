@@ -14,6 +14,7 @@ from ortkv._bundle.atomic import scratch_space
 from ortkv._cli import terminal
 from ortkv._jobs.files.feeds import read_feeds
 from ortkv._verify.inputs import conformed
+from ortkv_format.loops import Loop
 from ortkv_format.manifest import Input
 from ortkv_format.pairs import Feeds
 from ortkv_models import Exported, is_source
@@ -44,9 +45,13 @@ def opened(
     trust_remote_code: bool,
     decimal: str | None,
     grow: Sequence[str] = (),
+    loop: Loop | None = None,
     split: Sequence[str] = (),
 ) -> Iterator[Opened]:
-    """The ONNX file, the sample for `inputs` (by default the file's own), and the export if any."""
+    """The ONNX file, the sample for `inputs` (by default the file's own), and the export if any.
+
+    The sample may have the inputs of the model's own `loop`, or leave them out.
+    """
     found = Opened(Path(model))
     with scratch_space(), tempfile.TemporaryDirectory(prefix="ortkv-export-") as folder:
         if is_source(model):
@@ -54,9 +59,12 @@ def opened(
             named = [*grow, *split, *(entry.name for entry in inputs or ())]
             found.exported = export(model, found.path, named, trust_remote_code=trust_remote_code)
             found.feeds = found.exported.sample
-        if sample and not inputs:
+        if sample and (loop or not inputs):
             declared = _declared_inputs(optimize.read_graph(found.path).graph)
             inputs = [_with_time(entry, grow) for entry in declared]
+            inputs = [
+                replace(e, optional=True) if loop and e.name in loop.inputs else e for e in inputs
+            ]
         if sample and inputs:  # An unreadable file has none, and the compiler will say why.
             files = read_feeds(sample, inputs, decimal=decimal)
             found.feeds, found.rates = conformed(files.feeds, inputs), files.rates

@@ -58,7 +58,8 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     """Compile a model into a bundle that has a cache.
 
     MODEL is an ONNX file, or a SOURCE as for `ortkv export`. Nothing is written if the bundle
-    differs from the original. With no --query, --split or --grow, lists what each would save.
+    differs from the original. With no --query, --split or --grow, lists what each would save,
+    unless the model keeps its own cache, as in past_key_values. That needs no role.
     """
     from ortkv._api.lossy import check_budget
     from ortkv._api.optimize import check_dump, choose_target
@@ -66,6 +67,7 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     from ortkv._cli import models
     from ortkv._jobs.files.ranges import measure_ranges
     from ortkv._jobs.rates import REPORT_KEY
+    from ortkv_passes import own_loop
 
     model, roles = Path(source["model"]), {r: settings[r] for r in ("query", "split", "grow")}
     if output is not None:
@@ -76,11 +78,22 @@ def command(source: dict[str, Any], output: str | None, no_check: bool, **settin
     check_budget(settings["max_error"], target, has_sample=bool(source["sample"]))
     if settings["dump"] is not None:
         check_dump(Path(settings["dump"]), output)
-    with models.opened(None, **source, grow=roles["grow"], split=roles["split"]) as given:
+    # The compiler finds such a loop too. Here it only changes what must be given.
+    is_open = not (roles["query"] or roles["split"]) and (source["sample"] or not roles["grow"])
+    loop = own_loop(model, settings["custom_ops"]) if is_open and model.is_file() else None
+    if loop and loop.new_rows and output is None:
+        terminal.say(
+            f"The model keeps its own cache, in inputs such as {loop.pasts[0].name!r}, so it needs "
+            "no role. Name the bundle's folder with -o BUNDLE."
+        )
+        return
+    with models.opened(
+        None, **source, grow=roles["grow"], split=roles["split"], loop=loop
+    ) as given:
         path, feeds, exported = given.path, given.feeds, given.exported
         if exported and not any(roles.values()):
             roles = {role: getattr(exported.roles, role) for role in roles}
-        if output is None or not any(roles.values()):
+        if output is None or not (loop or any(roles.values())):
             _list_choices(path, feeds)
             if output is None:
                 return

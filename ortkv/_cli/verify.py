@@ -35,10 +35,11 @@ def command(
     from ortkv import _verify
     from ortkv._bundle import compared
     from ortkv._cli import models
+    from ortkv_format.loops import loop_of
 
     loaded, model = ortkv.Bundle.load(bundle), source["model"]
     with (
-        models.opened(loaded.manifest.inputs, **source) as given,
+        models.opened(loaded.manifest.inputs, **source, loop=loop_of(loaded.manifest)) as given,
         terminal.working("Checking"),
     ):
         report = _verify.verify(loaded, given.path, sample=given.feeds, anchors=anchors, **opening)

@@ -92,7 +92,7 @@ class Calls:
             *_, key = keyed_parts(output)
             if (periods := evaluate(layout.periods, symbols)) is None:  # A run has an entry a row.
                 periods = results[0][key].shape[layout.axis] // ends[0]
-            whole[key] = _join_rows([result[key] for result in results], layout.axis, periods)
+            whole[key] = join_rows([result[key] for result in results], layout.axis, periods)
         return {name: value for name, value in self._joined(whole).items() if name not in unstated}
 
     def _joined(self, results: Outputs) -> Outputs:
@@ -109,7 +109,7 @@ def _sizes(rows: int, few: bool) -> list[int]:
     return [n for n in sizes if 0 < n < rows <= n * _MOST_CHUNKS]
 
 
-def _join_rows(steps: list[np.ndarray], axis: int, periods: int) -> np.ndarray:
+def join_rows(steps: list[np.ndarray], axis: int, periods: int) -> np.ndarray:
     """Each step's `axis` is `periods` equal runs, and each run continues that of the last step."""
     runs = zip(*(np.split(step, periods or 1, axis) for step in steps), strict=True)
     return np.concatenate([piece for run in runs for piece in run], axis)

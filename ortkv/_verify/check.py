@@ -28,6 +28,7 @@ from ortkv._verify.original import NO_KERNEL, Activity, Original, RejectedError,
 from ortkv._verify.report import Report
 from ortkv._verify.request import THE_BUNDLE, Request, Stop
 from ortkv._verify.trial import Trial
+from ortkv_format.loops import loop_of
 from ortkv_format.manifest import INTEGERS
 from ortkv_format.pairs import Pair, join_feeds, sequence_anchors, stream_lengths
 from ortkv_format.samples import invent_feeds, mask_columns, shrunk
@@ -91,7 +92,12 @@ class _Check:
             custom_ops=libraries,
         )
         self._original = Original(
-            request.model, libraries, options, spare=report.provider, watch=self._watch
+            request.model,
+            libraries,
+            options,
+            spare=report.provider,
+            watch=self._watch,
+            loop=loop_of(self._manifest),
         )
         self._original.require_names_of(self._manifest)
 

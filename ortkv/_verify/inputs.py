@@ -8,6 +8,7 @@ import numpy as np
 from ortkv._batch_axis import add_batch_axis
 from ortkv._errors import Error, listing, suggestion
 from ortkv._runtime.ort.arrays import convert, numpy_dtype
+from ortkv_format.loops import loop_of
 from ortkv_format.manifest import Input, Manifest
 from ortkv_format.pairs import Feeds, Pair, divide_sample, grouped
 
@@ -41,7 +42,8 @@ def conformed(sample: Mapping[str, Any], inputs: Sequence[Input]) -> Feeds:
 
 def divided(manifest: Manifest, sample: Mapping[str, Any], anchors: int | None) -> Pair:
     """The original's feeds as those of `prime` and of `query`."""
-    feeds = conformed(sample, manifest.inputs)
+    loop = loop_of(manifest)
+    feeds = conformed(loop.without_past(sample) if loop else sample, manifest.inputs)
     if (boundary := manifest.boundary) is not None:
         source = boundary.input
         anchors = feeds[source].shape[boundary.axis or 0] if source else boundary.rows

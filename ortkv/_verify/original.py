@@ -23,6 +23,7 @@ from ortkv._runtime.ort.options import FATAL_ONLY, brief
 from ortkv._verify.noise import add_noise
 from ortkv._verify.overflow import OVERFLOWS, count_overflows
 from ortkv._verify.row_blocks import in_row_blocks
+from ortkv_format.loops import Loop
 from ortkv_format.manifest import Manifest
 
 Model = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -52,6 +53,7 @@ class Original:
 
     `spare` is the provider for any other that they lack a kernel for.
     `watch` gives the context of each load and run.
+    With a `loop` of its own, it runs as a first call, and hides that loop's inputs and outputs.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Original:
         *,
         spare: str | None = None,
         watch: Callable[[Activity], AbstractContextManager[Any]] = nullcontext,
+        loop: Loop | None = None,
     ) -> None:
         self._model = model
         self._path = None if isinstance(model, bytes | onnx.ModelProto) else Path(model)
@@ -79,6 +82,10 @@ class Original:
         }
         self.inputs = [value.name for value in graph.input if value.name not in defaults]
         self.outputs = [value.name for value in graph.output]
+        self.loop = loop if loop and loop.outputs <= {*self.outputs} else None
+        if self.loop:
+            self.inputs = [name for name in self.inputs if name not in self.loop.inputs]
+            self.outputs = [name for name in self.outputs if name not in self.loop.outputs]
         self.positions = _position_inputs(graph, self.inputs)
         casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute)
         ends = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
@@ -120,6 +127,11 @@ class Original:
     def run_as_it_is(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return self._run(self.session, feeds)
 
+    def run_in_loop(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """With the loop's outputs too. `feeds` have its inputs, unless this is the first call."""
+        assert self.loop is not None
+        return self._run(self.session, feeds, [*self.outputs, *self.loop.outputs])
+
     def run_unfused(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any] | None:
         """Results with ONNX Runtime's optimisations off, some of which are wrong for odd graphs."""
         session = self._rewritten(lambda *_: 1, *[in_row_blocks] * _is_long(feeds), fused=False)
@@ -150,6 +162,8 @@ class Original:
     def _run(
         self, session: Any, feeds: Mapping[str, np.ndarray], outputs: list[str] | None = None
     ) -> dict[str, Any]:
+        if self.loop:
+            feeds = {**self.loop.first_state(feeds), **feeds}
         with self._watch("running"):
             return self._run_unwatched(session, feeds, outputs or self.outputs)
 
@@ -257,20 +271,31 @@ class Original:
 
 
 def _position_inputs(graph: onnx.GraphProto, inputs: Sequence[str]) -> set[str]:
-    """The inputs that the graph turns into angles, or compares between rows."""
+    """The inputs that the graph turns into angles, compares, or looks up in a cut table."""
     sources = {name: {name} for name in inputs}  # The inputs whose values reach each tensor.
     found: set[str] = set()
-    for node in graph.node:
+    nodes = list(_with_branches(graph))
+    sliced = {node.output[0] for node in nodes if node.op_type == "Slice"}
+    for node in nodes:
         operands = [sources.get(name, set()) for name in node.input]
         reached = set().union(*operands)
         if node.op_type in _TAKE_ANGLES:
             found.update(*(names for names in operands if len(names) == 1))
+        elif node.op_type == "Gather" and node.input[0] in sliced and len(operands[1]) == 1:
+            found |= operands[1]
         elif node.op_type in _COMPARE and len(reached) == 1 and all(operands):
             found |= reached
         if reached and node.op_type in _SUMS:  # A mask's sums may be positions, but it is not.
             reached.add(node.output[0])
         sources |= dict.fromkeys(node.output, set() if node.op_type in _MEASURE else reached)
     return found & set(inputs)
+
+
+def _with_branches(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        for branch in node.attribute if node.op_type == "If" else ():
+            yield from _with_branches(branch.g)
+        yield node
 
 
 def _is_long(feeds: Mapping[str, np.ndarray]) -> bool:

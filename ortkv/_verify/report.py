@@ -25,6 +25,8 @@ class Report:
     """What a lossy bundle was converted to. Only a gross error then fails it."""
     measured: dict[str, Any] | None = None
     """For a lossy bundle: the `inputs` in words, and the relative L2 `errors` on them by output."""
+    loop_rows: int = 0
+    """The longest sequence on which the original's own loop was run, if it has one."""
 
     @property
     def checked(self) -> bool:
@@ -60,6 +62,7 @@ class Report:
         if other.measured and (prefer_measured or not self.measured):
             self.measured = other.measured
         self.cases += other.cases
+        self.loop_rows = max(self.loop_rows, other.loop_rows)
         self.failures += other.failures
         for name, (difference, case) in other.worst.items():
             self._keep_worst(name, difference, case)
@@ -109,7 +112,7 @@ class Report:
             "provider": self.provider if self.checked else None,
             "precision": self.precision,
             "measured": self.measured if self.passed else None,
-        }
+        } | ({"loop_rows": self.loop_rows} if self.loop_rows else {})
 
     def _keep_worst(self, name: str, difference: Difference, case: str) -> None:
         if name not in self.worst or difference.badness > self.worst[name][0].badness:

@@ -12,6 +12,7 @@ from ortkv._errors import GuardError, listing
 from ortkv._runtime.session import ExactSession
 from ortkv._verify import compare
 from ortkv._verify.calls import Calls, Outputs
+from ortkv._verify.loop import IN_ITS_LOOP, LOOP_DIFFERS, ONE_ROW_ONLY, loop_schedules, run_loop
 from ortkv._verify.original import Original, RejectedError
 from ortkv._verify.report import Report
 from ortkv_format.manifest import Input, Manifest, Output
@@ -67,6 +68,8 @@ class Trial:
                         f"how the steps of {listing(unjoined)} join, which the bundle does not "
                         "state. A sequence of one step was compared."
                     )
+        if self._original.loop:
+            self._check_loop(calls, report, label)
         if calls.frees_a_length():
             with suppress(RejectedError, GuardError):
                 self._check_freed_length(calls, report, label, seed)
@@ -101,6 +104,42 @@ class Trial:
     @cached_property
     def _unfused(self) -> Outputs | None:
         return self._original.run_unfused(self._feeds)
+
+    def _check_loop(self, calls: Calls, report: Report, label: str) -> None:
+        total = sequence_length(self._inputs, self._feeds)
+        merged = self._original.loop and self._original.loop.switch
+        for ends, is_usual in loop_schedules(total, self._real is not None):
+            case = f"{label}, in steps to rows {ends}, {IN_ITS_LOOP}"
+            try:
+                actual = calls.steps(self._feeds, ends)
+                wanted = run_loop(self._original, self._manifest, self._feeds, ends)
+            except GuardError:
+                continue
+            except RejectedError as error:
+                if is_usual:
+                    report.failures.append(f"On {case}, that loop fails: {error}")
+                continue
+            actual = {name: value for name, value in actual.items() if name in wanted}
+            if not (found := self._loop_differences(actual, wanted)):
+                continue
+            agrees = all(difference.passed for difference in found.values())
+            if not agrees and merged and not is_usual:
+                report.note(ONE_ROW_ONLY)
+                continue
+            report.add(case, found)
+            report.loop_rows = max(report.loop_rows, total)
+            if not agrees:
+                report.note(LOOP_DIFFERS)
+
+    def _loop_differences(self, actual: Outputs, wanted: Outputs) -> dict[str, compare.Difference]:
+        found = self._differences(actual, wanted, [])
+        if all(difference.passed for difference in found.values()):
+            return found
+        runs = self._noisy  # What rounding does to the whole sequence, it may do to the loop.
+        alike = [n for n in wanted if np.shape(wanted[n]) == np.shape(self.expected[n])]
+        floats = [n for n in alike if getattr(wanted[n], "dtype", int) in ("e", "f", "d")]
+        noisy = [run | {n: wanted[n] + (run[n] - self.expected[n]) for n in floats} for run in runs]
+        return self._differences(actual, wanted, noisy)
 
     def _check_freed_length(self, calls: Calls, report: Report, label: str, seed: int) -> None:
         """The original takes one length only, so it runs on each block of that length."""

@@ -4,7 +4,7 @@ It is private to ortkv. Programs should call `ortkv.optimize`.
 """
 
 from .choices import survey
-from .compile import compile_model
+from .compile import compile_model, own_loop
 from .errors import CompileError, SampleNeeded
 from .frontend.options_effect import options_effect
 from .integer.convert import LEVELS, convert_graphs, level_name, switch_graphs
@@ -24,6 +24,7 @@ __all__ = [
     "find_target",
     "level_name",
     "options_effect",
+    "own_loop",
     "survey",
     "switch_graphs",
 ]

@@ -47,6 +47,7 @@ class Backend:
         self.original = open_original(request)
         self.interface = describe(self.original)
         request.require_fit(self.interface)
+        self.refusal = _own_cache(request) or self.refusal
         if self.refusal is None:
             self.refusal = self._try_to_cache(request)
             if isinstance(self.refusal, BadSampleError):
@@ -150,6 +151,21 @@ class Backend:
             self.original = None
             if opener.options.enable_profiling:
                 discard_profile(original)
+
+
+def _own_cache(request: Request) -> Error | None:
+    """A bundle of such a model has no pasts and presents, which the drop-in must keep."""
+    from ortkv_passes import own_loop
+
+    if not request.roles["grow"] and any(request.roles.values()):
+        return None
+    if not (loop := own_loop(request.model, request.libraries)) or not loop.new_rows:
+        return None
+    return Error(
+        f"It keeps its own cache, and its calls pass {loop.pasts[0].name!r} in and get "
+        f"{loop.pasts[0].present!r} back. For a cache that grows in place, use "
+        "ortkv.Session(ortkv.optimize(model)), with prime() and step()."
+    )
 
 
 def as_refusal(error: Exception) -> Error:

@@ -23,12 +23,19 @@ def _plain_softmax(x: Tensor) -> Tensor | None:
         return op("Softmax", inner.source, **inner.node.attrs) if inner.op == "LogSoftmax" else None
     if x.op == "Softmax":
         axis = x.node.attrs.get("axis", -1) % x.rank
+        if _is_flattened(x.source) and axis == 1:
+            return views.reshape(op("Softmax", x.source.source, axis=-1), x.shape)
         scores = _without_maximum(x.source, axis)
         return None if scores is x.source else op("Softmax", scores, axis=axis)
     powers, total = x.node.operands
     if powers.op != "Exp" or (summed := _reduced_axis(total, "ReduceSum", powers)) is None:
         return None
     return op("Softmax", _without_maximum(powers.source, summed), axis=summed)
+
+
+def _is_flattened(x: Tensor) -> bool:
+    """Into a matrix with the same last axis, as a Softmax from before opset 13 is when raised."""
+    return x.op == "reshape" and x.rank == 2 and (x.source.known_shape or ())[-1:] == x.shape[1:]
 
 
 def _with_sink(x: Tensor) -> Tensor | None:

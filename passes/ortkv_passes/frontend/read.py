@@ -10,6 +10,7 @@ from ..ir.graph import Graph
 from ..ir.lengths import Lengths
 from ..limits import MAX_ROUNDS
 from ..program import Guard, Output, Program
+from . import respell_grouped  # noqa: F401  (it registers a spelling)
 from .index_limits import with_index_limits
 from .inputs import declare_inputs
 from .read_nodes import NodeReader
@@ -23,13 +24,17 @@ def read(program: Program) -> Program:
     Nodes show which input lengths must be equal, or how short a stream may be, so it
     starts again until it finds no more.
     """
+    return read_with(program, NodeReader)
+
+
+def read_with(program: Program, reader: type[NodeReader]) -> Program:
     source, inputs, facts = program.source, program.inputs, dict[Atom, Dim]()
     least: dict[Atom, int] = {}
     for _ in range(MAX_ROUNDS):
         graph = Graph(source.opsets, Lengths(facts))
         graph.lengths.least = dict(least)
         declared, tensors = declare_inputs(replace(program, graph=graph))
-        outputs = NodeReader(source, graph).read(tensors)
+        outputs = reader(source, graph).read(tensors)
         facts = graph.lengths.all_facts()
         if not any(spec.is_joined for spec in inputs):
             facts = _with_totals_pinned(facts, declared.sample_lengths)

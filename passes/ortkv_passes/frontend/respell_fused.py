@@ -16,42 +16,61 @@ from ..rules.linear import has_window
 from .respell import Result, pieces, spelling
 
 
-def _with_heads(x: Tensor, heads: int) -> Tensor:
+def with_heads(x: Tensor, heads: int) -> Tensor:
     if x.rank == 3:
         x = views.reshape(x, (*x.shape[:2], heads, dims.floor_divide(x.shape[2], heads)))
         x = views.transpose(x, (0, 2, 1, 3))
     return cast(x, FLOAT)
 
 
-def _hide_unless(visible: Tensor) -> Tensor:
+def without_heads(x: Tensor) -> Tensor:
+    batch, heads, rows, width = x.shape
+    return views.reshape(views.transpose(x, (0, 2, 1, 3)), (batch, rows, heads * width))
+
+
+def has_rows(past: Tensor | None) -> bool:
+    """An empty past is as good as none."""
+    return past is not None and 0 not in past.shape
+
+
+def hide_unless(visible: Tensor) -> Tensor:
     graph = visible.graph
     return op("Where", visible, scalar(graph, 0, FLOAT), scalar(graph, -math.inf, FLOAT))
 
 
 def _fused(
     node: Node, qkv: Sequence[Tensor], heads: tuple[int, int], mask: Tensor | None, causal: bool
-) -> Result:
-    q = _with_heads(qkv[0], heads[0])
-    k, v = (_with_heads(x, heads[1]) for x in qkv[1:])
+) -> list[Tensor] | None:
+    """The result, and then the keys and the values as the operator presents them."""
+    q = with_heads(qkv[0], heads[0])
+    k, v = (with_heads(x, heads[1]) for x in qkv[1:])
     if not isinstance(width := q.shape[3], int):
         return None
     rows, columns, bias = q.shape[2], k.shape[2], None
     if mask is not None:
         if node.graph.lengths.broadcast(mask.shape[-1], columns) and mask.shape[-1] != columns:
             return None  # a short mask is padded, not broadcast
-        bias = views.with_rank(_hide_unless(mask) if mask.dtype == BOOL else cast(mask, FLOAT), 4)
+        bias = views.with_rank(hide_unless(mask) if mask.dtype == BOOL else cast(mask, FLOAT), 4)
     if causal:
         own = views.reshape(iota(node.graph, 0, rows), (1, 1, rows, 1))
-        past = _hide_unless(op("LessOrEqual", iota(node.graph, 0, columns), own))
+        past = hide_unless(op("LessOrEqual", iota(node.graph, 0, columns), own))
         bias = past if bias is None else op("Add", bias, past)
     zeros = node.op == "Attention" or k.reads(Stage.OLD_ROWS)
     attrs = {"scale": node.attrs.get("scale") or width**-0.5}
     attrs["blind"] = (Blind.ZEROS if zeros else Blind.NAN).value
-    result = cast(attention(q, k, v, bias, **attrs), node.operand(0).dtype)
-    if node.operand(0).rank == 4:
-        return result
-    batch, count, _, width_out = result.shape
-    return views.reshape(views.transpose(result, (0, 2, 1, 3)), (batch, rows, count * width_out))
+    dtype = node.operand(0).dtype
+    result, k, v = (cast(x, dtype) for x in (attention(q, k, v, bias, **attrs), k, v))
+    result = result if node.operand(0).rank == 4 else without_heads(result)
+    if node.op == "com.microsoft::Attention" and node.output_count > 1:
+        pair = [views.with_rank(x, 5) for x in (k, v)]
+        return [result, views.concat(pair, 0)] if k.shape == v.shape else None
+    return [result, k, v][: node.output_count]
+
+
+def _has_more(node: Node, pasts: int) -> bool:
+    """Whether it has a past at that input or the next, any later input, or gives its scores."""
+    given = node.inputs[pasts : pasts + 2]
+    return any(map(has_rows, given)) or any(node.inputs[pasts + 2 :]) or node.output_count > 3
 
 
 @spelling("Attention")
@@ -60,7 +79,7 @@ def standard_attention(node: Node) -> Result:
     known = {"q_num_heads", "kv_num_heads", "is_causal", "scale", "softmax_precision"}
     others = (value for name, value in attrs.items() if name not in known and value != -1)
     special = any(others) or has_window(node)
-    if special or node.output_count > 1 or any(node.inputs[4:]) or node.operand(0).dtype == DOUBLE:
+    if special or _has_more(node, pasts=4) or node.operand(0).dtype == DOUBLE:
         return None
     heads = attrs.get("q_num_heads", 0), attrs.get("kv_num_heads", 0)
     mask = node.optional(3)
@@ -76,36 +95,43 @@ def _contrib_attention(node: Node, qkv: Sequence[Tensor]) -> Result:
     """Both of ONNX Runtime's attentions have their padding mask before the bias, input 5."""
     padding = node.optional(3 if node.op == "com.microsoft::Attention" else 4)
     bias = node.optional(5)
-    causal, keys = bool(node.attrs.get("unidirectional")), qkv[1].shape[1]
-    if node.output_count > 1 or any(node.inputs[6:]) or (causal and qkv[0].shape[1] != keys):
+    causal, keys = bool(node.attrs.get("unidirectional")), qkv[1].shape[-2]
+    if _has_more(node, pasts=6) or (causal and qkv[0].shape[1] != keys):
         return None
     if padding is not None:
-        if padding.rank != 2 or causal:  # the kernel overwrites padding by causality, or not
+        # The kernel overwrites padding by causality, or not. That shows in rows that see no key,
+        # which only a growing cache leaves unspecified.
+        if padding.rank not in (2, 3) or (causal and not qkv[1].reads(Stage.OLD_ROWS)):
             return None
-        node.graph.lengths.equate(padding.shape[1], keys)
+        node.graph.lengths.equate(padding.shape[-1], keys)
         penalty = scalar(node.graph, node.attrs.get("mask_filter_value", -1e4), FLOAT)
         seen = op("Greater", padding, scalar(node.graph, 0, padding.dtype))
         added = op("Where", seen, scalar(node.graph, 0, FLOAT), penalty)
-        added = views.reshape(added, (padding.shape[0], 1, 1, padding.shape[1]))
+        added = views.reshape(added, (padding.shape[0], 1, *(1, *padding.shape[1:])[-2:]))
         bias = added if bias is None else op("Add", added, cast(bias, FLOAT))
     return _fused(node, qkv, (node.attrs["num_heads"],) * 2, bias, causal)
 
 
 @spelling("com.microsoft::MultiHeadAttention")
 def multi_head_attention(node: Node) -> Result:
-    qkv = [x for x in node.inputs[:3] if x is not None and x.rank == 3]
-    if len(qkv) < 3 or dims.static(widths := [x.shape[2] for x in qkv]) is None:
+    qkv = [x for x in node.inputs[:3] if x is not None]
+    if [x.rank for x in qkv] not in ([3, 3, 3], [3, 4, 4]):
+        return None
+    widths = [x.shape[-1] * (x.shape[1] if x.rank == 4 else 1) for x in qkv]
+    if dims.static(widths) is None:
         return None
     if bias := node.optional(3):
         biases = pieces(bias, bias.rank - 1, widths)
-        qkv = [op("Add", *pair) for pair in zip(qkv, biases, strict=True)]
+        # Keys and values that come in heads are a cache, which had its bias already.
+        qkv = [op("Add", x, b) if x.rank == 3 else x for x, b in zip(qkv, biases, strict=True)]
     return _contrib_attention(node, qkv)
 
 
 @spelling("com.microsoft::Attention")
 def packed_attention(node: Node) -> Result:
     width = node.operand(1).shape[1]
-    if node.optional(4) or node.attrs.get("do_rotary") or not isinstance(width, int):
+    special = node.attrs.get("do_rotary") or node.attrs.get("past_present_share_buffer")
+    if has_rows(node.optional(4)) or special or not isinstance(width, int):
         return None
     packed = op("MatMul", node.operand(0), node.operand(1))
     packed = op("Add", packed, bias) if (bias := node.optional(2)) else packed
@@ -118,6 +144,9 @@ def rotary_from_offset(node: Node) -> Result:
     """One position stands for that of the first row. Give every row its own."""
     x, first, *tables = node.operands
     if dims.product(first.shape) != 1:
+        if first.rank == 2 and not node.attrs.get("is_packed_batching"):
+            for pair in zip(first.shape, (x.shape[0], x.shape[-2]), strict=True):
+                node.graph.lengths.equate(*pair)
         return None
     rows = x.shape[-2]
     positions = op("Add", iota(node.graph, 0, rows), views.reshape(first, (1, 1)))

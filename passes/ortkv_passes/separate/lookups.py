@@ -1,12 +1,13 @@
-"""Gathers from joined rows whose indices reach only the anchors: sampled or nearest points."""
+"""Gathers that read less than they are given: only the anchors' rows, or a table's first ones."""
 
 from ..ir import dims
 from ..ir.build import op, remake
 from ..ir.constants import integers
 from ..ir.dims import Dim
 from ..ir.graph import INT64, Node, Tensor
+from ..ir.stage import Stage
 from ..program import Guard
-from .sink import OVER_ANCHORS, Sinker
+from .sink import ONE_WAY, OVER_ANCHORS, Sinker
 from .tiles import holds_anchors, seam_along
 
 _SAME_ENTRIES = ("reshape", "transpose", "repeat", "slice", "Slice", "Gather", "GatherElements")
@@ -48,4 +49,20 @@ def _among_anchors(sinker: Sinker, node: Node) -> Tensor | None:
     return sinker.sunk(remake(node, [anchors, indices])[0], [anchors, indices])
 
 
+def _from_whole_table(sinker: Sinker, node: Node) -> Tensor | None:
+    """`table[:rows][positions]` is `table[positions]`, unless some count back from the end."""
+    (x, indices), axis = node.operands, node.attrs.get("axis", 0)
+    if x.op != "slice" or not x.source.is_constant or not x.reads(Stage.OLD_ROWS):
+        return None
+    rows, guess = x.node.attrs["window"], ("from the front", node.graph.origin)
+    if (rows.axis, rows.outer, rows.start) != (axis % x.rank, 1, 0) or sinker.refuted(guess):
+        return None
+    if indices.stage is not Stage.OLD_ROWS:  # those were checked when they were new
+        holds = op("GreaterOrEqual", indices, integers(node.graph, 0, indices.dtype))
+        guard = Guard(holds, node.graph.origin, "its indices are not negative", guess)
+        sinker.assumptions.guards.append(guard)
+    return sinker.sunk(remake(node, [x.source, indices])[0], [x.source, indices])
+
+
+ONE_WAY.update(Gather=_from_whole_table)
 OVER_ANCHORS.update(Gather=_among_anchors, GatherElements=_among_anchors)
