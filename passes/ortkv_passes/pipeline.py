@@ -36,6 +36,7 @@ from .partition.work import count_work
 from .program import Pass, Program, Reading, Target
 from .rules.cost import is_product
 from .separate.causal import returned_whole
+from .separate.placeholders import fill_placeholders
 from .separate.separate import separate
 from .stream.carry import carry_state
 
@@ -53,6 +54,7 @@ def passes(target: Target) -> list[Pass]:
         recognise_search,
         recognise_experts,
         carry_state,
+        fill_placeholders,
         separate,
         close_loop,
         prune,

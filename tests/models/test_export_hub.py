@@ -117,7 +117,7 @@ AUDIO = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encod
 @pytest.mark.parametrize(
     ("kind", "settings", "missed"),
     [
-        ("LlavaForConditionalGeneration", {"vision_config": VISION}, "images .'pixel_values'"),
+        ("LlavaModel", {"vision_config": VISION}, "images .'pixel_values'"),
         ("CLIPModel", {"vision_config": VISION}, "images .'pixel_values'"),
         ("Qwen2AudioForConditionalGeneration", {"audio_config": AUDIO}, "audio .'input_features'"),
     ],
@@ -129,6 +129,13 @@ def test_a_second_medium_is_not_dropped(tmp_path, kind, settings, missed):
     with pytest.raises(ExportError, match=f"also takes {missed}"):
         export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
     assert not (tmp_path / "model.onnx").exists()
+
+
+def test_images_that_need_more_than_their_pixels_are_refused(tmp_path):
+    config = transformers.LlavaNextConfig(text_config=dict(TEXT), vision_config=dict(VISION))
+    transformers.LlavaNextForConditionalGeneration(config).save_pretrained(tmp_path)
+    with pytest.raises(ExportError, match=r"more than 'pixel_values'.*image_sizes"):
+        export_source(f"hf:{tmp_path}", tmp_path / "model.onnx")
 
 
 def test_a_checkpoints_image_half_is_not_dropped(tmp_path):

@@ -45,7 +45,7 @@ def test_a_refused_model_is_dumped_up_to_the_pass_that_refuses_it(tmp_path):
     model = graph("y = Softmax<axis=1>(x)", SEQUENCE)
     with pytest.raises(ortkv.Error, match="not causal"):
         ortkv.optimize(model, grow={"x": 1}, dump=tmp_path)
-    assert max(tmp_path.glob("*.txt")).name == "10-carry_state.txt"
+    assert max(tmp_path.glob("*.txt")).name == "11-fill_placeholders.txt"
 
 
 def test_the_manual_lists_the_real_dump(tmp_path):

@@ -23,9 +23,9 @@ _MEDIA = {
 _NOT_DATA = re.compile(
     r"(.*_)?(labels?|inputs_embeds|position_ids|head_mask|cache|cache_.*)|(start|end)_positions"
     r"|past_key_values|logits_to_keep|(output|return)_.*|image_embeddings"
-    r"|encoder_(outputs|hidden_states|attention_mask)"
+    r"|(mm_)?encoder_(outputs|hidden_states|attention_mask)"
 )
-_USE_A_FACTORY = (
+USE_A_FACTORY = (
     "Write a function that returns the model and example inputs, and export file.py:function."
 )
 
@@ -37,7 +37,7 @@ def require_media(model: Any, parts: Iterable[str], exported: Collection[str]) -
             if pattern.match(part) and not any(map(pattern.match, exported)):
                 raise ExportError(
                     f"{type(model).__name__} also takes {medium} ('{part}'), which this export "
-                    f"would leave out. {_USE_A_FACTORY}"
+                    f"would leave out. {USE_A_FACTORY}"
                 )
 
 
@@ -47,7 +47,7 @@ def note_arguments(model: Any, exported: Collection[str]) -> list[str]:
     if getattr(config, "add_cross_attention", False) and not config.is_encoder_decoder:
         raise ExportError(
             f"{type(model).__name__} attends to an encoder's output ('encoder_hidden_states'), "
-            f"which this export would leave out. {_USE_A_FACTORY}"
+            f"which this export would leave out. {USE_A_FACTORY}"
         )
     names = [
         name

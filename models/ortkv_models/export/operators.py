@@ -161,5 +161,6 @@ RESTATED: Restated = {
     "index_add": _index_add,
     "index_put": _index_put,
     "cdist": _cdist,
+    "_is_all_true": torch.all,  # behind `torch._check_tensor_all`
     "physicsnemo::radius_search_warp": hash_grid_search,
 }

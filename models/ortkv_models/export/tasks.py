@@ -1,5 +1,6 @@
 """Inputs, dynamic axes and roles for a transformers model, chosen by what kind of model it is."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ortkv_models.export.left_out import note_arguments
+from ortkv_models.export.images import Images, find_images, placing
+from ortkv_models.export.left_out import USE_A_FACTORY, note_arguments
 from ortkv_models.export.recipe import Recipe, Shapes
 from ortkv_models.result import ExportError, Feeds, Roles
 
@@ -35,15 +37,17 @@ class _Input:
 class _WithoutCache(nn.Module):
     """Calls a model with no cache, and returns the chosen outputs, or else all that are tensors."""
 
-    def __init__(self, model: Any, outputs: list[str] | None) -> None:
+    def __init__(self, model: Any, outputs: list[str] | None, images: Images | None) -> None:
         super().__init__()
-        self.model, self.outputs = model, outputs
+        self.model, self.outputs, self.images = model, outputs, images
         self.options = (
             {"use_cache": False} if model.can_generate() or _accepts(model, "use_cache") else {}
         )
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        result = self.model(**inputs, **self.options)
+        is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        with placing(self.images) if self.images and is_traced else contextlib.nullcontext():
+            result = self.model(**inputs, **self.options)
         names = self.outputs or [name for name in result if isinstance(result[name], Tensor)]
         return {name: result[name] for name in names}
 
@@ -52,6 +56,7 @@ def pretrained_recipe(model: Any) -> Recipe:
     """A recipe for a float32 `transformers.PreTrainedModel`."""
     config = model.config
     outputs: list[str] | None = ["logits"]
+    images = None
     if _accepts(model, "input_points"):
         inputs = _prompt_inputs(config)
         roles, outputs = Roles(query=["input_points", "input_labels"]), ["iou_scores", "pred_masks"]
@@ -61,13 +66,19 @@ def pretrained_recipe(model: Any) -> Recipe:
         roles = Roles(grow={"decoder_input_ids": 1})
     elif model.can_generate():
         inputs = _main_inputs(model, "length")
+        if (images := _images_in_prompt(model)) and images.marks_text is not None:
+            inputs["token_type_ids"] = inputs["input_ids"]  # `placed` gives their values
         roles = Roles(grow=dict.fromkeys(inputs, 1))
+        if images:
+            front = ("batch", "images") if images.by_entry else ("images",)
+            inputs["pixel_values"] = _Input((*front, *images.shape), _noise)
     else:
         inputs, roles, outputs = _main_inputs(model, "length"), Roles(), None
     notes = note_arguments(model, inputs)
 
     def draw(shapes: Shapes, rng: np.random.Generator) -> Feeds:
-        return {name: spec.draw(shapes[name], rng) for name, spec in inputs.items()}
+        feeds = {name: spec.draw(shapes[name], rng) for name, spec in inputs.items()}
+        return images.placed(feeds) if images else feeds
 
     axes = {
         name: {axis: dim for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
@@ -76,8 +87,9 @@ def pretrained_recipe(model: Any) -> Recipe:
     positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
     positions = getattr(config, "max_target_positions", positions)
     limit = positions - 2 if positions > 2 else np.inf  # some models start at position 2
+    lengths = _LENGTHS | (images.lengths if images else {})
     example, *checks = (
-        {dim: int(min(n[i], limit)) if dim in _TOKEN_AXES else n[i] for dim, n in _LENGTHS.items()}
+        {dim: int(min(n[i], limit)) if dim in _TOKEN_AXES else n[i] for dim, n in lengths.items()}
         for i in range(3)
     )
     shapes = {
@@ -86,7 +98,7 @@ def pretrained_recipe(model: Any) -> Recipe:
     }
     feeds = draw(shapes, np.random.default_rng(1))
     tensors = {name: torch.from_numpy(array) for name, array in feeds.items()}
-    module = _WithoutCache(model, outputs).eval()
+    module = _WithoutCache(model, outputs, images).eval()
     name = type(model).__name__
     return Recipe(module, tensors, axes, roles, lengths=checks, draw=draw, name=name, notes=notes)
 
@@ -140,9 +152,22 @@ def _main_inputs(model: Any, length: str) -> dict[str, _Input]:
     if name == "pixel_values" and hasattr(encoder, "image_size"):
         return {name: _Input(("batch", *_image_shape(encoder)), _noise)}
     raise ExportError(
-        f"Cannot make an example of the input '{name}' of {type(model).__name__}. "
-        "Write a function that returns the model and example inputs, and export file.py:function."
+        f"Cannot make an example of the input '{name}' of {type(model).__name__}. {USE_A_FACTORY}"
     )
+
+
+def _images_in_prompt(model: Any) -> Images | None:
+    """None for a model that takes no images, or has no token that stands for their features."""
+    config = model.config
+    if not _accepts(model, "pixel_values") or getattr(config, "image_token_id", None) is None:
+        return None
+    vision = getattr(config, "vision_config", None)
+    if not hasattr(vision, "image_size"):
+        raise ExportError(
+            f"{type(model).__name__} takes images of no fixed size, so no example can be made. "
+            f"{USE_A_FACTORY}"
+        )
+    return find_images(model, _image_shape(vision))
 
 
 def _prompt_inputs(config: Any) -> dict[str, _Input]:

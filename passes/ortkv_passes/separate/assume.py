@@ -34,7 +34,7 @@ class Assumptions:
             atom: 0 for atom in self._lengths.of_inputs if self._lengths.on_queries(dims.of(atom))
         }
         self._has_joined_input = any(spec.is_joined for spec in program.inputs)
-        self._without_queries: dict[Tensor, Tensor | None] = {}
+        self._dropped: dict[Tensor, Tensor | None] = {}
         self._can_settle: dict[Tensor, bool] = {}
         self._frozen: dict[Tensor, Tensor] = {}
         self.settled: dict[Tensor, Tensor] = {}
@@ -169,7 +169,7 @@ class Assumptions:
         graph, guess = bias.graph, ("shifted", bias.graph.origin)
         if self._refuted(guess) or bias.is_random:
             return None
-        frozen = self._drop_queries(bias)
+        frozen = self.without_queries(bias)
         if frozen is None or frozen.shape != bias.shape:
             frozen = views.full(graph, 0, FLOAT, (1, 1, 1, 1))
         shift, size = op("Sub", bias, frozen), op("Add", op("Abs", bias), op("Abs", frozen))
@@ -209,12 +209,12 @@ class Assumptions:
         reads_values = any(spec.queries and spec.queries.causes <= x.causes for spec in inputs)
         if not reads_values and not self._has_joined_input:
             return None
-        frozen = self._drop_queries(x)
+        frozen = self.without_queries(x)
         return frozen if frozen is not None and frozen.known_shape == x.shape else None
 
-    def _drop_queries(self, x: Tensor) -> Tensor | None:
+    def without_queries(self, x: Tensor) -> Tensor | None:
         """x as it would be if the Concats that join queries to anchors had no queries to join."""
-        known = self._without_queries
+        known = self._dropped
         for node in Topology([x], lambda t: not t.on_queries or t in known).nodes:
             outputs: Sequence[Tensor | None] = [None] * node.output_count
             with suppress(ShapeError, ArithmeticError):
@@ -223,10 +223,10 @@ class Assumptions:
         return known[x]
 
     def _remake_without_queries(self, node: Node) -> Sequence[Tensor] | None:
-        given = [self._without_queries[t] if t and t.on_queries else t for t in node.inputs]
+        given = [self._dropped[t] if t and t.on_queries else t for t in node.inputs]
         if node.op == "concat" and self._joins_queries(node, given):
             return remake(node, given, self._no_queries)
-        if node.op == "input" or any(
+        if node.op in ("input", "barrier") or any(
             old and not new for old, new in zip(node.inputs, given, strict=True)
         ):
             return None
