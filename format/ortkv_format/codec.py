@@ -11,7 +11,7 @@ from .encodings import graph_for
 from .manifest import CacheHeader, Manifest, Passes
 from .migrations import Json, migrated, migrated_header
 
-_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes", "stream", "kept")
+_LEFT_OUT_IF_NONE = ("anchors", "compression", "passes", "stream", "kept", "editing")
 
 
 class InvalidManifest(ValueError):
@@ -62,6 +62,11 @@ def parse_manifest(data: Json) -> Manifest:
         sliced = all(p.group is None or p.axis is not None for p in output.parts)
         known = all(p.group in groups for p in output.parts)
         _require(joins and sliced and known, f"the parts of output {output.name!r} do not join")
+    if manifest.editing:
+        ranks = {tensor.name: len(tensor.shape or ()) for tensor in manifest.cache}
+        for name, place in manifest.editing.axes.items():
+            fits = 0 <= place.axis < ranks.get(name, place.axis + 1) and place.periods is not None
+            _require(fits, f"the batch axis of {name!r} is not one of its axes")
     if manifest.passes:
         _check_passes(manifest, manifest.passes)
     return manifest
@@ -87,6 +92,7 @@ def parse_header(data: Json, manifest: Manifest) -> CacheHeader:
     """The header of a cache file of any released format. Raises ValueError if it is invalid."""
     header: CacheHeader = parse(CacheHeader, migrated_header(data, manifest), "header")
     graph_for(manifest, header.encodings)
+    _require(all(len(span) == 2 for span in header.sealed or ()), "header.sealed must hold pairs")
     return header
 
 

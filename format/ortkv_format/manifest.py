@@ -202,6 +202,38 @@ class Stream:
     trial: dict[str, int] | None
     """Valid lengths that fill every window, to test with."""
 
+    @property
+    def keeps_pace(self) -> bool:
+        """Each row's outputs come in its own step, as a language model's do."""
+        waits = self.ends or any(timing.delay for timing in self.outputs.values())
+        return not waits and max(self.period.values()) == 1
+
+
+@dataclass(frozen=True)
+class BatchAxis:
+    """The entries of the batch lie along `axis`, in each of `periods` equal runs.
+
+    `[B * heads, T, E]` is (0, 1), and `[heads * B, T, E]` is (0, heads).
+    """
+
+    axis: int
+    periods: Length
+
+
+@dataclass(frozen=True)
+class Editing:
+    """What the compiler proved for a runner that reorders a cache, or takes rows back."""
+
+    batch: str | None
+    """The symbol of the batch size. None unless its entries never meet, and `reason` says why."""
+    reason: str | None
+    axes: dict[str, BatchAxis]
+    """By cache tensor, and by part that `prime` gives. All entries share any other."""
+    causal: bool
+    """No row depends on a later one of its own step. Guards only ever say that of later steps."""
+    joins: bool
+    """The outputs of steps, joined by their layouts, are those of one step with all the rows."""
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -235,6 +267,8 @@ class CacheHeader:
     symbols: dict[str, int]
     compression: dict[str, Any] | None
     ended: bool = False
+    sealed: tuple[tuple[int, ...], ...] | None = None
+    """Pairs of lengths between which it cannot be truncated. None in files that did not say."""
 
 
 @dataclass(frozen=True)
@@ -276,6 +310,16 @@ class Manifest:
     kept: str | None = None
     """The control that counts the rows in use of windows. A runner that never drops any needs none
     of it, so it is not among `controls`."""
+    editing: Editing | None = None
+
+    @property
+    def is_causal(self) -> bool:
+        """See `Editing.causal`. In format 1, only a guard or a square mask could say otherwise."""
+        if self.editing:
+            return self.editing.causal
+        steps = (entry.query_shape or () for entry in self.inputs if entry.role == "grow")
+        on_lengths = all(guard.node == "the inputs" for guard in self.guards)
+        return on_lengths and not any(None in shape for shape in steps)
 
     @property
     def window(self) -> int | None:

@@ -14,6 +14,7 @@ from ortkv._runtime.ort.dlpack import Library, working_in
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.overlap import overlapped
 from ortkv._runtime.passes.runner import PassRunner, Progress
+from ortkv._runtime.redo import with_step
 from ortkv._runtime.results import Gatherer, Layout, View, each, last_row
 from ortkv._runtime.state.store import Store
 from ortkv._runtime.steps import Steps
@@ -27,7 +28,7 @@ class Plan:
         self.calls = Calls(engine)
         self.inputs, self.growth = self.calls.inputs, self.calls.growth
         self.steps = Steps(engine, self.calls)
-        self._streams = Streams(manifest, self.calls, self.steps)
+        self.streams = Streams(manifest, self.calls, self.steps)
         self.passes = PassRunner(engine, self.inputs) if manifest.passes else None
         views: tuple[View, ...] = ("query", "stream", "run")
         self._layouts = {view: Layout(manifest, view) for view in views}
@@ -42,12 +43,33 @@ class Plan:
         options: ort.RunOptions | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
+        """It needs no lock, unless another thread edits the cache meanwhile."""
+        edits = cache.edits
+        try:
+            outputs = self._query(cache, feeds, view, chunk, options, progress)
+            if cache.edits == edits and edits % 2 == 0:
+                return outputs
+        except Error:
+            if cache.edits == edits and edits % 2 == 0:
+                raise
+        with cache.lock:
+            return self._query(cache, feeds, view, chunk, options, progress)
+
+    def _query(
+        self,
+        cache: Cache,
+        feeds: Feeds,
+        view: View,
+        chunk: int | None,
+        options: ort.RunOptions | None,
+        progress: Progress | None,
+    ) -> dict[str, Any]:
         layout = self._layouts[view]
         arrays, library = self.inputs.accept(feeds)
         if self._manifest.stream:
             _check_open(cache)
-            ends = view == "run" and self._streams.ends
-            values = self._streams.run(cache.state, arrays, library, options, ends)[0]
+            ends = view == "run" and self.streams.ends
+            values = self.streams.run(cache.state, arrays, library, options, ends)[0]
             return self._assemble(cache, layout, values, library)
         if self.growth.inputs:
             values = self._try_step(cache, arrays, library, options)
@@ -108,12 +130,35 @@ class Plan:
                 }
         for name in extra:
             outputs[name] = values[name]
+        if state.counts.sealed and call.rows > 1 and not cache.compression:
+            cache.redos = with_step(cache.redos, state, arrays, call.rows, self.step)
         cache.state = state
         return outputs
 
+    def advance(
+        self, cache: Cache, arrays: dict[str, Any], library: Library | None, options: Any
+    ) -> dict[str, Any]:
+        """Step a cache that is dropped if this raises. The results have the graph's names."""
+        if self._manifest.stream:
+            values, cache.state, _ = self.streams.run(cache.state, arrays, library, options)
+            return values
+        state, call = self.steps.prepare(cache.state, arrays, library)
+        if call.rows > self.steps.long:
+            stepped = self.steps.run_long(state, call, arrays, call.rows, library, options)
+        else:
+            stepped = self.steps.run(state, call, arrays, call.rows, options)
+        values, cache.state, _ = stepped
+        return values
+
+    def whole_outputs(
+        self, cache: Cache, values: dict[str, Any], library: Library | None
+    ) -> dict[str, Any]:
+        """The original's outputs, from the graph's results for every row."""
+        return self._assemble(cache, self._layouts["run"], values, library)
+
     def flush(self, cache: Cache) -> dict[str, Any]:
         """The rest of each output that has rows, from a cache whose lock is held."""
-        streams, state, library = self._streams, cache.state, cache.library
+        streams, state, library = self.streams, cache.state, cache.library
         values = streams.no_rows(state, state.store.symbols) if cache.ended else streams.rest(state)
         outputs = {
             o.name: values[name]
@@ -128,7 +173,7 @@ class Plan:
         self, cache: Cache, arrays: dict[str, Any], library: Library | None, last: bool
     ) -> dict[str, Any]:
         _check_open(cache)
-        values, state, symbols = self._streams.run(cache.state, arrays, library)
+        values, state, symbols = self.streams.run(cache.state, arrays, library)
         outputs = self._assemble(cache, self._layouts["query"], values, library)
         for output in self._manifest.outputs if last else ():
             if output.layout:

@@ -7,7 +7,7 @@ from ortkv._runtime.cache import Cache
 from ortkv._runtime.ort.arrays import nbytes_of
 from ortkv_format.locks import Lock
 
-_MOST_CACHES = 8
+MOST_KEPT = 8
 
 
 class RecentCaches:
@@ -18,6 +18,11 @@ class RecentCaches:
         self.hits = self.misses = 0
         self._caches: OrderedDict[str, tuple[Cache, int]] = OrderedDict()
         self._lock = Lock()
+
+    @property
+    def nbytes(self) -> int:
+        with self._lock:
+            return sum(size for _, size in self._caches.values())
 
     def get(self, anchors_digest: str, prime: Callable[[], Cache]) -> Cache:
         with self._lock:
@@ -38,6 +43,6 @@ class RecentCaches:
     def _trim(self, limit: int, keep: int) -> None:
         caches = self._caches
         while len(caches) > keep and (
-            len(caches) > _MOST_CACHES or sum(size for _, size in caches.values()) > limit
+            len(caches) > MOST_KEPT or sum(size for _, size in caches.values()) > limit
         ):
             caches.popitem(last=False)

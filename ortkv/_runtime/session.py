@@ -17,7 +17,7 @@ from ortkv._errors import (
     listing,
     suggestion,
 )
-from ortkv._runtime import cache_file
+from ortkv._runtime import cache_file, editing
 from ortkv._runtime.boundary import partition
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.chunks import check_chunk
@@ -29,6 +29,7 @@ from ortkv._runtime.ort.options import Opener
 from ortkv._runtime.ort.providers import Providers
 from ortkv._runtime.passes.runner import PassRunner, Progress
 from ortkv._runtime.plan import Plan
+from ortkv._runtime.prefixes import Prefixes
 from ortkv._runtime.prime import Primer
 from ortkv._runtime.recent import RecentCaches
 from ortkv._runtime.state.store import build_state
@@ -68,6 +69,8 @@ class ExactSession:
         self._inputs = Inputs(self.manifest, "run")
         self._outputs = [output.name for output in self.manifest.outputs]
         self._recent = RecentCaches(recent_bytes)
+        self._prefixes = Prefixes(self.manifest, self._plan, self._recent)
+        self._continue = in_turn(self._prefixes.run)
 
     @property
     def hits(self) -> int:
@@ -78,6 +81,11 @@ class ExactSession:
     def misses(self) -> int:
         """Calls of `run` that had to prime."""
         return self._recent.misses
+
+    @property
+    def reused_rows(self) -> int:
+        """Rows of growing inputs that `run` did not compute, since an earlier call had."""
+        return self._prefixes.reused
 
     @property
     def default_chunk(self) -> int | None:
@@ -150,7 +158,7 @@ class ExactSession:
         anchors: int | None = None,
         chunk: int | None = None,
     ) -> list[Any]:
-        """As `onnxruntime.InferenceSession.run`, reusing the cache of anchors seen recently."""
+        """As `onnxruntime.InferenceSession.run`, reusing recent anchors and prefixes."""
         names = self._check_outputs(output_names)
         check_chunk(self.manifest, chunk)
         arrays, library = self._inputs.accept(input_feed)
@@ -161,7 +169,8 @@ class ExactSession:
                 raise ShapeError("There are no queries, which the original graph does not accept.")
             read = self._primer.read(primed)
             cache = self._recent.get(read.digest, lambda: self._prime(read, run_options))
-            outputs = self._query(cache, queried, "run", chunk, run_options)
+            outputs = self._continue(cache, queried, library, run_options)
+            outputs = outputs or self._query(cache, queried, "run", chunk, run_options)
         except (GuardError, ShapeError, RunError) as error:
             if is_out_of_memory(error):  # The uncached graph needs more still.
                 raise
@@ -182,10 +191,9 @@ class ExactSession:
                 f"The cache '{path}' was primed from other anchors than these. "
                 "Delete it, or name another file."
             )
-        device = self._engine.device
-        state = self._in_turn(build_state)(
-            self.manifest, header.encodings, device, tensors, header.symbols, header.length
-        )
+        arguments = header.encodings, self._engine.device, tensors, header.symbols, header.length
+        sealed = editing.sealed_in(header, self.manifest)
+        state = self._in_turn(build_state)(self.manifest, *arguments, 0, sealed)
         cache = Cache(state, parts, header.anchors_digest, header.compression)
         cache.ended = header.ended
         return cache

@@ -29,7 +29,7 @@ class Streams:
         self._longest = (
             {n: rows * stream.most_periods for n, rows in stream.period.items()} if stream else {}
         )
-        self._layouts = {
+        self.layouts = {
             output.parts[-1].name: output.layout
             for output in manifest.outputs
             if output.layout
@@ -62,7 +62,7 @@ class Streams:
         with working_in(library):
             joined = {
                 name: _joined([values[name] for values in results], layout, call.symbols)
-                for name, layout in self._layouts.items()
+                for name, layout in self.layouts.items()
             }
         return results[-1] | joined, state, call.symbols
 
@@ -95,8 +95,8 @@ class Streams:
         known = symbols | dict.fromkeys(self._calls.growth.length_symbols, 0)
         feeds = {entry.name: placeholder(entry, _shape(entry, known, 1)) for entry in entries}
         empty = self._calls.growth.first_state(state, symbols, 1)
-        values = self._steps.peek(empty, feeds, tuple(self._layouts), guarded=False, placed=False)
-        return {n: values[n][along(at.axis or 0, 0, 0)].copy() for n, at in self._layouts.items()}
+        values = self._steps.peek(empty, feeds, tuple(self.layouts), guarded=False, placed=False)
+        return {n: values[n][along(at.axis or 0, 0, 0)].copy() for n, at in self.layouts.items()}
 
     def _pieces(self, arrays: Arrays, rows: Mapping[str, int], count: int) -> Iterator[Arrays]:
         for index in range(count):
@@ -108,8 +108,8 @@ class Streams:
 
 def last_of(value: Any, layout: RowLayout, symbols: Symbols) -> Any:
     """The last row of each run, or none."""
-    runs = _runs(value, layout, symbols)
-    return _folded(runs[along(_row_axis(layout), -1, None)], layout)
+    runs = in_runs(value, layout, symbols)
+    return folded(runs[along(_row_axis(layout), -1, None)], layout)
 
 
 def _shape(entry: Input, symbols: Symbols, rows: int) -> list[int]:
@@ -120,14 +120,14 @@ def _shape(entry: Input, symbols: Symbols, rows: int) -> list[int]:
 
 
 def _joined(values: list[Any], layout: RowLayout, symbols: Symbols) -> Any:
-    return _folded(join([_runs(x, layout, symbols) for x in values], _row_axis(layout)), layout)
+    return folded(join([in_runs(x, layout, symbols) for x in values], _row_axis(layout)), layout)
 
 
 def _row_axis(layout: RowLayout) -> int:
     return (layout.axis or 0) + 1
 
 
-def _runs(value: Any, layout: RowLayout, symbols: Symbols) -> Any:
+def in_runs(value: Any, layout: RowLayout, symbols: Symbols) -> Any:
     """With an axis for the runs before that of the rows."""
     axis, runs = layout.axis or 0, evaluate(layout.periods, symbols) or 1
     return value.reshape(
@@ -135,6 +135,6 @@ def _runs(value: Any, layout: RowLayout, symbols: Symbols) -> Any:
     )
 
 
-def _folded(runs: Any, layout: RowLayout) -> Any:
+def folded(runs: Any, layout: RowLayout) -> Any:
     axis, shape = layout.axis or 0, runs.shape
     return runs.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])

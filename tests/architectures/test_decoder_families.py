@@ -59,6 +59,20 @@ def test_integers_and_an_int8_cache(decoder):
     decoder.check_lossy_steps({}, feeds, [70, 1, 19], keep=feeds["attention_mask"] == 1)
 
 
+def test_truncating_and_selecting(decoder):
+    session, feeds, cache = decoder.session, tokens(2, 20), decoder.session.prime()
+    feeds["attention_mask"][1, :3] = 0
+    session.step(cache, columns(feeds, 0, 15))
+    cache.select([1, 1, 0])
+    feeds = {name: x[[1, 1, 0]] for name, x in feeds.items()}
+    if not decoder.manifest.stream:
+        cache.truncate(9)
+    start = cache.length
+    feeds["input_ids"][:, start:] = tokens(3, 20 - start, seed=1)["input_ids"]
+    logits = session.step(cache, columns(feeds, start, 20))["logits"]
+    assert_close(logits, decoder.original(feeds)["logits"][:, start:])
+
+
 def test_forks_share_a_prefix_and_give_last_rows(decoder):
     session, prefix = decoder.session, columns(tokens(2), 0, 11)
     trunk = session.prime()

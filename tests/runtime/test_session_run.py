@@ -107,7 +107,7 @@ def test_a_failed_guard(placement):
     assert session.fallbacks == 1
 
 
-def test_a_decoder_runs_from_an_empty_cache_each_time():
+def test_a_decoder_takes_any_batch():
     session = graphs.session(decoder)
     for ids in (graphs.tokens(5), graphs.tokens(8, batch=3)):
         assert_same(session.run(None, {"ids": ids}), expected(decoder, {"ids": ids}))

@@ -64,7 +64,7 @@ def test_size_and_memory_stop_growing_and_rows_are_seldom_moved(session):
 
 def test_a_long_step_holds_only_its_short_ones(session):
     cache = stepped(session, 1300)
-    assert capacity(cache) < 600
+    assert capacity(cache) < 640
     stepped(session, 1, 99, cache=cache)
     last = session.step(session.prime(), FEEDS, last=True)["y"]
     assert_close(last, expected()[:, -1:])

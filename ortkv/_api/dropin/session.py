@@ -108,6 +108,10 @@ class InferenceSession(ort.InferenceSession):
         return session.misses if (session := self._backend.session) else 0
 
     @property
+    def reused_rows(self) -> int:
+        return session.reused_rows if (session := self._backend.session) else 0
+
+    @property
     def fallbacks(self) -> int:
         """Calls that were answered without the cache."""
         session = self._backend.session

@@ -75,6 +75,13 @@ class Accelerator(Host):
     def rows(self, block: Any, axis: int, start: int, stop: int) -> list[Any]:
         return self._cut(block, axis, start, stop, 0)
 
+    def taken(self, tensors: Sequence[Any], axis: int, indices: np.ndarray) -> Any:
+        block = self._block_for(tensors, axis, len(indices))
+        if 0 not in shape_of(block[0]):
+            given = [self.place(x) if isinstance(x, np.ndarray) else x for x in tensors]
+            self._run(_gather, given, block, axis, {"indices": indices.astype(np.int32)})
+        return block
+
     def write_rows(self, block: Any, axis: int, start: int, source: Any) -> None:
         if 0 not in (shape := shape_of(source[0])):
             feeds = {f"new{slot}": tensor for slot, tensor in enumerate(source)}
@@ -157,6 +164,11 @@ def _resize(op: Builder, given: list[Value], dtype: np.dtype, rank: int, axis: i
     zeros = op.Expand(np.zeros((), dtype), op.input("spare", INT64, 1))
     start, stop = op.input("start", INT64, 1), op.input("stop", INT64, 1)
     return [op.Concat(op.Slice(x, start, stop, [axis]), zeros, axis=axis) for x in given]
+
+
+def _gather(op: Builder, given: list[Value], dtype: np.dtype, rank: int, axis: int) -> list[Value]:
+    indices = op.input("indices", INT32, 1)
+    return [op.Gather(x, indices, axis=axis) for x in given]
 
 
 def _scatter(op: Builder, given: list[Value], dtype: np.dtype, rank: int, axis: int) -> list[Value]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import onnxruntime as ort
 
-from ortkv._runtime.ort.arrays import ELEMENT_TYPES, to_host
+from ortkv._runtime.ort.arrays import ELEMENT_TYPES, dtype_of, shape_of, to_host
 from ortkv_format.locks import Lock
 
 _WHOLE = (slice(None),) * 64  # NumPy's most axes.
@@ -87,6 +87,18 @@ class Host:
     def rows(self, block: Any, axis: int, start: int, stop: int) -> list[Any]:
         """Those of each tensor. Here they are views."""
         return [tensor[(*_WHOLE[:axis], slice(start, stop))] for tensor in block]
+
+    def taken(self, tensors: Sequence[Any], axis: int, indices: np.ndarray) -> Any:
+        """A new block: those entries of each tensor, along any of its axes."""
+        block = self._block_for(tensors, axis, len(indices))
+        for tensor, result in zip(tensors, block, strict=True):
+            np.take(to_host(tensor), indices, axis, result, "clip")  # "raise" would copy twice.
+        return block
+
+    def _block_for(self, tensors: Sequence[Any], axis: int, length: int) -> Any:
+        shape = list(shape_of(tensors[0]))
+        shape[axis] = length
+        return self.block(len(tensors), shape, dtype_of(tensors[0]))
 
     def write_rows(self, block: Any, axis: int, start: int, source: Any) -> None:
         """Copy the block `source` into `block`, from row `start`."""

@@ -9,7 +9,7 @@ import numpy as np
 from ortkv._runtime.ort.arrays import nbytes_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.device import Host
-from ortkv._runtime.state.holder import Counts
+from ortkv._runtime.state.holder import Counts, Selection
 from ortkv_format.manifest import CacheTensor
 
 
@@ -47,6 +47,14 @@ class Fixed:
 
     def fork(self, counts: Counts, room: int) -> Self:
         return self
+
+    def earliest(self, counts: Counts) -> int:
+        return 0
+
+    def select(self, counts: Counts, selection: Selection, device: Host) -> list[Self]:
+        if selection.unchanged >= 0 or not selection.places.keys() & self.values:
+            return [self]
+        return [type(self)(selection.of_each(self.values, device))]
 
     def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         return self.values

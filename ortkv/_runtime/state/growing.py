@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from ortkv._errors import Error, listing
 from ortkv._runtime.ort.arrays import dtype_of, shape_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.device import Host
-from ortkv._runtime.state.holder import Counts
+from ortkv._runtime.state.holder import Counts, Selection
 from ortkv_format.manifest import CacheTensor
 
 _SPARE_ROWS = 64
@@ -77,6 +78,34 @@ class Growing:
     def fork(self, counts: Counts, room: int) -> Self:
         used = self._used(counts)
         return self._copy(used, capacity_for(used + room) if room else self.shape[self.axis])
+
+    def earliest(self, counts: Counts) -> int:
+        return 0
+
+    def select(self, counts: Counts, selection: Selection, device: Host) -> list[Self]:
+        """A batch that keeps its size stays in its block, and only rows that differ are copied."""
+        groups = defaultdict(list)  # Tensors of one shape may have the batch on different axes.
+        for member in zip(self.names, self.sources, self.block, strict=True):
+            groups[selection.places.get(member[0])].append(member)
+        if groups.keys() == {None}:
+            return [self]
+        used, holders = self._used(counts), []
+        if len(groups) == 1 and len(selection.indices) == selection.size:
+            start = max(selection.unchanged - (counts.length - used), 0)
+            if start < used:
+                rows = device.rows(self.block, self.axis, start, used)
+                moved = selection.of_block(selection.places[self.names[0]], rows, device)
+                write = partial(device.write_rows, self.block, self.axis, start, moved)
+                selection.writes.append(write)
+            return [self]
+        for place, members in groups.items():
+            names, sources, tensors = zip(*members, strict=True)
+            rows = device.rows(tensors, self.axis, 0, used)
+            block = selection.of_block(place, rows, device) if place else rows
+            tight = replace(self, names=names, sources=sources, block=block)
+            tight.shape = shape_of(block[0])
+            holders.append(tight._copy(used, self.shape[self.axis]))
+        return holders
 
     def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         """The rows in use. On the host these are views of the block."""

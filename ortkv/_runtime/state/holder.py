@@ -1,12 +1,19 @@
 """What the runtime asks of every kind of state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import numpy as np
+
+from ortkv._runtime.ort.arrays import shape_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.device import Host
 from ortkv_format.manifest import CacheTensor
+
+Spans = tuple[tuple[int, int], ...]
+Place = tuple[int, int]
+"""An axis, and how many runs of the batch's entries it has."""
 
 
 class Counts(NamedTuple):
@@ -16,13 +23,44 @@ class Counts(NamedTuple):
     """Of those, the rows that tensors of chosen tokens still hold."""
     carried: Mapping[str, Any] = MappingProxyType({})
     """The tensors that each step replaces, on the device."""
+    sealed: Spans = ()
+    """The state cannot go back to a length strictly inside one of these."""
+    alike: np.ndarray | None = None
+    """How many first rows two entries of the batch share, as copies. -1 if not even anchors."""
+
+
+class Selection(NamedTuple):
+    """Which entries of a batch stay, and where the tensors have them."""
+
+    indices: np.ndarray
+    size: int
+    """Of the batch before."""
+    places: Mapping[str, Place]
+    """Tensors that all entries share have none."""
+    unchanged: int
+    """Each entry already has the anchors and so many rows of its replacement. Else -1."""
+    writes: list[Callable[[], None]]
+    """Holders add what they must do in place. It is done once nothing else can fail."""
+
+    def of_block(self, place: Place, tensors: Sequence[Any], device: Host) -> Any:
+        axis, runs = place
+        entries = np.arange(length := shape_of(tensors[0])[axis])
+        entries = entries.reshape(runs, self.size, length // (runs * self.size))
+        return device.taken(tensors, axis, entries[:, self.indices].ravel())
+
+    def of_each(self, tensors: Mapping[str, Any], device: Host) -> dict[str, Any]:
+        return {
+            name: self.of_block(self.places[name], [x], device)[0] if name in self.places else x
+            for name, x in tensors.items()
+        }
 
 
 class Holder(Protocol):
     """The memory of some cache tensors that have the same update.
 
     What a holder shows at given counts never changes, so a step is undone by keeping the old
-    holder and counts. A method returns the same holder for as long as its bindings stay valid.
+    holder and counts. Only truncating or selecting writes over it. A method returns the same
+    holder for as long as its bindings stay valid.
     """
 
     in_place: ClassVar[bool]
@@ -58,6 +96,12 @@ class Holder(Protocol):
 
     def fork(self, counts: Counts, room: int) -> Self:
         """A holder that no step on this one affects."""
+
+    def earliest(self, counts: Counts) -> int:
+        """The least length that it can go back to by lowering the counts."""
+
+    def select(self, counts: Counts, selection: Selection, device: Host) -> Sequence[Self]:
+        """Those entries of the batch, in as many holders as it takes."""
 
     def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         """What to save or compress, and `hold` again: arrays, or OrtValues on the device.

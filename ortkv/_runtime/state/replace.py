@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from ortkv._runtime.ort.arrays import nbytes_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.device import Host
-from ortkv._runtime.state.holder import Counts
+from ortkv._runtime.state.holder import Counts, Selection
 from ortkv_format.manifest import CacheTensor
 
 
@@ -39,6 +39,13 @@ class Replace:
 
     def fork(self, counts: Counts, room: int) -> Self:
         return self
+
+    def earliest(self, counts: Counts) -> int:
+        """No earlier value is kept."""
+        return counts.length
+
+    def select(self, counts: Counts, selection: Selection, device: Host) -> list[Self]:
+        return [self]
 
     def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         return dict(counts.carried)

@@ -15,7 +15,7 @@ from ortkv._runtime.ort.arrays import shape_of, to_host
 from ortkv._runtime.ort.device import Host
 from ortkv._runtime.state.append import Append
 from ortkv._runtime.state.fixed import Fixed
-from ortkv._runtime.state.holder import Counts, Holder
+from ortkv._runtime.state.holder import Counts, Holder, Selection, Spans
 from ortkv._runtime.state.replace import Replace
 from ortkv._runtime.state.window import AppendedWindow, Window, WrittenWindow
 from ortkv._runtime.state.write import Write
@@ -30,6 +30,7 @@ HOLDERS: dict[str, type[Holder]] = {
 }
 """By `CacheTensor.update`."""
 _WINDOWS: dict[str, type[Holder]] = {"append": AppendedWindow, "write": WrittenWindow}
+_MOST_SPANS = 256
 
 
 @dataclass
@@ -63,6 +64,13 @@ def _free(*owners: list[Any]) -> None:
         owner.clear()
 
 
+def _with_span(spans: Spans, start: int, stop: int) -> Spans:
+    """The oldest merge, so that they stay few."""
+    if len(spans) >= _MOST_SPANS:
+        spans = ((spans[0][0], spans[1][1]), *spans[2:])
+    return (*spans, (start, stop))
+
+
 class State(NamedTuple):
     """All that a step changes, so that it commits in one assignment."""
 
@@ -91,7 +99,10 @@ class State(NamedTuple):
         """The state after a step of `rows` rows, which filled each holder's `staged` memory."""
         store, counts = self
         holders = [h.commit(counts, x, rows) for h, x in zip(store.holders, staged, strict=True)]
-        return self._with(holders, Counts(counts.length + rows, counts.held + rows, carried))
+        length, held, _, sealed, alike = counts
+        if rows > 1 and not store.manifest.is_causal:
+            sealed = _with_span(sealed, length, length + rows)
+        return self._with(holders, Counts(length + rows, held + rows, carried, sealed, alike))
 
     def with_room(self, rows: int) -> State:
         """The same contents, in memory that `rows` more will fit."""
@@ -117,20 +128,65 @@ class State(NamedTuple):
     def forked(self, room: int = 0) -> State:
         return self._with([h.fork(self.counts, room) for h in self.store.holders], self.counts)
 
+    @property
+    def earliest(self) -> int:
+        """The least length whose rows or values it still has."""
+        return max((holder.earliest(self.counts) for holder in self.store.holders), default=0)
+
+    def stop_before(self, length: int) -> int | None:
+        """The greatest length up to this one that `truncated` takes, if there is any."""
+        length = next((a for a, b in self.counts.sealed if a < length < b), length)
+        if length >= self.earliest:
+            return length
+        return None if self.counts.carried else 0
+
+    def truncated(self, length: int) -> State:
+        """As it was at an earlier length, in the same memory. `roll_back` erases the later rows."""
+        store, counts = self
+        holders = store.holders
+        if length == 0:
+            holders = [replace(h, dropped=0) if isinstance(h, Window) else h for h in holders]
+        return self._with(
+            holders,
+            Counts(
+                length,
+                length and counts.held - (counts.length - length),
+                counts.carried,
+                tuple(span for span in counts.sealed if span[0] < length),
+                None if counts.alike is None else np.minimum(counts.alike, length),
+            ),
+        )
+
+    def selected(self, selection: Selection, symbols: Symbols, alike: np.ndarray | None) -> State:
+        """With those entries of the batch, once the selection's `writes` are done."""
+        store, counts = self
+        holders = [h for old in store.holders for h in old.select(counts, selection, store.device)]
+        carried = selection.of_each(counts.carried, store.device)
+        if symbols != store.symbols or holders != store.holders:
+            store = replace(store, holders=holders, symbols=symbols)
+        return State(store, counts._replace(carried=carried, alike=alike))
+
     def trimmed(self) -> State:
         """A copy whose windows hold no more rows than they must, as after saving and loading."""
-        store, tensors, length = self.store, self.tensors(), self.counts.length
-        return build_state(
-            store.manifest, store.encodings, store.device, tensors, store.symbols, length
-        )
+        return self._rebuilt(self.store.encodings, self.tensors())
 
     def recoded(self, encodings: Encodings, tensors: Mapping[str, Any]) -> State:
         """An independent state with other encodings, which takes `tensors` over in place of its
         own. They include any positions and counts that the encodings add.
         """
-        store, merged = self.store, {**self.with_all_rows(), **tensors}
-        length = self.counts.length
-        return build_state(store.manifest, encodings, store.device, merged, store.symbols, length)
+        state = self._rebuilt(encodings, {**self.with_all_rows(), **tensors})
+        # It has zeros for the rows before a window, and nothing for those that were evicted.
+        slid = any(
+            isinstance(h, Window) and h.window < self.counts.length for h in self.store.holders
+        )
+        if slid or state.counts.held < self.counts.held:
+            return state._replace(counts=state.counts._replace(sealed=((0, self.counts.length),)))
+        return state
+
+    def _rebuilt(self, encodings: Encodings, tensors: Mapping[str, Any]) -> State:
+        store, (length, _, _, sealed, _) = self
+        arguments = store.manifest, encodings, store.device, tensors, store.symbols, length
+        return build_state(*arguments, sealed=sealed)
 
     def _with(self, holders: list[Holder], counts: Counts) -> State:
         moved = holders != self.store.holders
@@ -145,6 +201,7 @@ def build_state(
     symbols: Symbols,
     length: int = 0,
     room: int = 0,
+    sealed: Spans = (),
 ) -> State:
     """The state that holds `tensors`, after steps of `length` rows. `room` more will fit."""
     entries = stored_tensors(manifest, encodings)
@@ -158,7 +215,7 @@ def build_state(
         if entry.grows and entry.encoding.tokens == "chosen":
             held = shape_of(tensors[entry.name])[entry.grows.axis]
     carried = {e.name: _placed(x, device) for e, x in by_kind.get(Replace, {}).items()}
-    counts = Counts(length, held, carried)
+    counts = Counts(length, held, carried, sealed)
     holders = [h for k, given in by_kind.items() for h in k.hold(given, device, counts, room)]
     graph = graph_for(manifest, encodings)
     return State(Store(manifest, encodings, graph, device, holders, symbols), counts)

@@ -15,6 +15,7 @@ from ortkv_format.manifest import CacheTensor
 
 # Dropping rows copies the window and binds it anew, so it waits for this many more.
 _SLACK_SHARE, _LEAST_SLACK = 4, 192
+_UNDONE_ROWS = 32  # So many more stay, and `truncate` can always take them back.
 
 
 @dataclass(eq=False)
@@ -41,11 +42,14 @@ class Window(Growing):
         if self._used(counts) + rows <= self.shape[self.axis]:
             return self
         full = capacity_for(self.window + max(self.window // _SLACK_SHARE, _LEAST_SLACK))
-        needed = capacity_for(self._needed(counts) + rows)
+        needed = capacity_for(self._staying(counts) + rows)
         return self._slid(counts, max(min(2 * self.shape[self.axis], full), needed))
 
     def fork(self, counts: Counts, room: int) -> Self:
         return self._copy(self._used(counts), self.shape[self.axis])
+
+    def earliest(self, counts: Counts) -> int:
+        return self.dropped and self.dropped + self.window
 
     def tensors(self, counts: Counts, newest: int | None) -> dict[str, Any]:
         return super().tensors(counts, self._needed(counts) if newest is None else newest)
@@ -56,11 +60,14 @@ class Window(Growing):
     def _needed(self, counts: Counts) -> int:
         return min(self.window, counts.length)
 
+    def _staying(self, counts: Counts) -> int:
+        return min(self.window + _UNDONE_ROWS, self._used(counts))
+
     def _used(self, counts: Counts) -> int:
         return counts.length - self.dropped
 
     def _slid(self, counts: Counts, capacity: int) -> Self:
-        used, rows = self._used(counts), self._needed(counts)
+        used, rows = self._used(counts), self._staying(counts)
         last = self.device.rows(self.block, self.axis, used - rows, used)
         return replace(self, block=last, dropped=counts.length - rows)._copy(rows, capacity)
 

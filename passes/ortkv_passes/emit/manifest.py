@@ -12,7 +12,9 @@ from ..ir import dims
 from ..ir.dims import Dim
 from ..ir.graph import Graph, Tensor
 from ..ir.infer import describe_type
+from ..ir.stage import Stage
 from ..lower.compressed import TOKEN_AXIS
+from ..partition.batch import find_batch
 from ..partition.cut import in_prime
 from ..partition.work import estimated_work, typical_lengths
 from ..program import Carried, Output, Program, Slot
@@ -55,6 +57,7 @@ def describe(program: Program) -> Manifest:
         attention=tuple(program.attention),
         passes=program.passes,
         stream=program.stream,
+        editing=_editing(program),
         report=_report(program),
     )
 
@@ -150,6 +153,28 @@ def _output(program: Program, output: Output) -> schema.Output:
         random=any(part.tensor.is_random for part in output.parts),
         layout=schema.RowLayout(rows.axis, _length(program.graph, rows.outer)) if rows else None,
     )
+
+
+def _editing(program: Program) -> schema.Editing:
+    batch, graph = find_batch(program), program.graph
+    symbol, axes, reason = None, {}, batch if isinstance(batch, str) else None
+    if not isinstance(batch, str):
+        symbol = dims.leaves(batch.size)[0].text
+        for name, mark in batch.marks.items():
+            axes[name] = schema.BatchAxis(mark.axis, _length(graph, mark.outer))
+    if any(place.periods is None for place in axes.values()):
+        symbol, axes, reason = None, {}, "the batch is folded under a length that varies"
+    guesses = any(guard.guess is not None and guard.holds.fill is None for guard in program.guards)
+    causal = not guesses and all(spec.columns is None for spec in program.inputs)
+    return schema.Editing(symbol, reason, axes, causal, all(map(_joins, program.outputs)))
+
+
+def _joins(output: Output) -> bool:
+    """An attention map does not: it has a column for each row too."""
+    x, rows = output.named, output.step_rows
+    others = [dim for axis, dim in enumerate(x.shape) if axis != rows.axis] if rows else []
+    stages = map(x.graph.lengths.stage, [*others, rows.outer] if rows else [])
+    return not x.is_random and all(stage < Stage.OLD_ROWS for stage in stages)
 
 
 def _coarsest(program: Program) -> schema.Precision | None:

@@ -11,7 +11,7 @@ from ortkv._runtime.session import passes_of
 from ortkv._verify.calls import Calls
 from ortkv_format.manifest import RowLayout
 from ortkv_format.shapes import evaluate
-from tools.checks.fuzz import edges, old_and_wrapped, pooling
+from tools.checks.fuzz import edges, editing, old_and_wrapped, pooling
 from tools.checks.fuzz import random_operators as operators
 from tools.checks.fuzz.random_graphs import Axis, Builder, Value, fixed
 from tools.graphs import oracle
@@ -180,6 +180,8 @@ def check(case, rng, target="onnxruntime"):
         except ortkv.Error as error:
             assert "is empty" in str(error) and not bundle.manifest.chunking.exact, error
             tally["calls with no queries refused"] += 1
+        if case.mode == "grow":
+            editing.check(session, original, feeds, ["x"], 1, rng, tally)
         fallbacks = session.fallbacks
         needs_boundary = case.mode == "split" and bundle.manifest.boundary is None
         values = session.run(None, feeds, **({"anchors": boundary} if needs_boundary else {}))

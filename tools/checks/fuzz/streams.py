@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 import ortkv
+from tools.checks.fuzz import editing
 from tools.checks.fuzz import stream_operators as operators
 from tools.checks.fuzz.differential import Case, Original, assert_close
 from tools.checks.fuzz.random_graphs import Builder
@@ -56,6 +57,8 @@ def check(case, rng, target="onnxruntime"):
         assert_close(_streamed(session, case, feeds, rng, tally), wanted)
         assert_close(dict(zip(expected, session.run(None, feeds), strict=True)), expected)
         assert not session.fallbacks
+        if rows > shortest:
+            editing.check(session, original, feeds, case.parts, 2, rng, tally)
     return bundle.manifest, tally + Counter(["compiled"])
 
 

@@ -1,0 +1,60 @@
+"""The inputs of a step whose earlier rows may have depended on its later ones.
+
+Guards compare a step's rows with those of earlier steps, and say nothing of rows within it. To cut
+such a step short is therefore to run its first rows again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakMethod
+
+import numpy as np
+
+from ortkv._runtime.ort.arrays import duplicate
+from ortkv._runtime.ort.dlpack import on_host
+from ortkv._runtime.results import along
+from ortkv._runtime.state.holder import Selection
+from ortkv._runtime.state.store import State
+from ortkv_format.manifest import Manifest
+from ortkv_format.shapes import factors
+
+
+class Redo(NamedTuple):
+    start: int
+    stop: int
+    feeds: dict[str, Any]
+    step: WeakMethod[Callable[..., Any]]
+    """`Plan.step`. A cache does not keep its session alive."""
+
+    def up_to(self, length: int, manifest: Manifest) -> dict[str, Any]:
+        feeds = dict(self.feeds)
+        for entry in (e for e in manifest.inputs if e.role == "grow" and e.name in feeds):
+            rows = feeds[entry.name][along(entry.axis or 0, 0, length - self.start)]
+            feeds[entry.name] = (
+                rows if entry.columns is None else rows[along(entry.columns, 0, length)]
+            )
+        return feeds
+
+    def selected(self, selection: Selection, manifest: Manifest) -> Redo:
+        feeds, batch = dict(self.feeds), manifest.editing and manifest.editing.batch
+        for entry in (entry for entry in manifest.inputs if entry.name in feeds):
+            for axis, length in enumerate(entry.query_shape or ()):
+                if batch in factors(length):
+                    entries = np.arange(feeds[entry.name].shape[axis]).reshape(selection.size, -1)
+                    chosen = entries[selection.indices].ravel()
+                    feeds[entry.name] = feeds[entry.name].take(chosen, axis)
+        return self._replace(feeds=feeds)
+
+
+def with_step(
+    redos: tuple[Redo, ...], after: State, arrays: dict[str, Any], rows: int, step: Any
+) -> tuple[Redo, ...]:
+    """With the step that led to `after`, if that is sealed, and without those that are no more."""
+    length, sealed = after.counts.length, after.counts.sealed
+    kept = tuple(r for r in redos if (r.start, r.stop) in sealed and r.stop <= length - rows)
+    if (length - rows, length) not in sealed:
+        return kept
+    feeds = {name: duplicate(on_host(x)) for name, x in arrays.items()}
+    return (*kept, Redo(length - rows, length, feeds, WeakMethod(step)))
