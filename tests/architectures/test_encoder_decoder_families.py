@@ -50,6 +50,18 @@ def test_one_source_serves_many_targets(translator):
         assert_close(last, translator.original(source | target)["logits"][:, -1:])
 
 
+def test_truncating_and_selecting(translator):
+    source, target = source_and_target(translator)
+    cache, ids = translator.session.prime(source), target["decoder_input_ids"]
+    translator.session.step(cache, target)
+    cache.select([2, 1])
+    cache.truncate(9)
+    edited = np.hstack([ids[[2, 1], :9], ids[:2, :4]])
+    logits = translator.session.step(cache, {"decoder_input_ids": edited[:, 9:]})["logits"]
+    feeds = {name: x[[2, 1]] for name, x in source.items()} | {"decoder_input_ids": edited}
+    assert_close(logits, translator.original(feeds)["logits"][:, 9:])
+
+
 def test_cache_is_keys_values_and_mask(translator):
     source, target = source_and_target(translator)
     cache = translator.session.prime(source)

@@ -44,8 +44,8 @@ class Selection(NamedTuple):
 
     def of_block(self, place: Place, tensors: Sequence[Any], device: Host) -> Any:
         axis, runs = place
-        entries = np.arange(length := shape_of(tensors[0])[axis])
-        entries = entries.reshape(runs, self.size, length // (runs * self.size))
+        length = shape_of(tensors[0])[axis]
+        entries = np.arange(length).reshape(runs, self.size, length // (runs * self.size))
         return device.taken(tensors, axis, entries[:, self.indices].ravel())
 
     def of_each(self, tensors: Mapping[str, Any], device: Host) -> dict[str, Any]:

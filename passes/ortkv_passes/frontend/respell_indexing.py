@@ -8,10 +8,11 @@ from ..ir import dims, views
 from ..ir.build import op
 from ..ir.constants import as_list, as_static, integers
 from ..ir.dims import Dim
-from ..ir.graph import Node, Tensor
+from ..ir.graph import BOOL, Node, Tensor
 from ..ir.lengths import END
 from ..ir.marks import Mark, window
 from ..ir.stage import Stage
+from ..ir.topology import Topology
 from ..limits import MAX_LENGTH_TEXT
 from .respell import Result, spelling
 
@@ -91,10 +92,20 @@ def _range_within(indices: Tensor, axis: int, length: Dim) -> Mark | None:
     return window(axis, start, start + count)
 
 
+def _presume_whole_mask(x: Tensor, axis: int, indices: Tensor) -> None:
+    """In `mask[arange(batch), arange(rows)]`, the mask is taken to have no further entries."""
+    if x.dtype != BOOL:
+        return
+    read = (t for node in Topology([indices]).nodes for t in node.operands)
+    if all(tensor.op != "input" for tensor in (indices, *read)):
+        x.graph.lengths.tie_namesakes(dims.product(indices.shape), x.shape[axis])
+
+
 @spelling("Gather")
 def gather(node: Node) -> Result:
     x, indices = node.operands
     axis = node.attrs.get("axis", 0) % x.rank
+    _presume_whole_mask(x, axis, indices)
     rows = _range_within(indices, axis, x.shape[axis])
     if rows is None:
         return None
@@ -113,6 +124,7 @@ def _box(x: Tensor, indices: Tensor) -> list[Mark] | None:
         component = views.slice_(indices, window(len(grid), axis, axis + 1))
         for other in range(len(grid)):
             component = views.unbroadcast(component, other)
+        _presume_whole_mask(x, axis, component)
         if (rows := _range_within(component, axis, x.shape[axis])) is None:
             return None
         box.append(rows)

@@ -159,6 +159,15 @@ class Lengths:
                     return exact
         return self.resolve(dims.floor_divide(a, b))
 
+    def tie_namesakes(self, a: Dim, b: Dim) -> None:
+        """Take them to be equal if they differ only in a length that the exporter named alike."""
+        for ours, theirs in product(dims.leaves(a), dims.leaves(b)):
+            pair = dims.of(ours), dims.of(theirs)
+            is_namesake = ours != theirs and self.labels.get(ours, 0) == self.labels.get(theirs, 1)
+            fits = is_namesake and dims.substitute(b, {theirs: pair[0]}) == a
+            if fits and self.stage(pair[0]) is self.stage(pair[1]) and self.may_tie(*pair):
+                self._tie(*pair)
+
     def _steadier(self, a: Dim, b: Dim) -> Dim:
         return min(a, b, key=lambda dim: (self.stage(dim), len(self.causes(dim)), len(repr(dim))))
 
