@@ -246,6 +246,7 @@ class Attention:
     log_counts: str | None = None
     queries: str | None = None
     bias: str | None = None
+    cap: float | None = None
 
 
 @dataclass(frozen=True)

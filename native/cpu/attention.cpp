@@ -1,6 +1,7 @@
 // CachedAttention: queries against a cache and then this call's keys, with no score matrix.
 // CausalAttention is the same with one more input, which makes a mask for each row needless.
-// IntegerAttention is that with its products in 8 or 16 bits.
+// CappedAttention is that with a soft cap on its scores, and IntegerAttention with its products in
+// 8 or 16 bits.
 #include <algorithm>
 #include <cmath>
 #include <memory>
@@ -54,7 +55,7 @@ struct Mask {
 
 struct Attention {
   int64_t batch, tokens, heads, kv_heads, d, dv;
-  float scale;
+  float scale, cap;
   const float* q;
   float* y;
   KeySource sources[2];
@@ -176,6 +177,7 @@ class Tiling {
     AttentionTile tile;
     tile.rows = static_cast<int>(std::min<int64_t>(kMaxPanel, a_.tokens * group_ - first));
     tile.scale = a_.scale;
+    tile.cap = a_.cap;
     a_.aim(tile, batch, kv_head, span, spans_);
     tile.bias_stride = a_.bias.strides[3];
     tile.shown_stride = a_.shown.strides[3];
@@ -303,7 +305,8 @@ void fold_batch(Attention& a) {
 }
 
 void run_attention(const ort::Call& call, const FloatAttention& kernels,
-                   const IntegerAttention* integers, float scale, Blind blind, bool has_last) {
+                   const IntegerAttention* integers, float scale, float cap, Blind blind,
+                   bool has_last) {
   const Tensor q = call.input(0), k = call.input(1), v = call.input(2), bias = call.input(3);
   const Tensor k_new = call.input(4), v_new = call.input(5), length = call.input(6);
   q.require(q.rank == 4, "[B, Lq, H, D]");
@@ -317,6 +320,7 @@ void run_attention(const ort::Call& call, const FloatAttention& kernels,
   a.kv_heads = k.shape[1];
   a.dv = width_of(v);
   a.scale = scale;
+  a.cap = cap;
   a.q = q.data<float>();
 
   check_keys(a, k, v);
@@ -350,12 +354,12 @@ void run_attention(const ort::Call& call, const FloatAttention& kernels,
 }
 
 ort::Kernel make_kernel(const ort::Attributes& attributes, const IntegerAttention* integers,
-                        bool has_last) {
+                        bool has_last, float cap = 0) {
   const int64_t blind = attributes.integer("blind", 0);
   if (blind < 0 || blind > 2) throw std::invalid_argument("blind must be 0, 1 or 2");
-  return [&kernels = ORTKV_FLOAT_TABLE(float_attention), integers, blind, has_last,
+  return [&kernels = ORTKV_FLOAT_TABLE(float_attention), integers, cap, blind, has_last,
           scale = attributes.required_float("scale")](const ort::Call& call) {
-    run_attention(call, kernels, integers, scale, static_cast<Blind>(blind), has_last);
+    run_attention(call, kernels, integers, scale, cap, static_cast<Blind>(blind), has_last);
   };
 }
 
@@ -382,6 +386,17 @@ ort::Operator causal_attention() {
   op.name = "CausalAttention";
   op.inputs.push_back({"last", Element::kInt64, ort::Presence::kOptional});
   op.make_kernel = [](const ort::Attributes& given) { return make_kernel(given, nullptr, true); };
+  return op;
+}
+
+ort::Operator capped_attention() {
+  ort::Operator op = causal_attention();
+  op.name = "CappedAttention";
+  op.make_kernel = [](const ort::Attributes& attributes) {
+    const float cap = attributes.required_float("cap");
+    if (!std::isnormal(cap) || cap < 0) throw std::invalid_argument("cap must be positive");
+    return make_kernel(attributes, nullptr, true, cap);
+  };
   return op;
 }
 

@@ -42,6 +42,7 @@ struct AttentionTile {
   int rows;
   int64_t d, dv;
   float scale;
+  float cap;  // If not 0, a scaled score s becomes cap * tanh(s / cap) before its masks.
   KeyRun runs[2];
   int64_t first_block, end_block;  // Counted through both runs.
   const float* queries[kMaxPanel];

@@ -9,6 +9,7 @@ constexpr const char* kProvider = "CPUExecutionProvider";
 ort::Operator twinkv_repair();
 ort::Operator cached_attention();
 ort::Operator causal_attention();
+ort::Operator capped_attention();
 ort::Operator integer_attention();
 ort::Operator byte_rows();
 ort::Operator rotary();

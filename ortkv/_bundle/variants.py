@@ -11,7 +11,7 @@ from ortkv_format.encodings import SCALE_ENTRIES, Encodings
 from ortkv_format.manifest import Manifest
 
 _DOMAIN, _ENCODER = "ortkv", "ByteRows"
-_ATTENTIONS = ("CachedAttention", "CausalAttention", "IntegerAttention")
+_ATTENTIONS = ("CachedAttention", "CausalAttention", "CappedAttention", "IntegerAttention")
 _KEYS_AND_VALUES = slice(1, 3)
 
 

@@ -40,9 +40,9 @@ class Shrunk(NamedTuple):
 
 
 def can_fit(manifest: Manifest, pair: Attention) -> bool:
-    """Its keys are a fixed set, and any mask is the same for every query."""
+    """Its keys are a fixed set, any mask is the same for every query, and it has no soft cap."""
     masks_by_key = pair.positions is None or pair.key_bias is not None
-    return not grows(pair) and not is_sequence(manifest, pair) and masks_by_key
+    return not grows(pair) and not is_sequence(manifest, pair) and masks_by_key and not pair.cap
 
 
 def rows_to_fit(count: int) -> int:

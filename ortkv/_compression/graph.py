@@ -41,6 +41,7 @@ class Method:
     rounds: int | None
     ordered: bool
     scale: float
+    cap: float | None = None
 
     @classmethod
     def of(
@@ -49,7 +50,7 @@ class Method:
         ordered = is_sequence(manifest, pair)
         policy = setting.policy_for(ordered=ordered, observed=observed)
         merges = setting.merges(ordered=ordered, growing=grows(pair))
-        return cls(policy, setting.repair, merges, setting.rounds, ordered, pair.scale)
+        return cls(policy, setting.repair, merges, setting.rounds, ordered, pair.scale, pair.cap)
 
 
 def grows(pair: Attention) -> bool:
@@ -104,7 +105,9 @@ def add_pair(
         queries = op.Reshape(queries, op.shape(op.length(keys, 0), -1, op.Shape(queries, start=2)))
         queries = op.Where(op.IsNaN(queries * 0.0), 0.0, queries)  # One bad row must not spoil all.
     count, bias = given["count"], given.get("bias")
-    tokens = Tokens(op, keys, values, valid, count, method.scale, method.ordered, queries, bias)
+    tokens = Tokens(
+        op, keys, values, valid, count, method.scale, method.ordered, queries, bias, method.cap
+    )
 
     scores = method.policy.scores(op, tokens)
     if not isinstance(scores, Value):

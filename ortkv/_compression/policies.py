@@ -105,6 +105,8 @@ class SnapKV(Policy):
         queries = op.Slice(queries, [-most], op.length(queries, 1), [1])
         keys = op.Transpose(tokens.keys, perm=[0, 1, 3, 2])
         scores = tokens.by_key_head(queries * tokens.scale) @ keys
+        if tokens.cap:
+            scores = op.Tanh(scores * (1 / tokens.cap)) * tokens.cap
         if tokens.ordered and tokens.bias is not None:
             rows, by_key_head = op.length(queries, 1), op.Shape(scores)
             own = op.Unsqueeze(

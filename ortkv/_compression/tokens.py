@@ -28,6 +28,8 @@ class Tokens:
     """float32 [B, rows, query heads, d], if there are sample queries."""
     bias: Value | None = None
     """In a sequence, the last query's mask and bias: [B, heads, 1, n or more], or broadcasting."""
+    cap: float | None = None
+    """A soft cap: each scaled score `s` becomes `cap * tanh(s / cap)`, before the bias."""
 
     @cached_property
     def batch_and_heads(self) -> Value:

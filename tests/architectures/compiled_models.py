@@ -50,7 +50,7 @@ class Compiled:
 
     @property
     def attentions(self):
-        return self.operators["CachedAttention"] + self.operators["CausalAttention"]
+        return sum(self.operators[f"{kind}Attention"] for kind in ("Cached", "Causal", "Capped"))
 
     @property
     def work_left(self):

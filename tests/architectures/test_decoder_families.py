@@ -111,8 +111,7 @@ def test_cache_is_keys_values_and_mask(decoder):
     # A few numbers a token are allowed for the mask, positions and ALiBi's bias.
     assert cache.nbytes <= ideal + 32 * feeds["input_ids"].size
     assert decoder.work_left < 1.5 / 513
-    capped = getattr(decoder.model.config, "attn_logit_softcapping", None)
-    assert capped or decoder.attentions == len(attending)
+    assert decoder.attentions == len(attending)
 
 
 def test_steps_go_on_without_the_rows_before_a_window(decoder):

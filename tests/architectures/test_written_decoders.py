@@ -12,7 +12,7 @@ from ortkv_models import Exported, Roles
 
 STOPS = [6, 7, 8, 17, 19, 20, 33, 40]
 # These change the scores or the weights in ways that the fused operator cannot say.
-UNFUSED = ["multiplied", "no_softmax", "soft_capped", "triangle_of_scores", "zeroed_after_softmax"]
+UNFUSED = ["multiplied", "no_softmax", "triangle_of_scores", "zeroed_after_softmax"]
 BY_DYNAMO = ["flag", "stored_ones", "relative_keys", "square_bias"]
 SPECIAL = ["empty_rows_opened", "mask_from_given_positions"]
 PLAIN = [name for name in CAUSAL if name not in SPECIAL]

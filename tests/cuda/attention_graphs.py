@@ -65,6 +65,7 @@ def _layer(
     clear=False,
     pool=False,
     window=WINDOW,
+    cap=None,
 ):
     body = ""
     for name, source in ("q", asking), ("k", asked), ("v", asked):
@@ -74,8 +75,10 @@ def _layer(
         body += f"""{name}3 = Unsqueeze({name}, axis_2)  {name}4 = Expand({name}3, copies)
             {name}5 = Reshape({name}4, joined)\n"""
     cleared = "bad = IsNaN(p)  kept = Where(bad, nought, p)" if clear else "kept = Identity(p)"
+    capping = "share = Div(scaled, cap)  bent = Tanh(share)  s = Mul(bent, cap)"
     body += f"""turned = Transpose<perm=[0,1,3,2]>(k5)  product = MatMul(q, turned)
-        s = Mul(product, scale)  {masking}  p = Softmax<axis=-1>(masked)  {cleared}
+        scaled = Mul(product, scale)  {capping if cap else "s = Identity(scaled)"}
+        {masking}  p = Softmax<axis=-1>(masked)  {cleared}
         o = MatMul(kept, v5)  back = Transpose<perm=[0,2,1,3]>(o)  flat = Reshape(back, merged)
         {"y1" if pool else "y"} = MatMul(flat, wo)"""
     body += "y = MaxPool<kernel_shape=[1]>(y1)" * pool
@@ -92,7 +95,7 @@ def _layer(
         "axes_1_2": [1, 2],
     }
     shapes = {"split": [0, 0, -1, width], "joined": [0, HEADS, -1, width], "merged": [0, 0, -1]}
-    numbers = {"scale": width**-0.5, "fill": fill, "nought": 0.0}
+    numbers = {"scale": width**-0.5, "fill": fill, "nought": 0.0, "cap": cap or 0.0}
     others = {
         "copies": [1, 1, HEADS // key_heads, 1, 1],
         "slopes": np.float32([2, 1, 0.5, 0.25]).reshape(1, HEADS, 1, 1),

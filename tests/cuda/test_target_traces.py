@@ -103,6 +103,15 @@ def test_a_step_is_fused_and_stays_on_the_device(mask, half, kernel):
     assert_step_stays_on_the_device(trace["call"])
 
 
+@pytest.mark.parametrize(("half", "kernel"), [(True, FLASH), (False, MEMORY_EFFICIENT)])
+def test_a_soft_capped_step_copies_no_keys(half, kernel):
+    model, roles = growing("windowed", half=half, width=64, window=450, cap=50.0)
+    trace = traced(model, roles, {"B": 2, "T": 500})
+    assert runs(trace["call"], kernel), trace
+    assert trace["call"].bytes("copy", "device") < 0.1 * trace.result
+    assert_step_stays_on_the_device(trace["call"])
+
+
 @pytest.mark.parametrize("mask", ["causal", "windowed"])
 def test_a_prefill_allocates_in_proportion_to_its_length(mask):
     model, roles = growing(mask, width=64, fill=LOWEST)

@@ -47,12 +47,13 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5)
 
 
-def attention(q, k, v, bias=0.0, shown=True):
+def attention(q, k, v, bias=0.0, shown=True, cap=None):
     """q is [B, Lq, H, D], k and v are [B, Hk, Lk, *]. Rows that see nothing give zeros."""
     k, v = (
         np.repeat(x.astype(np.float64), q.shape[2] // (x.shape[1] or 1), axis=1) for x in (k, v)
     )
-    scores = np.where(shown, SCALE * q.transpose(0, 2, 1, 3) @ k.transpose(0, 1, 3, 2), 0) + bias
+    scores = SCALE * q.transpose(0, 2, 1, 3) @ k.transpose(0, 1, 3, 2)
+    scores = np.where(shown, cap * np.tanh(scores / cap) if cap else scores, 0) + bias
     weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=LOWEST))
     totals = weights.sum(axis=3, keepdims=True)
     return (weights / np.where(totals == 0, 1, totals) @ v).transpose(0, 2, 1, 3)
@@ -191,6 +192,33 @@ def test_narrow_keys_and_values(isa, dtype):
             x[:, :, :past] = wide[:, :, :past]
         y = run(isa, "CausalAttention" if masks else "CachedAttention", feeds, threads=2)
         assert_close(y, attention(q, k, v, *whole))
+
+
+def test_capped_attention(isa):
+    for seed in range(90):
+        rng, cap = np.random.default_rng(seed), [0.5, 6.0, 1e4][seed // 30]
+        q, k, v = random_tensors(rng, shared_batch=seed % 3 == 0)
+        past = rng.choice([0, k.shape[2] - 1, k.shape[2]])
+        masks, whole = causal_case(rng, q, k)
+        if seed % 2:
+            bias = random_bias(rng, (q.shape[0], q.shape[2], q.shape[1], k.shape[2]))
+            masks, whole = ({}, ()) if bias is None else ({"bias": bias.astype("f4")}, [bias])
+        feeds = cached_feeds(q, k, v, past=past) | masks
+        for name, x in (("K", k), ("V", v)) if seed % 5 == 0 else ():
+            feeds[name], wide = stored_as("int8", np.nan_to_num(feeds[name]), rng)
+            x[:, :, :past] = wide[:, :, :past]
+        y = run(isa, "CappedAttention", feeds, threads=2, scale=SCALE, cap=cap)
+        assert_close(y, attention(q, k, v, *whole, cap=cap))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_cap_bounds_infinite_scores_and_keeps_nan(isa, rows):
+    q, k, v = tensors(rows + 1, 70, d=1)
+    k[:, :, :2], q[:, 0] = [[np.inf], [-np.inf]], np.nan
+    y = run(isa, "CappedAttention", cached_feeds(q, k, v), scale=SCALE, cap=2.0)
+    assert_close(y, attention(q, k, v, cap=2.0))
+    with pytest.raises(Exception, match="cap must be positive"):
+        run(isa, "CappedAttention", cached_feeds(q, k, v), scale=SCALE, cap=0.0)
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(2, 70), (2, 700), (40, 70)])

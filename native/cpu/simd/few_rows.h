@@ -66,6 +66,9 @@ class FewRows {
     const auto keys = StoredRows<Stored>{run.keys, tile_.d, run.count}.from(block.first);
     const auto values = StoredRows<Stored>{run.values, tile_.dv, run.count}.from(block.first);
     score(keys, block.count, values);
+    for (int r = 0; tile_.cap != 0 && r < tile_.rows; ++r) {
+      cap_scores(scores_ + r * kKeyBlock, block.count, tile_.cap);
+    }
     if (replaces_any(tile_, block, 0, tile_.rows)) {
       each_replaced(tile_, block, 0, tile_.rows,
                     [&](int r, int j) { scores_[r * kKeyBlock + j] = 0; });

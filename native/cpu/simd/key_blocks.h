@@ -142,6 +142,20 @@ inline bool replaces_any(const AttentionTile& tile, const Columns& block, int fi
   return false;
 }
 
+// Turns each of `count` scores, in whole vectors, into cap * tanh(score / cap). Near zero the
+// exponential's form would lose the digits that a large cap needs, so there it is the series.
+inline void cap_scores(float* scores, int count, float cap) {
+  const float inverse = 1 / cap;
+  for (int j = 0; j < count; j += kLanes) {
+    const Floats score = load(scores + j), x = score * inverse, square = x * x;
+    const Floats series =
+        ((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3;
+    const Floats small = exponential(smaller(x, -x) * 2.0f);
+    const Floats far = (1.0f - small) / (1.0f + small) * (x < 0 ? splat(-cap) : splat(cap));
+    store(scores + j, square < 0.0625f ? score + score * square * series : far);
+  }
+}
+
 // Writes the features of row r from `first` on, given their weighted sums.
 ORTKV_INLINE void finish(const AttentionTile& tile, int r, Softmax state, int64_t first,
                          Floats sums) {

@@ -41,11 +41,13 @@ class Panel : public PanelRows<Vectors> {
     weighed_ = block.count;
     if ((skips_ = can_skip(bias, peaks_, rows_))) return;
     const bool replaces = replaces_any(*tile_, block, first_row_, rows_);
-    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key && !replaces && !block.split;
+    const bool edits = replaces || tile_->cap != 0;  // The scores change before their bias.
+    const bool by_key = bias != BiasKind::kZero && tile_->bias_by_key && !edits && !block.split;
     const bool by_row = bias != BiasKind::kZero && !by_key;
     key_bias_ = by_key ? tile_->bias[0] + block.column : nullptr;
-    if (by_row || replaces || !has_peaks_ || !weigh_against_old_peaks(block)) {
+    if (by_row || edits || !has_peaks_ || !weigh_against_old_peaks(block)) {
       score(block);
+      if (tile_->cap != 0) cap_scores(scores_, block.count * kWidth, tile_->cap);
       if (replaces) {
         each_replaced(*tile_, block, first_row_, rows_,
                       [&](int r, int j) { scores_[j * kWidth + r] = 0; });

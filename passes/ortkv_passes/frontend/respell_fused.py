@@ -56,7 +56,7 @@ def _fused(
         past = hide_unless(op("LessOrEqual", iota(node.graph, 0, columns), own))
         bias = past if bias is None else op("Add", bias, past)
     zeros = node.op == "Attention" or k.reads(Stage.OLD_ROWS)
-    attrs = {"scale": node.attrs.get("scale") or width**-0.5}
+    attrs = {"scale": node.attrs.get("scale") or width**-0.5, "cap": node.attrs.get("softcap")}
     attrs["blind"] = (Blind.ZEROS if zeros else Blind.NAN).value
     dtype = node.operand(0).dtype
     result, k, v = (cast(x, dtype) for x in (attention(q, k, v, bias, **attrs), k, v))
@@ -76,9 +76,9 @@ def _has_more(node: Node, pasts: int) -> bool:
 @spelling("Attention")
 def standard_attention(node: Node) -> Result:
     attrs = node.attrs
-    known = {"q_num_heads", "kv_num_heads", "is_causal", "scale", "softmax_precision"}
+    known = {"q_num_heads", "kv_num_heads", "is_causal", "scale", "softmax_precision", "softcap"}
     others = (value for name, value in attrs.items() if name not in known and value != -1)
-    special = any(others) or has_window(node)
+    special = any(others) or attrs.get("softcap", 0) < 0 or has_window(node)
     if special or _has_more(node, pasts=4) or node.operand(0).dtype == DOUBLE:
         return None
     heads = attrs.get("q_num_heads", 0), attrs.get("kv_num_heads", 0)

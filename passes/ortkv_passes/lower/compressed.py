@@ -89,6 +89,7 @@ def add_compressed_graph(program: Program) -> Program:
             pair.ordered,
             *(named[x] if x else None for x in (pair.key_bias, pair.positions, pair.log_counts)),
             *(shown[x] if x else None for x in (pair.queries, pair.bias)),
+            pair.readers[0].attrs.get("cap"),
         )
         for pair in pairs
     ]
@@ -112,7 +113,7 @@ def _find_pairs(topology: Topology, cache: Mapping[Tensor, Slot]) -> list[_Pair]
             reader.op == CACHED_ATTENTION
             and reader.inputs[1:3] == (keys, values)
             and reader.inputs.count(keys) == reader.inputs.count(values) == 1
-            and reader.attrs["scale"] == node.attrs["scale"]
+            and all(reader.attrs.get(key) == node.attrs.get(key) for key in ("scale", "cap"))
             for reader in readers
         )
         if together and keys not in topology.outputs and values not in topology.outputs:

@@ -71,7 +71,8 @@ class OnnxNodes:
         self._rename(proto, outer)
         if node.op in self._bodies:
             body = self._bodies[node.op](node)
-            proto.overload, self.functions[name, body.overload] = body.overload, body
+            proto.op_type, proto.overload = body.name, body.overload
+            self.functions[body.name, body.overload] = body
             self.opaque.update(zip(outputs, node.outputs, strict=True))
         return proto
 

@@ -127,7 +127,7 @@ def has_window(node: Node) -> bool:
 
 @rule("Attention")
 def standard_attention(node: Node) -> Axes | None:
-    """What could not be respelled as our attention: soft caps, for one."""
+    """What could not be respelled as our attention: windows, for one."""
     queries, mask = node.operand(0), node.optional(3)
     if node.output_count > 1 or any(node.inputs[4:]):
         return None

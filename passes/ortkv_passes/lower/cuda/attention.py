@@ -21,6 +21,7 @@ from .empty import attend_with_a_row, may_be_empty
 from .fixed import attend_to_all
 from .growing import attend_to_written
 from .guards import guarded
+from .kernels import Scoring
 from .opset import has_standard_attention
 from .write import WRITE
 
@@ -51,11 +52,14 @@ def fuse_attention(program: Program) -> Program:
             node = remade[0].node
             if not old.op == node.op == CACHED_ATTENTION:
                 return remade
+            scoring = Scoring(node.attrs["scale"], node.attrs.get("cap"))
+            if scoring.cap and not standard:
+                return remade
             given = _in_model_precision(node, read_as(old.outputs[0], topology))
             if name == "compressed" and _cache_input(given.keys) in compressible:
                 given = _as_compressed(given)
             q = views.transpose(given.queries, _SWAP_HEADS_AND_ROWS)
-            call = Call(q, *given[1:4], given.shown, node.attrs["scale"], blind_rows(node), *shared)
+            call = Call(q, *given[1:4], given.shown, scoring, blind_rows(node), *shared)
             written = rewrite.run([writes[x] for x in given[1:3] if x in writes])
             result = views.transpose(_fused(program, call, given, written), _SWAP_HEADS_AND_ROWS)
             return [cast(result, FLOAT)]

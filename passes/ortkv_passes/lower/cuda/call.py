@@ -10,6 +10,7 @@ from ...ir.graph import FLOAT, HALVES, Tensor
 from ...ir.marks import with_length
 from ...ops.attention.neutral import Blind
 from ..mask_values import MaskValues
+from .kernels import Scoring
 from .opset import has_standard_attention
 
 
@@ -22,7 +23,7 @@ class Call:
     v: Tensor
     bias: Tensor | None
     shown: Tensor | None
-    scale: float
+    scoring: Scoring
     blind: Blind
     in_step: bool
     values: MaskValues

@@ -29,11 +29,11 @@ def attend_to_all(call: Call) -> Tensor:
     """A step has few rows, so there a bias for each of them costs less than a copy of the keys."""
     q, k, v, bias, values = call.q, call.k, call.v, call.bias, call.values
     if bias is None:
-        return call.checked(kernels.unmasked(q, k, v, call.scale, call.in_step))
+        return call.checked(kernels.unmasked(q, k, v, call.scoring, call.in_step))
     rows, keys = q.shape[2], k.shape[2]
     if call.takes_causal_flag and values.is_causal(bias, rows, keys):
         used = None if rows == keys else for_each_in_batch(q, keys)
-        return call.checked(kernels.causal(q, k, v, call.scale, used))
+        return call.checked(kernels.causal(q, k, v, call.scoring, used))
     by_key = bias.shape[2] == 1 and (call.shown is None or call.shown.shape[2] == 1)
     if by_key and call.shown:
         shown = views.transpose(call.shown, (0, 1, 3, 2))
@@ -42,7 +42,8 @@ def attend_to_all(call: Call) -> Tensor:
     peak = row_maximum(bias)
     q, relative = _relative(call, bias, peak, replaces=bool(call.shown) and not by_key)
     call = replace(call, q=q)
-    result = (_in_columns if by_key and not call.in_step else _in_full)(call, relative)
+    rides = by_key and not call.in_step and not call.scoring.cap  # a cap would bend it too
+    result = (_in_columns if rides else _in_full)(call, relative)
     result = call.checked(result, hidden_scores=bool(call.shown) and not by_key)
     if not values.may_reach(bias, -math.inf, -math.inf):
         return result
@@ -82,7 +83,7 @@ def _in_full(call: Call, bias: Tensor) -> Tensor:
             extended(v, 2, extra, 0),
             extended(bias, 3, extra, -math.inf),
         )
-    return kernels.masked(call.q, k, v, call.scale, cast(bias, k.dtype))
+    return kernels.masked(call.q, k, v, call.scoring, cast(bias, k.dtype))
 
 
 def _in_columns(call: Call, bias: Tensor) -> Tensor:
@@ -95,11 +96,11 @@ def _in_columns(call: Call, bias: Tensor) -> Tensor:
     )
     k, v = (_spread(x, column) for x in (call.k, call.v))
     lowest = max(_LOWEST, float(ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(dtype)).min))
-    column = op("Div", column, scalar(graph, WIDTH_MULTIPLE * call.scale, FLOAT))
+    column = op("Div", column, scalar(graph, WIDTH_MULTIPLE * call.scoring.scale, FLOAT))
     column = cast(op("Max", column, scalar(graph, lowest, FLOAT)), dtype)
     k = views.concat([k, views.broadcast(column, with_length(k.shape, 3, WIDTH_MULTIPLE))], 3)
     q, v = extended(call.q, 3, WIDTH_MULTIPLE, 1), extended(v, 3, WIDTH_MULTIPLE, 0)
-    return views.slice_(kernels.unmasked(q, k, v, call.scale, call.in_step), window(3, 0, width))
+    return views.slice_(kernels.unmasked(q, k, v, call.scoring, call.in_step), window(3, 0, width))
 
 
 def _spread(x: Tensor, mask: Tensor) -> Tensor:

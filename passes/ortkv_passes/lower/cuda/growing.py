@@ -24,9 +24,9 @@ def attend_to_written(call: Call, old: Dim, total: Dim) -> Tensor:
     q, k, v, bias, values = call.q, call.k, call.v, call.bias, call.values
     graph, used = q.graph, for_each_in_batch(q, total)
     if bias is None:
-        return call.checked(kernels.masked(q, k, v, call.scale, None, used))
+        return call.checked(kernels.masked(q, k, v, call.scoring, None, used))
     if call.takes_causal_flag and values.is_causal(bias, q.shape[2], total):
-        return call.checked(kernels.causal(q, k, v, call.scale, used))
+        return call.checked(kernels.causal(q, k, v, call.scoring, used))
     columns = views.reshape(iota(graph, 0, k.shape[2]), (1, 1, 1, k.shape[2]))
     never, only_hides = scalar(graph, -math.inf, FLOAT), values.only_hides(bias)
     kept = op("Less", columns, integers(graph, total))
@@ -45,10 +45,10 @@ def attend_to_written(call: Call, old: Dim, total: Dim) -> Tensor:
         differs = cast(op("Xor", kept, op("LessOrEqual", columns, rows)), FLOAT)
         needs_mask = above(reduce("ReduceSum", differs, [1, 2, 3], keepdims=0), 0)
         for_mask = op("Mul", used, cast(needs_mask, INT64))
-        flash = kernels.causal(q, k, v, call.scale, op("Sub", used, for_mask))
-        result = op("Add", flash, kernels.masked(q, k, v, call.scale, bias, for_mask))
+        flash = kernels.causal(q, k, v, call.scoring, op("Sub", used, for_mask))
+        result = op("Add", flash, kernels.masked(q, k, v, call.scoring, bias, for_mask))
     else:
-        result = kernels.masked(q, k, v, call.scale, bias, used)
+        result = kernels.masked(q, k, v, call.scoring, bias, used)
     return call.checked(result, hidden_scores=bool(call.shown))
 
 

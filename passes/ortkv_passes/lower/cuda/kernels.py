@@ -4,7 +4,7 @@ The kernels want one batch for queries and keys, and only flash attention reads 
 place. So the queries that share some keys become further rows of one head.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
@@ -21,13 +21,29 @@ _SWAP = (0, 2, 1, 3)
 _HEADS_FIRST = (0, 2, 1, 3, 4, 5)
 
 
-def causal(q: Tensor, k: Tensor, v: Tensor, scale: float, used: Tensor | None) -> Tensor:
+class Scoring(NamedTuple):
+    """What becomes of a product before its bias. Only the standard Attention has a soft cap."""
+
+    scale: float
+    cap: float | None = None
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        return {"scale": self.scale} | ({"softcap": self.cap} if self.cap else {})
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, used: Tensor | None) -> Tensor:
     """The last row sees all keys, or for each of the batch the first `used`."""
-    return _standard(q, k, v, None, used, is_causal=1, scale=scale)
+    return _standard(q, k, v, None, used, is_causal=1, **scoring.attributes)
 
 
 def masked(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None, used: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    bias: Tensor | None,
+    used: Tensor | None = None,
 ) -> Tensor:
     """Without `has_standard_attention`, all keys must be in use and their count a multiple of 4."""
     if bias is not None:
@@ -39,21 +55,22 @@ def masked(
         whole = (front[0] if count == 1 else q.shape[0], front[1] * groups, q.shape[2], k.shape[2])
         bias = _folded(views.broadcast(bias, whole), front)
     if not has_standard_attention(q.graph):
-        result = _multi_head(_MULTI_HEAD, _folded(q, k.shape), k, v, scale, bias)
+        result = _multi_head(_MULTI_HEAD, _folded(q, k.shape), k, v, scoring.scale, bias)
     else:
-        result = _standard(_folded(q, k.shape), k, v, bias, used, scale=scale)
+        result = _standard(_folded(q, k.shape), k, v, bias, used, **scoring.attributes)
     return _unfolded(result, q.shape, k.shape)
 
 
-def unmasked(q: Tensor, k: Tensor, v: Tensor, scale: float, in_step: bool) -> Tensor:
-    """MultiHeadAttention needs no transposes, but it has no flash kernel for bfloat16.
+def unmasked(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, in_step: bool) -> Tensor:
+    """MultiHeadAttention needs no transposes, but it has no cap, and no flash for bfloat16.
 
     A batch of unknown size gets an If, but not in a step, which could then not be replayed.
     """
-    if q.dtype == TensorProto.BFLOAT16:
-        return masked(q, k, v, scale, None)
+    if q.dtype == TensorProto.BFLOAT16 or scoring.cap:
+        return masked(q, k, v, scoring, None)
     name = _MULTI_HEAD if in_step or fits_a_grid(k.shape[0] * _moved(k.shape)) else ANY_BATCH
-    return _unfolded(_multi_head(name, _folded(q, k.shape), k, v, scale, None), q.shape, k.shape)
+    result = _multi_head(name, _folded(q, k.shape), k, v, scoring.scale, None)
+    return _unfolded(result, q.shape, k.shape)
 
 
 def _standard(

@@ -24,6 +24,8 @@ _LENGTHS = """
 """
 _CACHED = "CachedAttention <scale, blind> (Q, K, V, bias, K_new, V_new, length, shown)"
 _CAUSAL = "CausalAttention <scale, blind> (Q, K, V, biases, K_new, V_new, length, showns, last)"
+# It has a name of its own, so that a library that knows no cap leaves it to the function.
+_CAPPED = "CappedAttention <scale, blind, cap> (Q, K, V, {0}, K_new, V_new, length, {1}, last)"
 # None of this reads Q, so ONNX Runtime computes it once for all the layers that share a mask.
 _WHOLE_MASKS = """
     biases_shape = Shape (biases)
@@ -52,7 +54,7 @@ def _neutral_body(node: Node) -> FunctionProto:
     given = CachedOperands.of(node)._replace(new_keys=None, shown=node.optional(4))
     case = _case(node, given, heads=node.operand(0).shape[1])
     text = f"q = Identity (Q) {_LENGTHS} {_plain(case)} Y = Identity (y)"
-    signature = "Attention <scale, blind> (Q, K, V, bias, shown)"
+    signature = f"Attention <scale, blind{', cap' * ('capped' in case)}> (Q, K, V, bias, shown)"
     return function(signature, text, ("plain", *case), node.graph.opset)
 
 
@@ -60,14 +62,16 @@ def _neutral_body(node: Node) -> FunctionProto:
 def _standard_body(node: Node) -> FunctionProto:
     case = _case(node, CachedOperands.of(node), heads=node.operand(0).shape[2])
     text = _BY_ROWS.format(_LENGTHS + _plain(case))
-    return function(_CACHED, text, ("plain", *case), node.graph.opset)
+    signature = _CAPPED.format("bias", "shown") if "capped" in case else _CACHED
+    return function(signature, text, ("plain", *case), node.graph.opset)
 
 
 @BODIES.add(CAUSAL_ATTENTION)
 def _causal_body(node: Node) -> FunctionProto:
     case = _case(node, CachedOperands.of(node), heads=node.operand(0).shape[2])
     text = _BY_ROWS.format(_LENGTHS + _WHOLE_MASKS + _plain(case))
-    return function(_CAUSAL, text, ("causal", *case), node.graph.opset)
+    signature = _CAPPED.format("biases", "showns") if "capped" in case else _CAUSAL
+    return function(signature, text, ("causal", *case), node.graph.opset)
 
 
 def flash_body(node: Node) -> FunctionProto:
@@ -78,7 +82,7 @@ def flash_body(node: Node) -> FunctionProto:
     ungrouped = q.shape[1] != 1 and given.keys.shape[1] == q.shape[2]
     by_key = all(ungrouped and mask.shape[2] == 1 for mask in masks)
     needs_bias = "bias" not in case and ("cleared" in case or "shown" in case)
-    if not by_key or needs_bias or "new" in case or "spare" in case:
+    if not by_key or needs_bias or {"new", "spare", "capped"}.intersection(case):
         return _standard_body(node)
     batch, heads = given.keys.shape[:2]
     if any(mask.shape[0] not in (1, batch) for mask in masks):
@@ -97,6 +101,7 @@ def _case(node: Node, given: CachedOperands, heads: Dim) -> tuple[str, ...]:
         "shown": given.shown,
         "zeros": given.bias and blind_rows(node) is Blind.ZEROS,
         "cleared": blind_rows(node) is Blind.CLEARED,
+        "capped": "cap" in node.attrs,
     }
     return tuple(name for name, present in flags.items() if present)
 
@@ -128,6 +133,10 @@ def _plain(case: tuple[str, ...]) -> str:
             f"k_new = Transpose <perm = [0, 1, 3, 2]> (K_new)\ns_new = MatMul ({queries}, k_new)\n"
         )
         text += then("s_all", "Concat <axis = 3> ($, s_new)")
+    if "capped" in case:
+        text += "ceiling = Constant <value_float: float = @cap> ()\n"
+        text += then("s_share", "Div ($, ceiling)") + then("s_bent", "Tanh ($)")
+        text += then("s_capped", "Mul ($, ceiling)")
     text += f"s_shape = Shape ({last})\n"
     by_head = grouped and ("bias" in case or "shown" in case)
     text += then("s_heads", "Reshape ($, by_query_head)") if by_head else ""

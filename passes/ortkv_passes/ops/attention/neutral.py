@@ -29,10 +29,13 @@ def attention(
 
     Operands are `[batch, heads, rows, columns]` in float32. Keys and values may have a batch of 1,
     and fewer heads. A mask that adds to the scores is a `bias`. One that replaces them is also
-    `shown`, which is false only where the bias holds the mask's value.
+    `shown`, which is false only where the bias holds the mask's value. With the attribute `cap`,
+    each scaled product `s` first becomes `cap * tanh(s / cap)`.
     """
     if attrs.get("blind") == Blind.ZEROS or (bias is None and attrs.get("blind") == Blind.NAN):
         del attrs["blind"]
+    if not attrs.get("cap"):
+        attrs.pop("cap", None)
     return op(ATTENTION, q, k, v, bias, shown, **attrs)
 
 

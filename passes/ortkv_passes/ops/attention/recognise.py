@@ -1,4 +1,4 @@
-"""Recognise attention as one neutral operator, with its scale and its masks.
+"""Recognise attention as one neutral operator, with its scale, its soft cap and its masks.
 
 It reads backwards from a MatMul, one operator at a time, so it needs no list of spellings.
 """
@@ -20,6 +20,7 @@ from .masks import HIDDEN, LOWEST, replacing_mask
 from .neutral import ATTENTION, Blind, attention
 
 _SINGLE = (FLOAT, *HALVES)
+_CAPS = (1e-6, 1e6)  # float32 holds these, and the scores over them
 _MAX_STEPS = 12  # between the softmax and either product
 
 
@@ -53,6 +54,7 @@ class _Scores:
     scale: float = 1.0
     maskings: tuple[_Masking, ...] = ()  # the innermost first
     row_factors: tuple[tuple[str, Tensor, Shape], ...] = ()
+    cap: float = 0.0  # of a soft cap. The masks all come after it, and `scale` before
     steps: int = 0
 
     def after(self, name: str, value: Tensor, shown: Tensor | None = None) -> "_Scores":
@@ -104,7 +106,7 @@ def _attention(result: Tensor) -> Tensor | None:
     # NaN from a padding row would stay in a growing cache, and spoil every later step.
     blind = Blind.CLEARED if cleared else Blind.ZEROS if k.reads(Stage.OLD_ROWS) else Blind.NAN
     bias, shown = (x and _rank_four(x, batch) for x in (bias, shown))
-    fused = attention(q, k, v, bias, shown, scale=scale, blind=blind.value)
+    fused = attention(q, k, v, bias, shown, scale=scale, blind=blind.value, cap=met.cap)
     if sinks is not None:
         if fused.op != ATTENTION:
             return None
@@ -206,7 +208,11 @@ def _steps_back(x: Tensor, met: _Scores) -> list[tuple[Tensor, _Scores]]:
         return [(x.source, met)]
     if _refolds_batch(x, met.batch):
         return [(x.source, replace(met, batch=x.source.shape[:-2]))]
-    can_mask = not met.row_factors and met.scale > 0
+    can_add = not (met.row_factors or met.cap)
+    can_mask = can_add and met.scale > 0
+    if x.op == "Tanh":  # c * tanh(y) caps the scores c * y at c, so the scale stays
+        is_cap = can_mask and _CAPS[0] < met.scale < _CAPS[1]
+        return [(x.source, replace(met, cap=met.scale))] if is_cap else []
     if x.op == "Where" and can_mask and (mask := replacing_mask(x)):
         hides = float(mask.value.fill or 0) * met.scale <= HIDDEN
         return [(mask.scores, met.after("Where", mask.value, mask.shown))] if hides else []
@@ -215,7 +221,7 @@ def _steps_back(x: Tensor, met: _Scores) -> list[tuple[Tensor, _Scores]]:
     pair, found = x.node.operands, []
     for inner, other in [pair] if x.op in ("Sub", "Div") else [pair, pair[::-1]]:
         value = None if other.fill is None else float(other.fill)
-        if x.op in ("Add", "Sub") and not met.row_factors:
+        if x.op in ("Add", "Sub") and can_add:
             found.append((inner, met.after(x.op, other)))
         elif x.op == "Max" and can_mask and value is not None and value <= LOWEST:
             found.append((inner, met.after("Max", other)))

@@ -249,6 +249,8 @@ def _attention(pool: Pool, node: Node) -> Tensor:
         k, v = (views.repeat(x, 1, x.shape[1], copies) for x in (k, v))
         q = op("Mul", q, _like(q, node.attrs["scale"]))
         scores = op("MatMul", q, views.transpose(k, (0, 1, 3, 2)))
+        if cap := node.attrs.get("cap"):
+            scores = op("Mul", op("Tanh", op("Div", scores, _like(q, cap))), _like(q, cap))
         scores = op("Where", own["shown"], scores, _like(q, 0)) if "shown" in own else scores
         top, powers = exponentials(op("Add", scores, own["bias"]) if "bias" in own else scores, [3])
         return [top, reduce("ReduceSum", powers, [3], 1), op("MatMul", powers, v)]
