@@ -1,9 +1,11 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from one_pass import SEQUENCE, around, nodes
 from support.graphs import Compiled, graph, joined
 
+import ortkv
 from ortkv_passes.ir.stage import Stage
 from ortkv_passes.separate.separate import separate
 from tools.graphs.oracle import random_feeds
@@ -41,3 +43,24 @@ def test_the_top_values_of_masked_scores_keep_old_rows_apart():
     model = graph(body, SEQUENCE, low=np.float32(-np.inf))
     compiled = Compiled(model, grow={"x": 1}).check_steps(random_feeds(model, T=12), [2, 1, 6, 3])
     assert not compiled.report["notes"]
+
+
+def test_rows_stay_apart_through_copies_of_them_all():
+    """A dense mixture of experts gives every expert all the rows, folded into one axis."""
+    body = """
+        x = Concat<axis=1>(a, q)  rows = Reshape(x, flat)  copies = Tile(rows, thrice)
+        each = Reshape(copies, apart)  e = MatMul(each, experts)  total = ReduceSum(e, i0)
+        shape = Shape(x)  y = Reshape(total, shape)
+    """
+    experts = np.random.default_rng(0).normal(size=(3, 8, 8)).astype("f4")
+    stored = {"flat": [-1, 8], "thrice": [3, 1], "apart": [3, -1, 8], "experts": experts}
+    compiled = Compiled(graph(body, "float[B,A,8] a, float[B,Q,8] q", **stored)).check_lengths()
+    assert compiled.manifest.chunking.exact and not compiled.stops
+    assert compiled.saved == 0.5
+
+
+def test_a_sequence_that_is_tiled_is_not_causal():
+    body = "twice = Tile(x, counts)  n = Shape<start=1, end=2>(x)  end = Add(n, i1)"
+    model = graph(f"{body}  y = Slice(twice, i1, end, i1)", SEQUENCE, counts=[1, 2, 1])
+    with pytest.raises(ortkv.Error):
+        ortkv.optimize(model, grow={"x": 1}, check=False)

@@ -72,12 +72,21 @@ def backward(tensor: Tensor, mark: Mark) -> list[Mark | None] | None:
 
 
 def _through_copies(node: Node, mark: Mark, before: Dim, after: Dim) -> Mark | None:
-    """A repeat is row-wise along its own axis if it repeats each row in place."""
+    """A repeat is row-wise along its own axis if it repeats each row in place, or whole periods."""
+    if (periods := _in_place(node, mark, before)) is not None:
+        period = repeat_mark(node.outputs[0]).start
+        return mark._replace(offsets=tuple(n * period * after for n in periods))
+    each = divide(mark.outer, node.attrs["outer"] * before)
+    return None if each is None else mark._replace(outer=each * node.attrs["outer"] * after)
+
+
+def _in_place(node: Node, mark: Mark, copies: Dim) -> list[Dim] | None:
+    """The mark's offsets in the repeat's periods, if none lies inside one."""
     period = repeat_mark(node.outputs[0]).start
-    periods = [divide(offset, period * before) for offset in mark.offsets]
+    periods = [divide(offset, period * copies) for offset in mark.offsets]
     if divide(node.attrs["outer"], mark.outer) is None or None in periods:
         return None
-    return mark._replace(offsets=tuple(n * period * after for n in periods if n is not None))
+    return [n for n in periods if n is not None]
 
 
 def restricted(
@@ -91,9 +100,11 @@ def restricted(
         shape = with_length(node.outputs[0].shape, window.axis, window.outer * window.size)
         return (reshape(inputs[0], [substitute(dim, values or {}) for dim in shape]),)
     if node.op == "repeat" and window.axis == own_axis(node) and inputs[0] is not None:
-        period, count = (
+        period, outer, count = (
             substitute(d, values or {})
-            for d in (repeat_mark(node.outputs[0]).start, node.attrs["count"])
+            for d in (repeat_mark(node.outputs[0]).start, node.attrs["outer"], node.attrs["count"])
         )
-        return (repeat(inputs[0], window.axis, exact(inputs[0].shape[window.axis], period), count),)
+        if _in_place(node, window, node.attrs["count"]) is not None:
+            outer = exact(inputs[0].shape[window.axis], period)
+        return (repeat(inputs[0], window.axis, outer, count),)
     return remake(node, inputs, values)

@@ -266,7 +266,7 @@ class Flows:
             ):
                 return None
             moved = {i: forward(node, i, Mark(axes[0], 1, (0, 1))) for i, axes in timed.items()}
-            follows = all(marks and marks[0].axis == axis for marks in moved.values())
+            follows = all(marks and marks[0][:2] == (axis, 1) for marks in moved.values())
             return {index: axes[0] for index, axes in timed.items()} if follows else None
         if Note.DRAW in node.attrs:
             return {0: axis} if node.op in _DRAWS and timed == {0: [axis]} else None
