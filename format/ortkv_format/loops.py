@@ -30,9 +30,9 @@ class Past:
     """The output that the next call takes."""
     dtype: str
     empty: tuple[Extent, ...]
-    """Its shape in the first call."""
-    grows: bool = True
-    """Otherwise the first call makes it for all others, as it does an encoder's keys."""
+    """Its shape in the first call. Any entries that it has then are zeros."""
+    made_once: bool = False
+    """The first call makes it for all the others, as it does an encoder's keys."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Loop:
     all_rows: dict[str, int]
     """Those that have the past's rows before them, as a padding mask does."""
     switch: Switch | None = None
+    window: int = 0
+    """The most rows that any present is cut to. A comparison must go past them."""
 
     @property
     def inputs(self) -> set[str]:
@@ -99,6 +101,12 @@ class Loop:
             for name, axis in (pair for pair in self.all_rows.items() if has(*pair)):
                 feeds[name] = np.asarray(feeds[name])[(slice(None),) * axis + (slice(-rows, None),)]
         return feeds
+
+
+def widest_window(manifest: Manifest) -> int:
+    """The bundle's or the original's, beyond which either drops rows. 0 if neither does."""
+    loop = loop_of(manifest)
+    return max(manifest.window or 0, loop.window if loop else 0)
 
 
 def loop_of(manifest: Manifest) -> Loop | None:

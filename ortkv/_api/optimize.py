@@ -23,7 +23,7 @@ from ortkv._errors import CheckError, Error, SampleError, listing
 from ortkv._runtime.feeds import contents
 from ortkv._runtime.ort.options import library_paths
 from ortkv._runtime.ort.providers import CUDA, WEBGPU, Providers, normalise
-from ortkv_format.loops import loop_of
+from ortkv_format.loops import loop_of, widest_window
 from ortkv_format.manifest import INTEGERS
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ def optimize(
         replaces_a_loop = loop_of(bundle.manifest) is not None
         report = checked(bundle=bundle) if check or replaces_a_loop else None
         if replaces_a_loop and report:
-            _warn_of_untried_loop(report.get("loop_rows", 0), bundle.manifest.window)
+            _warn_of_untried_loop(report.get("loop_rows", 0), widest_window(bundle.manifest))
         lossy = converted(bundle, compiled, precision, max_error, providers, **shared)
         if lossy is not bundle:
             bundle, report = lossy, checked(bundle=lossy) if check else None
@@ -219,8 +219,8 @@ def _check(bundle: Bundle, model: Any, **arguments: Any) -> dict[str, Any]:
     return report.to_json()
 
 
-def _warn_of_untried_loop(rows: int, window: int | None) -> None:
-    if rows <= (window or 0):
+def _warn_of_untried_loop(rows: int, window: int) -> None:
+    if rows <= window:
         where = f" past its window of {window} rows" if rows else ""
         warnings.warn(
             f"The model's own loop could not be compared with the bundle{where}. The bundle gives "

@@ -28,7 +28,7 @@ from ortkv._verify.original import NO_KERNEL, Activity, Original, RejectedError,
 from ortkv._verify.report import Report
 from ortkv._verify.request import THE_BUNDLE, Request, Stop
 from ortkv._verify.trial import Trial
-from ortkv_format.loops import loop_of
+from ortkv_format.loops import loop_of, widest_window
 from ortkv_format.manifest import INTEGERS
 from ortkv_format.pairs import Pair, join_feeds, sequence_anchors, stream_lengths
 from ortkv_format.samples import invent_feeds, mask_columns, shrunk
@@ -199,7 +199,7 @@ class _Check:
             apart = style(seed, as_labelled=False)
             if _shapes(apart) != _shapes(style(seed)):
                 self._try(f"invented inputs of unequal lengths (seed {seed})", apart, seed, 0.99)
-        if window := self._manifest.window:
+        if window := widest_window(self._manifest):
             self._check_window(window, style, seed + 3)
         for leading in (True,) if self._heavy else (True, False):
             seed += 4

@@ -49,7 +49,7 @@ def run_loop(original: Original, manifest: Manifest, feeds: Feeds, ends: list[in
         so_far = pairs.step_feeds(manifest.inputs, feeds, 0, end)
         given |= {name: so_far[name] for name in loop.so_far}
         calls.append(original.run_in_loop(given | state))
-        state = {p.name: calls[-1 if p.grows else 0][p.present] for p in loop.pasts}
+        state = {p.name: calls[0 if p.made_once else -1][p.present] for p in loop.pasts}
         state |= loop.switched(later=True)
     symbols, joined = pairs.symbols_of(manifest.inputs, feeds), {}
     for output in manifest.outputs:

@@ -8,10 +8,12 @@ import pytest
 from looping_models import (
     APART,
     ATTENDED,
+    CAUSAL,
     FROM_MASK,
     IN_HEADS,
     LAYERS,
     MS,
+    PLAIN,
     PROJECTED,
     ROWS,
     WINDOW,
@@ -49,6 +51,11 @@ CUT_TABLE = """tokens = Gather(words, ids)  stop = Unsqueeze(total, i0)
     table = Slice(places, i0, stop)  placed = Gather(table, positions)  x0 = Add(tokens, placed)"""
 SLIDING = """before = LessOrEqual(columns, rows)  distance = Sub(rows, columns)
     near = Less(distance, reach)  causal = And(before, near)"""
+SHIFTED = """c# = Concat<axis=1>(kept_c#, x#)  next_c# = Slice(c#, back, end, i1)
+    d# = Slice(c#, i0, back, i1)  y# = Add(x#, d#)"""
+CUT = """kall# = Concat<axis=2>(kept_k#, kh#)  next_k# = Slice(kall#, keep, end, i2)
+    vall# = Concat<axis=2>(kept_v#, vh#)  next_v# = Slice(vall#, keep, end, i2)"""
+SKIPPED = f'n#, "", "", y# = {MS}SkipLayerNormalization(x#, placed, gain, gain)'
 WITH_POSITIONS = {"inputs": f"{ROWS}, int64[B,N] positions"}
 UNSHARED = {"pasts": {"k": "B,4,P,16", "v": "B,4,P,16"}, "shared": 4}
 NARROW = "narrow = Cast<to=6>(mask)  x0 = Gather(words, ids)"
@@ -56,6 +63,11 @@ NARROW = "narrow = Cast<to=6>(mask)  x0 = Gather(words, ids)"
 
 def joined_by(text):
     return f"{PROJECTED} {IN_HEADS} {text} {ATTENDED}"
+
+
+def cut_to_window(causal, **weights):
+    first = start(embedded="x0 = Gather(words, ids)", padding="real = Equal(s0, s0)", causal=causal)
+    return decoder(joined_by(CUT), first, inputs="int64[B,N] ids", **weights)
 
 
 FORMS = {
@@ -69,6 +81,18 @@ FORMS = {
     ),
     "a mask that is looked up": lambda: decoder(first=start(padding=LOOKED_UP)),
     "positions in a cut table": lambda: decoder(first=start(embedded=CUT_TABLE), **WITH_POSITIONS),
+    "a mask with labels of its own": lambda: decoder(
+        first=start(padding=LOOKED_UP), inputs=ROWS.replace("B,T", "C,T")
+    ),
+    "a shift's state": lambda: decoder(
+        f"{SHIFTED} {PLAIN.replace('x#,', 'y#,')}",
+        start(padding="real = Equal(s0, s0)"),
+        inputs="int64[B,N] ids",
+        pasts=APART | {"c": "B,2,64"},
+    ),
+    "SkipLayerNormalization": lambda: decoder(
+        f"{SKIPPED} {PLAIN.replace('x#, wq', 'n#, wq').replace('x#,', 'y#,')}"
+    ),
     "float16": lambda: in_float16(decoder(low=-6e4)),
     "merged": merged,
     "merged, with an encoder": lambda: merged(crossing=True),
@@ -103,12 +127,14 @@ FORMS = {
     "GroupQueryAttention": lambda: grouped(", do_rotary=1", ", cos, sin", packed=True),
     "interleaved": lambda: grouped(", do_rotary=1, rotary_interleaved=1, scale=0.4", ", cos, sin"),
     "sinks": lambda: grouped("", ', "", "", "", "", sinks'),
+    "a soft cap": lambda: grouped(", softcap=3.0"),
     "smooth": lambda: grouped(", smooth_softmax=1"),
 }
 QUICK = {"plain", "packed", "merged, with an encoder", "Attention", "GroupQueryAttention"}
 QUICK |= {"a mask that is looked up", "positions in a cut table", "MultiHeadAttention"}
 WINDOWS = {
     "mask": lambda: decoder(first=start(causal=SLIDING)),
+    "presents that are cut": lambda: cut_to_window(SLIDING),
     "GroupQueryAttention": lambda: grouped(f", local_window_size={WINDOW}"),
 }
 
@@ -138,7 +164,7 @@ def test_steps_equal_the_models_own_loop_and_read_the_cache_in_place(form):
     graph = onnx.load(bundle.folder / "query.onnx", load_external_data=False).graph
     kept = {name for pair in manifest.attention for name in (pair.keys, pair.values)}
     readers = {node.op_type for node in graph.node if kept.intersection(node.input)}
-    assert readers - {"Shape"} <= {"CachedAttention", "CausalAttention"}
+    assert readers - {"Shape"} <= {"CachedAttention", "CausalAttention", "CappedAttention"}
 
 
 @pytest.mark.parametrize("form", ["plain", "MultiHeadAttention"])
@@ -159,13 +185,25 @@ def test_grouped_attention_takes_a_padded_prompt_but_no_row_after_the_padding():
         session.step(cache, step_rows(feeds, 7, 8))
 
 
+def test_a_square_mask_that_is_passed_in():
+    model = decoder(first="x0 = Gather(words, ids)", inputs="int64[B,N] ids, float[B,1,N,T] bias")
+    bundle = ortkv.optimize(model)
+    assert [(x.role, x.axis, x.columns) for x in bundle.manifest.inputs][1] == ("grow", 2, 3)
+    assert bundle.manifest.report["check"]["loop_rows"] > 20
+
+
 @pytest.mark.parametrize("form", WINDOWS)
 def test_a_window_bounds_the_cache(form):
     bundle = ortkv.optimize(model := WINDOWS[form]())
     assert bundle.manifest.window == WINDOW - 1
     session, feeds = ortkv.Session(bundle, threads=1), sequence(model, 40)
     short, long = (check_steps(session, model, feeds, [n, n + 1, n + 2]) for n in (10, 38))
-    assert long.nbytes - short.nbytes <= 28 * feeds["mask"][:, 0].nbytes
+    assert long.nbytes - short.nbytes <= 28 * feeds["ids"][:, 0].nbytes
+
+
+def test_presents_that_are_cut_where_the_mask_has_no_window_are_refused():
+    with pytest.raises(ortkv.CheckError, match="past the window"):
+        ortkv.optimize(cut_to_window(CAUSAL, keep=[-80]))
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ class OwnLoop:
         if self._shares:
             return np.asarray(results[-1].numpy())
         for past, present in zip(loop.pasts, results[1:], strict=True):
-            if past.grows or start == 0:
+            if start == 0 or not past.made_once:
                 binding.bind_ortvalue_input(past.name, present)
         return np.asarray(results[0].numpy())
 

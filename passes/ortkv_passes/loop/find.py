@@ -39,9 +39,10 @@ _MOST_SWITCHES = 2  # each costs up to four readings
 class _Join(NamedTuple):
     past: str
     present: str
-    axis: int
-    old: Dim
-    new: Dim
+    axis: int | None = None  # None where old rows leave as new ones come, as a convolution's do
+    old: Dim = 0
+    new: Dim = 0
+    kept: int = 0  # the most rows that the present has, if it is cut
 
 
 class _Call(NamedTuple):
@@ -109,7 +110,7 @@ def _switches(program: Program) -> Iterator[Switch]:
 
 
 def _joins(call: _Call) -> list[_Join]:
-    """None at all, unless every result has an input of its own and another output remains."""
+    """None at all, unless some grow, each has an input of its own and another output remains."""
     names = {x: name for name, x in call.inputs.items()}
     joins = []
     for present, y in call.outputs.items():
@@ -118,10 +119,25 @@ def _joins(call: _Call) -> list[_Join]:
             continue
         if all(other.is_constant for other in others) or (x.dtype, x.rank) != (y.dtype, y.rank):
             continue
-        longer = [axis for axis in range(x.rank) if x.shape[axis] != y.shape[axis]]
-        if len(longer) == 1 and not isinstance(old := x.shape[longer[0]], int):
-            joins.append(_Join(names[x], present, longer[0], old, y.shape[longer[0]] - old))
-    return joins if len({join.past for join in joins}) == len(joins) < len(call.outputs) else []
+        whole = y.source if y.op == "slice" else y
+        longer = [axis for axis in range(x.rank) if x.shape[axis] != whole.shape[axis]]
+        if y.shape == x.shape:
+            kept = max((_most(y.shape[axis]) for axis in longer), default=0)
+            joins.append(_Join(names[x], present, kept=kept))
+        elif len(longer) == 1 and not isinstance(old := x.shape[axis := longer[0]], int):
+            new, kept = whole.shape[axis] - old, _most(y.shape[axis])
+            joins.append(_Join(names[x], present, axis, old, new, kept))
+    joins.sort(key=lambda join: join.axis is None)
+    is_loop = len({join.past for join in joins}) == len(joins) < len(call.outputs)
+    return joins if joins and is_loop and joins[0].axis is not None else []
+
+
+def _most(length: Dim) -> int:
+    """Where a length stops growing; 0 if it never does."""
+    far, further = (
+        dims.substitute(length, dict.fromkeys(dims.leaves(length), n)) for n in (1 << 28, 1 << 29)
+    )
+    return far if far == further and isinstance(far, int) else 0
 
 
 def _moved_into(y: Tensor) -> list[Tensor]:
@@ -159,7 +175,7 @@ def _described(
         for axis, dim in enumerate(x.shape)
         if name not in own
     ]
-    new, totals = joins[0].new, {join.old + join.new for join in joins}
+    new, totals = joins[0].new, {j.old + j.new for j in joins if j.axis is not None}
     new_rows = {at.input: at.axis for at, dim in axes[::-1] if dim == new and dims.leaves(new)}
     all_rows = {name: call.inputs[name].rank - 1 for name in _looked_up(call, totals)}
     all_rows = {name: axis for name, axis in all_rows.items() if name not in {*own, *new_rows}}
@@ -175,17 +191,18 @@ def _described(
     def past(name: str, present: str, axis: int | None) -> Past:
         x = call.inputs[name]
         empty = [Extent(0) if a == axis else extent(dim) for a, dim in enumerate(x.shape)]
-        if None in empty and axis is not None and new_rows:
+        if None in empty and name not in made_once and new_rows:
             raise CompileError(
                 f"The model keeps its own cache in {name!r}, but no other input gives the length "
                 f"of its axis {empty.index(None)}. Export the model with that axis fixed."
             )
         shape = tuple(each or Extent(0) for each in empty)
-        return Past(name, present, dtype_name(x.dtype) or "", shape, grows=axis is not None)
+        return Past(name, present, dtype_name(x.dtype) or "", shape, name in made_once)
 
     pasts = [past(join.past, join.present, join.axis) for join in joins]
     pasts += [past(name, present, None) for name, present in made_once.items()]
-    return Loop(tuple(pasts), dict(reversed(new_rows.items())), all_rows, switch)
+    window = max(join.kept for join in joins)
+    return Loop(tuple(pasts), dict(reversed(new_rows.items())), all_rows, switch, window)
 
 
 def _looked_up(call: _Call, totals: set[Dim]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from ortkv_format.loops import Loop, Past
 
@@ -18,7 +18,7 @@ from ..ir.weights import Weight
 
 
 def opened(source: Source, loop: Loop) -> Source:
-    """The first call only: each past is empty, and no present is returned."""
+    """The first call only: each past is empty or zero, and no present is returned."""
     source = with_constants(source, loop.switched(later=False))
     model = copy.deepcopy(source.proto)
     graph, pasts = model.graph, {past.name for past in loop.pasts}
@@ -28,6 +28,7 @@ def opened(source: Source, loop: Loop) -> Source:
     nodes += graph.node
     inputs = [value for value in graph.input if value.name not in loop.inputs]
     outputs = [value for value in graph.output if value.name not in loop.outputs]
+    _batch_together([value for value in inputs if value.name in loop.growing], loop)
     del graph.node[:], graph.input[:], graph.output[:]
     graph.node.extend(nodes)
     graph.input.extend(inputs)
@@ -45,6 +46,14 @@ def with_constants(source: Source, values: Mapping[str, np.ndarray]) -> Source:
     model.graph.input.extend(inputs)
     weights = source.weights | {name: Weight.of(value) for name, value in values.items()}
     return replace(source, proto=model, weights=weights)
+
+
+def _batch_together(inputs: list[ValueInfoProto], loop: Loop) -> None:
+    """Give free first axes one label. Dynamo's differ, and a mask that is looked up ties none."""
+    firsts = [v.type.tensor_type.shape.dim[0] for v in inputs if loop.growing[v.name] > 0]
+    free = [dim for dim in firsts if not dim.HasField("dim_value")]
+    for dim in free:
+        dim.dim_param = free[0].dim_param or "batch"
 
 
 def _empty(past: Past, names: Names, weights: dict[str, Weight]) -> list[NodeProto]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ..ir.axes import Axes
 from ..ir.constants import as_static
-from ..ir.graph import Node
-from ..ir.registry import rule
+from ..ir.graph import FLOAT, Node, Type
+from ..ir.registry import RESULTS, rule
 from .labels import aligned, all_but, mixing, only
 
 
@@ -77,11 +77,20 @@ def layer_norm(node: Node) -> Axes:
 
 
 @rule("com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization")
-def skip_layer_norm(node: Node) -> Axes | None:
+def skip_layer_norm(node: Node) -> Axes:
     labels = all_but(node.operand(0).rank, [-1])
-    if node.operand(0).shape != node.operand(1).shape:
-        return None
-    return Axes([labels, labels], [labels] * node.output_count)
+    return Axes(aligned(node, labels)[:2], [labels] * node.output_count, broadcasts=True)
+
+
+@RESULTS.add(
+    "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization "
+    "com.microsoft::RotaryEmbedding"
+)
+def _of_the_same_shape(node: Node) -> list[Type]:
+    """ONNX knows none of these. A norm's second and third outputs have a number for each row."""
+    x = node.operand(0)
+    whole, each = Type(x.dtype, x.known_shape), Type(FLOAT, x.known_shape and (*x.shape[:-1], None))
+    return [whole, each, each, whole][: node.output_count]
 
 
 @rule("BatchNormalization")
