@@ -61,8 +61,10 @@ def evicted(device: Device, dtype: str) -> Outcome:
     """Every layer has a sliding window, and the budget evicts only what lies outside it."""
     model = subject.decoder(device, dtype, (_WINDOW, _WINDOW))
     session, ids = device.session(model.bundle), models.tokens(2, 140)
-    whole = session.prime()
-    small = session.prime(compress=Compression(budget=2 * _WINDOW, policy="streaming"))
+    whole, small = (  # The exact cache would keep only the window.
+        session.prime(compress=Compression(budget=rows, policy="streaming"))
+        for rows in (ids.shape[1], 2 * _WINDOW)
+    )
     session.step(whole, {"ids": ids})
     actual = _steps(session, small, ids, [0, 100, *range(101, 111), 140])
     return _shrunk(model.compare(actual, {"ids": ids}), small, whole)

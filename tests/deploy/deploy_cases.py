@@ -54,11 +54,11 @@ _WRITTEN = {
         {"rows": (15, 4), "labels": (6, 4)},
     ),
     "coupled": (
-        """g (float[A, 4] anchors, float[Q, 4] points) => (float[Q, A] y) {
+        """g (float[A, 4] anchors, float[Q, 4] points) => (float[Q, A] y) <int64 rows = {0}> {
             keys = MatMul(anchors, w)
             turned = Transpose(keys)
             scores = MatMul(points, turned)
-            y = Softmax<axis=0>(scores)
+            y = CumSum(scores, rows)
         }""",
         {"query": ["points"]},
         {"anchors": (5, 4), "points": (7, 4)},
