@@ -189,6 +189,11 @@ def _say_recommendation(
 ) -> None:
     from ortkv._compression.settings import describe
 
+    if best is None and any(trial.error <= limit for trial in trials):
+        terminal.say(
+            f"No setting within {_percent(limit)} is smaller than the exact cache. Use that."
+        )
+        return
     if best is None:
         terminal.say(
             f"No setting is within {_percent(limit)}: the least error is "

@@ -175,3 +175,10 @@ def test_bad_usage(cli, line, message):
     bundle("decoder").save("decoder")
     np.savez("rows.npz", **{name: x[:, :4] for name, x in SEQUENCE.items()})
     assert message in cli(line, status=2)
+
+
+def test_an_exact_window_that_is_smaller_than_every_setting_is_said_to_be(cli):
+    bundle("windowed").save("windowed")
+    np.savez("rows.npz", **SEQUENCE)
+    said = cli("tune windowed rows.npz --max-error 1e-5 --keep .75 --policy streaming")
+    assert "is smaller than the exact cache" in " ".join(said.split())
