@@ -126,7 +126,7 @@ class Moment:
         filler = self.graph.lengths.maximum(at_least + skipped - length, 0)
         joined = views.concat([*parts, flow.zeros(filler)], flow.axis, flow.outer)
         if held != 0:
-            still_needed = flow.window(length - self.later(held), length)
+            still_needed = flow.window(0 if start(done) == 0 else length - self.later(held), length)
             self.kept[flow, held] = views.slice_(joined, still_needed)
         return views.slice_(joined, flow.window(skipped, length + filler))
 

@@ -26,7 +26,7 @@ def _between_ends(flows: Flows, x: Tensor) -> Flow | None:
     index = next((i for i, part in enumerate(parts) if flows.time_axes(part) == [axis]), None)
     if index is None or (source := flows.of(parts[index])).outer != outer:
         return None
-    front, back = parts[:index], [_one_row_if_alike(part, axis) for part in parts[index + 1 :]]
+    front, back = parts[:index], [_filler(part, axis) for part in parts[index + 1 :]]
     sizes = [dims.exact(part.shape[axis], outer) for part in parts[index + 1 :]]
     first, last = flows.edges(x, front, only_first=True), flows.edges(x, back, only_first=False)
     if any(map(_grows, sizes)):
@@ -64,10 +64,14 @@ def _between_ends(flows: Flows, x: Tensor) -> Flow | None:
     return flow
 
 
-def _one_row_if_alike(x: Tensor, axis: int) -> Tensor:
-    if x.fill is None:
-        return views.unbroadcast(x, axis)
-    return views.full(x.graph, x.fill, x.dtype, with_length(x.shape, axis, 1))
+def _filler(x: Tensor, axis: int) -> Tensor:
+    """One row if all are alike. Or the most rows of a slice whose size follows the length."""
+    if x.fill is not None:
+        return views.full(x.graph, x.fill, x.dtype, with_length(x.shape, axis, 1))
+    rows = x.node.attrs["window"] if x.op == "slice" else None
+    if rows and rows.axis == axis and (most := periodic.most(rows.size)):
+        return views.slice_(x.source, rows.between(rows.start, rows.start + most))
+    return views.unbroadcast(x, axis)
 
 
 def _grows(size: Dim) -> bool:
