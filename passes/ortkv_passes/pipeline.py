@@ -14,6 +14,7 @@ from .frontend.ask_runtime import ask_runtime
 from .frontend.convert import inline_functions, raise_opset
 from .frontend.read import read
 from .frontend.readings import first_readings, further_readings
+from .ir.graph import FLOATS
 from .ir.stage import Stage
 from .ir.topology import Topology
 from .lower.compressed import add_compressed_graph
@@ -127,12 +128,17 @@ def _best_reading(program: Program, steps: Sequence[Pass], history: list[Step]) 
 
 
 def _is_a_decoder(trial: Sequence[Step]) -> bool:
-    """It keeps the cache that can be compressed and written in place, or a prompt's rows apart."""
+    """It keeps the cache that can be compressed and written in place, or a prompt's rows apart.
+
+    Or it is a recurrence over tokens, whose steps can then leave out all but the last row's output.
+    """
     program = trial[-1].program
     attends = any(node.op == ATTENTION for node in Topology(program.roots).nodes)
     parts = (part for output in program.outputs for part in output.parts if part.anchor_rows)
     prompted = any(part.tensor.reads(Stage.ANCHORS) for part in parts)
-    return (attends or prompted) and not returned_whole(program)
+    tokens = all(spec.dtype not in FLOATS for spec in program.inputs if spec.role == "grow")
+    recurs = tokens and bool(program.recurring)
+    return (attends or prompted or recurs) and not returned_whole(program)
 
 
 def _likeliest(failed: Sequence[Failure]) -> Failure:

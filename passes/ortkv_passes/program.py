@@ -200,6 +200,7 @@ class Program:
     stops: Sequence[Stop] = ()
     notes: Sequence[str] = ()
     grown: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # old: new rows, axis
+    recurring: Mapping[Tensor, Carried] = field(default_factory=dict)  # states after the old rows
     unchunkable: str | None = None  # why chunking may change the result
     needs_rows: bool = False  # a proof took the chunked queries to have a row
     cache: Mapping[Tensor, Slot] = field(default_factory=dict)  # by the query graph's input

@@ -188,3 +188,11 @@ ml(
     **TREE,
     **{f"class_{k}": v for k, v in LEAVES.items()},
 )
+contrib(
+    "LinearAttention",
+    *(f(2, 3, 8), f(2, 3, 4), f(2, 3, 6), f(2, 2, 2, 3), -np.abs(f(2, 3, 2))),
+    q_num_heads=4,
+    kv_num_heads=2,
+    update_rule="gated",
+    outputs=2,
+)

@@ -11,6 +11,7 @@ from ortkv_passes.ops.search.neutral import SEARCHES
 from ortkv_passes.rules import elementwise
 
 NO_SCHEMA = (*SEARCHES, CHOSEN_MATMUL)  # The tests of their passes chunk them.
+BY_ITS_BODY = "Scan"  # which test_recurrences.py varies
 SIZES = [pytest.param(1, id="some"), pytest.param(12, id="more", marks=pytest.mark.slow)]
 
 
@@ -27,7 +28,7 @@ def axes_tried(op, most):
 
 
 @pytest.mark.parametrize("most", SIZES)
-@pytest.mark.parametrize("op", [op for op in RULES if op not in NO_SCHEMA])
+@pytest.mark.parametrize("op", [op for op in RULES if op not in (*NO_SCHEMA, BY_ITS_BODY)])
 def test_only_the_changed_row_changes(op, most):
     if STAND_INS.get(op, op) not in schemas():
         pytest.skip("this ONNX Runtime is older than the operator")

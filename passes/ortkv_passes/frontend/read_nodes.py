@@ -5,7 +5,7 @@ from collections.abc import MutableMapping, Sequence
 from itertools import count
 from typing import Any
 
-from onnx import NodeProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 from .. import rules  # noqa: F401  (they register themselves)
 from ..errors import CompileError, ShapeError
@@ -13,8 +13,9 @@ from ..ir import views
 from ..ir.attributes import Note, from_proto
 from ..ir.build import build
 from ..ir.graph import Graph, Node, Origin, Tensor, Type
-from ..ir.protos import all_nodes, captures, live_nodes, op_name
+from ..ir.protos import all_nodes, captures, live_nodes, op_name, subgraphs
 from ..ir.source import Source
+from ..rules.scans import Body, stand_ins
 from . import respell_fused, respell_indexing, respell_products  # noqa: F401  (they register spellings)
 from .model_file import WeightReader
 from .respell import respell
@@ -60,13 +61,35 @@ class NodeReader:
             return None
         wanted = "then_branch" if condition else "else_branch"
         branch = next(attribute.g for attribute in proto.attribute if attribute.name == wanted)
-        if any(tensor.data_type == TensorProto.STRING for tensor in branch.initializer):
+        return self._subgraph(branch, [], scope)
+
+    def _subgraph(
+        self, graph: GraphProto, inputs: Sequence[Tensor], scope: Scope
+    ) -> list[Tensor] | None:
+        if any(tensor.data_type == TensorProto.STRING for tensor in graph.initializer):
             return None
         inner: Scope = ChainMap({}, scope)
-        for tensor in branch.initializer:
+        for tensor in graph.initializer:
             inner[tensor.name] = views.constant(self._graph, WeightReader(None).read(tensor))
-        self._read_all(live_nodes(branch), inner)
-        return [self._find(output.name, inner) for output in branch.output]
+        inner.update(zip((value.name for value in graph.input), inputs, strict=False))
+        self._read_all(live_nodes(graph), inner)
+        return [self._find(output.name, inner) for output in graph.output]
+
+    def _body(self, node: Node, proto: NodeProto, scope: Scope) -> Body | None:
+        """A Scan's. One that cannot be followed still runs, as an operator with no rule."""
+        if any(x.known_shape is None for x in node.operands):
+            return None
+        origin, given = self._graph.origin, stand_ins(node)
+        try:
+            reader = NodeReader(self._source, self._graph)
+            outputs = reader._subgraph(next(subgraphs(proto)), given, scope)
+        except (CompileError, ShapeError):
+            return None
+        finally:
+            self._graph.origin = origin
+        if not outputs or any(x.known_shape is None or not x.dtype for x in outputs):
+            return None
+        return Body.of(node, [*given, *node.operands[len(given) :]], outputs)
 
     def _read(self, proto: NodeProto, scope: Scope) -> Sequence[Tensor]:
         name, captured = op_name(proto), tuple(captures(proto))
@@ -84,6 +107,8 @@ class NodeReader:
         if outputs[-1] in (types := self._source.foreign_types):
             attrs[Note.TYPES] = tuple(types.get(output, Type(0, None)) for output in outputs)
         node = Node(self._graph, name, tuple(inputs), attrs, len(outputs))
+        if name == "Scan" and (body := self._body(node, proto, scope)):
+            attrs[Note.BODY] = body
         return respell(node) or build(self._graph, name, inputs, attrs, len(outputs))
 
 

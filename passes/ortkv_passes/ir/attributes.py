@@ -15,6 +15,7 @@ class Note(StrEnum):
     """Attributes that the compiler adds to a node for itself. They are not written."""
 
     CAPTURES = "ortkv captures"  # the outer names that its subgraphs read, as its last operands
+    BODY = "ortkv body"  # a Scan's, as the compiler reads it
     UNUSED = "ortkv unused"  # the positions of outputs that have no name
     DRAW = "ortkv draw"  # tells one random node from another that looks the same
     TYPES = "ortkv types"  # what the runtime says of an operator that ONNX does not know

@@ -41,8 +41,7 @@ def label_lengths(node: Node) -> dict[Hashable, Dim]:
 
 def infer(node: Node) -> list[Type]:
     lengths = label_lengths(node)
-    if node.op in RESULTS:
-        result = RESULTS[node.op](node)
+    if node.op in RESULTS and (result := RESULTS[node.op](node)):
         return result if isinstance(result, list) else [result] * node.output_count
     types = []
     for index, kind in enumerate(_frames(node) or node.attrs.get(Note.TYPES) or _from_onnx(node)):

@@ -25,7 +25,7 @@ class Registry(dict[str, Callable[[Node], Entry]]):
 RULES = Registry[Axes | None]()
 rule = RULES.add
 # ONNX does not know our own operators, so each states these.
-RESULTS = Registry[Type | list[Type]]()  # of every output, or of each
+RESULTS = Registry[Type | list[Type] | None]()  # of every output or of each; None asks ONNX
 SIMPLIFIERS = Registry[Tensor | None]()  # a simpler tensor equal to the result, tried when built
 BODIES = Registry[FunctionProto]()  # its meaning in standard operators
 

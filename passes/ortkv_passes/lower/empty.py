@@ -17,15 +17,15 @@ from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
 from ..ops.attention.neutral import ATTENTION
 from ..program import Program
+from ..rules.recurrences import RECURRENCES, recurrence
 
-_RECURRENT = ("GRU", "LSTM", "RNN")
 # The rules' test tries every other operator on no rows.
 _NEED_ROWS = {
-    *_RECURRENT,
+    *RECURRENCES,
     *("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "com.microsoft::FusedConv"),
     *("AveragePool", "LpPool", "MaxPool", "com.microsoft::QLinearAveragePool"),
     *("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GroupNormalization"),
-    *("Attention", "LinearAttention", "SoftmaxCrossEntropyLoss"),
+    *("Attention", "SoftmaxCrossEntropyLoss"),
     *("TfIdfVectorizer", "ai.onnx.ml::FeatureVectorizer"),
 }
 Places = list[tuple[int, int]]  # of one axis among a node's inputs or outputs: (index, axis)
@@ -43,15 +43,20 @@ def pad_empty_tiles(program: Program) -> Program:
     """
     whole: dict[str, set[Dim]] = defaultdict(set)
     for node in Topology(program.original).nodes:
-        whole[node.op].update(length for length, _, _ in _row_axes(node))
+        whole[_kind(node)].update(length for length, _, _ in _row_axes(node))
     never_zero = _never_zero(program)
 
     def visit(_: Node, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         node = outputs[0].node
-        axes = [a for a in _row_axes(node) if _may_be_zero(a[0], whole[node.op], never_zero)]
+        axes = [a for a in _row_axes(node) if _may_be_zero(a[0], whole[_kind(node)], never_zero)]
         return _padded(node, axes) if axes and len(outputs) == node.output_count else outputs
 
     return program.rewritten(lambda roots: Rewrite().run(roots, visit))
+
+
+def _kind(node: Node) -> str:
+    """One recurrence may have been lowered to another."""
+    return "recurrence" if node.op in RECURRENCES else node.op
 
 
 def _never_zero(program: Program) -> list[Atom]:
@@ -67,11 +72,12 @@ def _never_zero(program: Program) -> list[Atom]:
 
 def _row_axes(node: Node) -> Iterator[tuple[Dim, Places, Places]]:
     """Each length that tiling may have changed, with its places in the inputs and the outputs."""
-    if not needs_rows(node) or node.axes is None:
+    if not needs_rows(node):
         return
     yield from (_axis(node, label) for label in row_labels(node))
-    if node.op in _RECURRENT:  # The last state is then wrong, and a guard says so.
-        yield node.operand(0).shape[0], [(0, 0)], [(0, 0)]
+    if found := recurrence(node):  # The last state is then wrong, and a guard says so.
+        index, axis = next(iter(found.rows.items()))
+        yield node.operand(index).shape[axis], [*found.rows.items()], [*found.results.items()]
 
 
 def _axis(node: Node, label: Hashable) -> tuple[Dim, Places, Places]:

@@ -11,6 +11,7 @@ from ..ops.attention.cached import CACHED_ATTENTION
 from ..ops.functions import inlined, with_overloads
 from ..ops.fused_norm import fuse_norms
 from ..ops.linear import fuse_linear
+from ..ops.linear_attention import fuse_linear_attention
 from ..ops.norm import expose_norms, hide_false_norms
 from ..ops.rotary import fuse_rotary
 from ..ops.search.bodies import device_search_body
@@ -56,6 +57,7 @@ _CPU = Target(
         tile_intermediates,
         index_points,
         flag_causal_masks,
+        fuse_linear_attention,
         fuse_rotary,
         expose_norms,
         fuse_linear,
@@ -90,6 +92,7 @@ _CUDA = Target(
     lowerings=(
         tile_on_device,
         spell_out_elu,
+        fuse_linear_attention,
         use_rotary_embedding,
         expose_norms,
         guard_positions,

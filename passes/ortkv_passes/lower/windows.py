@@ -44,7 +44,8 @@ def slide_windows(program: Program) -> Program:
             if read.isdisjoint(sliding):
                 break
             sliding = {x: axis for x, axis in sliding.items() if x not in read}
-        if read.isdisjoint(readers.held.values()) or not sliding:
+        is_read = not read.isdisjoint(readers.held.values())
+        if not (sliding and (is_read or program.carried)):  # Beside state, one only counts rows.
             return program
         roots = Rewrite({held: x for x, held in readers.held.items()}).run(roots)
     name = program.unused_names().plain("kept")

@@ -32,8 +32,17 @@ def before_the_batch(x: Tensor) -> Tensor:
     lengths = x.graph.lengths
     atoms = [atom for atom in lengths.of_inputs if lengths.stage(dims.of(atom)) is Stage.BATCH]
     batch = dims.total(map(dims.of, atoms))
-    is_folded = any(dims.mentions(n, batch) and not dims.as_atom(n) for n in x.shape)
-    if x.dtype not in STORABLE or (is_folded and x.fill is None):
+    batched = [n for n in x.shape if dims.mentions(n, batch)]
+    is_folded = not all(map(dims.as_atom, batched))
+    is_product = all(
+        len(t) == 1 and {*t[0][0]} <= {*lengths.of_inputs} for t in map(dims.terms, batched)
+    )
+    counts_entries = any(
+        node.op in ("iota", "integers") and not {*node.atoms}.isdisjoint(atoms)
+        for node in Topology([x]).nodes
+    )
+    repeats = is_product and not counts_entries and (x.fill is not None or not is_folded)
+    if x.dtype not in STORABLE or not repeats:
         raise CompileError(f"The state at {x.node.origin} cannot be made before the first step.")
     rewrite = Rewrite()
     rewrite.lengths = dict.fromkeys(atoms, 1)

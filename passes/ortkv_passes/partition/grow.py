@@ -12,8 +12,10 @@ from ..ir.marks import window, with_length
 from ..ir.rewrite import Rewrite
 from ..ir.stage import Stage, known_at
 from ..ir.topology import Topology
-from ..program import Output, Part, Program, Slot
+from ..program import Carried, Output, Part, Program, Slot
 from ..rules.cost import is_product
+from ..rules.recurrences import RECURRENCES
+from .carried import before_the_batch
 from .cut import STORABLE
 
 TAIL = Atom("the last rows")  # of a step, whose outputs are wanted
@@ -23,6 +25,8 @@ def close_loop(program: Program) -> Program:
     """Read old rows from buffers, and return the new rows that a step adds to each.
 
     concat(keys(old), keys(new))  ->  concat(slice(buffer, 0:length), keys(new))
+
+    A recurrence's state after the old rows is read too, and each step returns its next value.
     """
     growing = [s for s in program.inputs if s.anchors and s.anchors.stage is Stage.OLD_ROWS]
     if not growing or program.stream:
@@ -38,18 +42,26 @@ def close_loop(program: Program) -> Program:
             buffers[buffer] = rows, appended, axis
             in_use = views.slice_(buffer, window(axis, 0, program.rows.old))
             rewrite.tensors[rows] = cast(in_use, rows.dtype)
+    states = {}
+    for old, each in program.recurring.items():
+        kind = Type(old.dtype, old.shape)
+        rewrite.tensors[old] = program.graph.input("state", kind, known_at(Stage.OLD_ROWS))
+        states[rewrite[old]] = each
     program = program.rewritten(rewrite.run)
-    fresh, seen, cache = program.roots, set[Node](), dict[Tensor, Slot]()
-    while fresh:  # a buffer's new rows may read further buffers
+    fresh, seen, cache, carried = program.roots, set[Node](), dict[Tensor, Slot](), {}
+    while fresh:  # a buffer's new rows, or a state's next value, may read further ones
         nodes = Topology(fresh, lambda tensor: tensor.node in seen).nodes
         seen.update(nodes)
         reached = [node.outputs[0] for node in nodes if node.outputs[0] in buffers]
-        if not reached and not cache:  # one buffer at least, to count the rows so far
+        resumed = [node.outputs[0] for node in nodes if node.outputs[0] in states]
+        if not (reached or resumed or cache):  # one buffer at least, to count the rows so far
             reached = [buffer for buffer, (rows, _, _) in buffers.items() if rows is first.anchors]
-        fresh = rewrite.run([buffers[buffer][1] for buffer in reached])
-        for buffer, appended in zip(reached, fresh, strict=True):
-            axis = buffers[buffer][2]
-            cache[buffer] = Slot(_empty(buffer, axis), cast(appended, buffer.dtype), axis)
+        fresh = rewrite.run([*(buffers[x][1] for x in reached), *(states[x].next for x in resumed)])
+        for buffer in reached:
+            _, appended, axis = buffers[buffer]
+            cache[buffer] = Slot(_empty(buffer, axis), cast(rewrite[appended], buffer.dtype), axis)
+        for x in resumed:
+            carried[x] = Carried(before_the_batch(states[x].first), rewrite[states[x].next])
     read = {tensor for node in seen for tensor in node.operands}
     for spec in growing:
         if spec.anchors in read or not cache:
@@ -57,9 +69,11 @@ def close_loop(program: Program) -> Program:
                 f"Each step needs all earlier rows of {spec.name!r}, and they cannot be kept in a "
                 "growing cache. Try --split."
             )
-    repeated = [n.origin for n in seen if is_product(n) and n.outputs[0].stage is Stage.OLD_ROWS]
+    costly = [node for node in seen if is_product(node) or node.op in RECURRENCES]
+    repeated = [node.origin for node in costly if node.outputs[0].stage is Stage.OLD_ROWS]
     notes = [f"Each step computes {o} again for the rows so far." for o in sorted(repeated)[:1]]
-    return _with_controls(replace(program, cache=cache, notes=[*program.notes, *notes]))
+    program = replace(program, cache=cache, carried=carried, notes=[*program.notes, *notes])
+    return _with_controls(program)
 
 
 def _can_grow(program: Program, rows: Tensor, axis: int) -> bool:

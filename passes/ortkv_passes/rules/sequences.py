@@ -1,9 +1,10 @@
 """Recurrent and signal operators, which are row-wise in their batch."""
 
+from ..ir import dims
 from ..ir.axes import Axes
 from ..ir.constants import as_static
-from ..ir.graph import Node
-from ..ir.registry import rule
+from ..ir.graph import Node, Type
+from ..ir.registry import RESULTS, rule
 from .labels import all_but, mixing, only
 
 
@@ -35,9 +36,19 @@ def short_time_fourier(node: Node) -> Axes:
     return Axes([signal], [["batch", None, None, None]])
 
 
-@rule("LinearAttention")
+@rule("LinearAttention com.microsoft::LinearAttention")
 def linear_attention(node: Node) -> Axes | None:
-    if node.output_count > 2:
+    if node.output_count > 2 or node.attrs.get("state_window"):
         return None
     batched = [only(tensor.rank, 0) if tensor else [] for tensor in node.inputs]
     return Axes(batched, [only(3, 0), only(4, 0)][: node.output_count])
+
+
+@RESULTS.add("LinearAttention com.microsoft::LinearAttention")
+def _rows_and_state(node: Node) -> list[Type] | None:
+    if node.axes is None:
+        return None
+    (q, _, v), heads = node.operands[:3], (node.attrs["q_num_heads"], node.attrs["kv_num_heads"])
+    key, value = dims.floor_divide(q.shape[2], heads[0]), dims.floor_divide(v.shape[2], heads[1])
+    state = Type((node.optional(3) or q).dtype, (q.shape[0], heads[1], key, value))
+    return [Type(q.dtype, (*q.shape[:2], max(heads) * value)), state][: node.output_count]

@@ -58,7 +58,9 @@ def separate(program: Program) -> Program:
     program = replace(
         program, guards=guards, grown=sinker.grown, stops=sorted(stops.values()), notes=notes
     )
-    return _new_rows_only(program, live) if _has_earlier_steps(program) else program
+    if not _has_earlier_steps(program):
+        return program
+    return replace(_new_rows_only(program, live), recurring=sinker.carried)
 
 
 def _has_earlier_steps(program: Program) -> bool:

@@ -18,7 +18,7 @@ from ..ir.rewrite import Rewrite
 from ..ir.stage import Stage
 from ..ir.topology import Topology
 from ..ops.attention.neutral import ATTENTION
-from ..program import Program, Stop
+from ..program import Carried, Program, Stop
 from .assume import Assumptions
 from .take import Taker
 from .tiles import has_anchor_tile, holds_anchors, seams
@@ -36,6 +36,7 @@ class Sinker:
         self.assumptions = Assumptions(program, refuted)
         self.stops: dict[Node, Stop] = {}
         self.grown: dict[Tensor, tuple[Tensor, int]] = {}
+        self.carried: dict[Tensor, Carried] = {}  # by its value after the old rows
         self._done: dict[Node, Sequence[Tensor]] = {}
         self._anchor_tiles = 0  # how many enclosing tiles hold anchor rows
 

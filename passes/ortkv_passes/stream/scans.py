@@ -1,49 +1,49 @@
 """Operators that carry a value from each row to the next: recurrent layers and running sums."""
 
 from ..ir import dims, views
-from ..ir.attributes import Note
-from ..ir.build import build, op
-from ..ir.constants import as_list, as_static, integers
+from ..ir.build import op
+from ..ir.constants import as_static, integers
 from ..ir.graph import Tensor
-from ..ir.marks import window
+from ..rules.recurrences import RECURRENCES, recurrence
+from .counts import earliest
 from .flow import Flow, Moment
 from .flows import Flows, along_time
 
-_STATES = {"RNN": 1, "GRU": 1, "LSTM": 2}
-_LENGTHS, _FIRST_STATE = 4, 5  # positions among the inputs
 
-
-@along_time(*_STATES)
+@along_time(*RECURRENCES)
 def _recurrent(flows: Flows, x: Tensor) -> Flow | None:
-    node, source, graph = x.node, flows.of(x.source), flows.graph
-    count, lengths = _STATES[node.op], node.optional(_LENGTHS)
-    if node.attrs.get("direction", b"forward") != b"forward" or node.attrs.get("layout"):
+    """With no rows to give, it runs on one that does not count."""
+    node, graph = x.node, flows.graph
+    if (found := recurrence(node)) is None or x.index not in found.results:
         return None
-    every_length = lengths and as_list(views.unbroadcast(lengths, 0))
-    if (source.axis, source.outer) != (0, 1) or (
-        lengths and set(every_length or ()) != {source.length}
-    ):
+    sources = {index: flows.of(node.operand(index)) for index in found.rows}
+    if any((source.axis, source.outer) != (found.rows[i], 1) for i, source in sources.items()):
         return None
-    given = [node.optional(index) for index in range(max(len(node.inputs), _FIRST_STATE + count))]
-    given[_LENGTHS] = None
-    flows.require_steady(x, *given[1:])
-    attrs = {name: value for name, value in node.attrs.items() if name != Note.UNUSED}
-    zeros = views.full(graph, 0, x.dtype, x.shape[1:])
+    flows.require_steady(x, *found.firsts.values(), *found.others.values())
+    coming = [source for source in sources.values() if not source.anywhere] or [*sources.values()]
+    final, axis = earliest(*(source.final for source in coming)), found.results[x.index]
+    for source in sources.values():
+        flows.require_equal(x.shape[axis], source.length)
 
     def compute(moment: Moment) -> Tensor:
-        rows, inputs = moment.rows(flow), list(given)
-        inputs[0] = moment.since(source, source.final.value, at_least=1)
-        before = [moment.state((flow, i), given[_FIRST_STATE + i] or zeros) for i in range(count)]
-        inputs[_FIRST_STATE : _FIRST_STATE + count] = before
-        result, *after = build(graph, node.op, inputs, attrs, 1 + count)
-        ran = op("Greater", integers(graph, rows), integers(graph, 0))
-        for index, pair in enumerate(zip(after, before, strict=True)):
-            moment.kept[flow, index] = (
-                pair[0] if graph.lengths.ordered(1, rows) else op("Where", ran, *pair)
-            )
-        return views.slice_(result, window(0, 0, rows))
+        rows = moment.rows(flow)
+        turns = graph.lengths.maximum(rows, 1)
 
-    flow = flows.add(Flow(x, 0, 1, source.final, compute, [source]))
+        def taken(source: Flow) -> Tensor:
+            if source.anywhere:
+                return moment.read(source, final.value, turns)
+            held = moment.since(source, final.value, at_least=1)
+            return held if source.final == final else views.slice_(held, source.window(0, turns))
+
+        before = [moment.state((node, index), first) for index, first in found.firsts.items()]
+        outputs = found.run({index: taken(source) for index, source in sources.items()}, before)
+        ran = op("Greater", integers(graph, rows), integers(graph, 0))
+        for index, last, state in zip(found.firsts, found.lasts, before, strict=True):
+            after = outputs[last]
+            moment.kept[node, index] = after if turns == rows else op("Where", ran, after, state)
+        return views.slice_(outputs[x.index], flow.window(0, rows))
+
+    flow = flows.add(Flow(x, axis, 1, final, compute, [*sources.values()]))
     return flow
 
 

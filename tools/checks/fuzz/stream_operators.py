@@ -4,6 +4,7 @@ Each returns the name of another such signal, of any length.
 """
 
 import numpy as np
+import onnx
 from onnx import TensorProto
 
 from tools.checks.fuzz.random_graphs import END
@@ -197,6 +198,21 @@ def recur(b, x):
     return b.node("Transpose", b.node("Squeeze", rows, b.constant([1])), perm=[1, 2, 0])
 
 
+def scan(b, x):
+    """A gated sum, whose gate may wait for later rows."""
+    body = onnx.parser.parse_graph("""turn (float[] s, float[] g, float[] r)
+        => (float[] n, float[] y) { kept = Mul(s, g)  n = Add(kept, r)  y = Sin(n) }""")
+    ahead = b.rng.randint(0, 2)
+    gate = b.node("Sigmoid", b.node("MaxPool", x, kernel_shape=[ahead + 1], pads=[0, ahead]))
+    first = b.node(
+        "Expand",
+        b.weight(CHANNELS),
+        b.node("Slice", b.node("Shape", x), *map(b.constant, ([0], [2]))),
+    )
+    axes = {"num_scan_inputs": 2, "scan_input_axes": [2, -1], "scan_output_axes": [2]}
+    return b.node("Scan", first, gate, x, outputs=2, body=body, **axes)[1]
+
+
 def _positions(b, x):
     return b.node("Range", b.constant(0), b.node("Squeeze", _time(b, x)), b.constant(1))
 
@@ -228,7 +244,7 @@ def attend(b, x):
 def residual(b, x):
     """A branch of the same rate, and of another delay. Both are cut to the shorter."""
     kernel, pads = b.weight(CHANNELS, CHANNELS, 3), [b.rng.randint(0, 3), b.rng.randint(0, 2)]
-    branch = b.node("Conv", b.rng.choice([pointwise, recur, attend])(b, x), kernel, pads=pads)
+    branch = b.node("Conv", b.rng.choice([pointwise, recur, scan, attend])(b, x), kernel, pads=pads)
     if b.rng.random() < 0.3:  # down and up again
         coarse = b.node("Conv", branch, b.weight(CHANNELS, CHANNELS, 2), strides=[2])
         branch = b.node("ConvTranspose", coarse, b.weight(CHANNELS, CHANNELS, 2), strides=[2])
@@ -246,6 +262,6 @@ def after_the_anchors(b, x):
 STEPS = [
     *(pointwise, convolve, convolve, convolve_in_two_dimensions, pool, spread, resize, pad, pad),
     *(pad_to_whole_frames, crop, shuffle, repeat_rows, fold_the_batch, frame, recur),
-    *(use_the_ends, interpolate, shuffle_an_image),
+    *(use_the_ends, interpolate, shuffle_an_image, scan),
     *(running_mean, attend, residual, residual, after_the_anchors),
 ]
