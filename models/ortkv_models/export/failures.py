@@ -35,7 +35,8 @@ class Cause(enum.Enum):
     )
     LENGTH = (
         "Tracing freezes a Python loop, int() or len() on a length. Use x.shape[i] as it is and "
-        "one operator for all rows, or return dynamic shapes that leave the axis fixed."
+        "one operator for all rows, or return dynamic shapes that leave the axis fixed. A loop "
+        "exports as a scan if its turns are alike, and use their variable only as in x[:, t]."
     )
     OPERATOR = (
         "Write this operation with other operators, or compute it outside the model and pass in "

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 
-from ortkv_models.export.recipe import Flat
 from ortkv_models.result import brief
 
 _LIBRARIES = {
@@ -21,7 +20,7 @@ _LIBRARIES = {
     *("onnx", "onnx_ir", "onnxruntime", "onnxscript", "numpy", "sympy", "pydantic", "click"),
     *("ortkv", "ortkv_format", "ortkv_models", "typing_extensions"),
 }
-_CALLS_THE_MODEL = Flat.call.__code__.co_filename
+_CALLS_THE_MODEL = str(Path(__file__).with_name("recipe.py"))
 _STANDARD = traceback.__file__.removesuffix("traceback.py")
 # As Python and dynamo print a frame, and as TorchScript does.
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils import _pytree as pytree
 from ortkv_models.export.complex_numbers import ViewingParts
 from ortkv_models.export.draws import STEADY
 from ortkv_models.export.library import restating_transformers
+from ortkv_models.export.loops import with_scans
 from ortkv_models.export.operators import RESTATED, Restating
 from ortkv_models.result import Feeds, Roles
 
@@ -55,6 +57,8 @@ class Flat(nn.Module):
         self.by_position = recipe.by_position
         self.leaves, self.structure = pytree.tree_flatten(recipe.inputs)
         self.example = named_tensors(recipe.inputs)
+        self.scans = True
+        """Whether loops over a length are traced as scans. As written, they fix it."""
 
     def call(self, tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)
@@ -64,9 +68,10 @@ class Flat(nn.Module):
         return self.model(*positional, **dict(arguments[self.by_position :]))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        call = partial(with_scans, self.model, self.call) if self.scans else self.call
         # Only tracing comes here: `run` keeps PyTorch's operators.
         with Restating(RESTATED), ViewingParts(), restating_transformers(self.model):
-            results = named_tensors(self.call(tensors)).values()
+            results = named_tensors(call(tensors)).values()
         # Dynamo would give an input that is returned the name of the output.
         return tuple(y.clone() if any(y is x for x in tensors) else y for y in results)
 

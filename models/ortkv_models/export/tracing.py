@@ -20,7 +20,9 @@ from ortkv_format.styles import resample
 from ortkv_models.export.experts import group_by_expert
 from ortkv_models.export.lengths import Decisions, watching
 from ortkv_models.export.lines import Line, in_stack_trace
+from ortkv_models.export.loops import NotAScan
 from ortkv_models.export.recipe import Axes, Flat, axis_label
+from ortkv_models.export.scans import close_scans
 from ortkv_models.export.values import Recording, Replaying
 from ortkv_models.export.variations import free_axes
 from ortkv_models.result import Feeds
@@ -124,7 +126,13 @@ class Tracer:
             Replaying(recording, self.decisions.on_values),
             watching(self.decisions, follow_values),
         ):
-            return torch.export.export(self.flat, self._examples(feeds), dynamic_shapes=(shapes,))
+            try:
+                return torch.export.export(
+                    self.flat, self._examples(feeds), dynamic_shapes=(shapes,)
+                )
+            except NotAScan:
+                self.flat.scans = False
+        return self._program(feeds, kind, follow_values)
 
     def _labels(self) -> list[str]:
         return [*dict.fromkeys(n for given in (self.axes or {}).values() for n in given.values())]
@@ -183,8 +191,9 @@ def _tidy(model: ir.Model) -> None:
     passes.InlinePass()(model)
     fold_constants(model, onnx_shape_inference=True)
     group_by_expert(model.graph)
+    passes.RemoveUnusedNodesPass()(model)
+    close_scans(model)
     ir.passes.Sequential(
-        passes.RemoveUnusedNodesPass(),
         passes.RemoveUnusedOpsetsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.DeduplicateInitializersPass(),
