@@ -125,6 +125,12 @@ def _list_choices(path: Path, sample: dict[str, Any] | None) -> None:
         for c in choices
     ]
     terminal.say_table(["input", "type", "shape", "option", "saves"], rows)
+    for note in dict.fromkeys(c["note"] for c in choices if c["note"]):
+        terminal.say(f"Note: {note}")
+    if best := next((c for c in choices if c["suggested"]), None):
+        terminal.say(f"Suggested: {best['option']}, which saves {_share(best['saved_share'])}.")
+    else:
+        terminal.say("None of these saves much, so none is suggested.")
     terminal.say("Name every input that changes between calls.")
 
 

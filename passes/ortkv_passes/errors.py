@@ -30,6 +30,10 @@ class NotCausal(CannotGrow):
     """Earlier rows depend on later ones."""
 
 
+class SharedScale(NotCausal):
+    """They do through the scale of a dynamic quantisation."""
+
+
 class NotSupported(CannotGrow):
     """They seem not to, but no rule carries the node from step to step."""
 

@@ -10,6 +10,7 @@ from ..ir.graph import Measure, Type
 from ..ir.marks import with_length
 from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
+from ..ops import quantisers
 from ..program import Input, Output, Part, Program
 from .rows import Mixed, Proof, prove, recount
 
@@ -131,7 +132,13 @@ def _suggested_roles(program: Program, mixed: Mixed) -> Iterator[str]:
     tied = {
         dim for shape in lengths for dim in shape[-2:][:1] + shape[1:] if not isinstance(dim, int)
     }
-    behind = {node.outputs[0] for node in Topology([mixed.meets] if mixed.meets else []).nodes}
+    shapes = [x.known_shape or () for spec in program.inputs for x in spec.tensors]
+    tied = {dim for dim in tied if any(shape[:1] != (dim,) for shape in shapes)}  # or it is a batch
+    meets = [mixed.meets] if mixed.meets else []
+    if quantisers.stopped(program):  # They meet for that reason, whatever their roles are.
+        meets = []
+        yield quantisers.ADVICE
+    behind = {node.outputs[0] for node in Topology(meets).nodes}
     for spec in program.inputs:
         x = spec.anchors
         if spec.role == "anchor" and x and (x in behind or tied.intersection(x.known_shape or ())):

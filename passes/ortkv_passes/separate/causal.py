@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..errors import NotCausal, NotCausalYet, NotSupported
+from ..errors import NotCausal, NotCausalYet, NotSupported, SharedScale
 from ..ir import dims
 from ..ir.dims import Dim
 from ..ir.graph import Tensor
 from ..ir.stage import Stage
 from ..ir.topology import Topology
+from ..ops import quantisers
 from ..ops.attention.neutral import ATTENTION
 from ..program import Output, Program, Stop
 from ..rules.cost import is_product
@@ -37,6 +38,12 @@ def require_causal(program: Program, live: Topology) -> None:
     growing = ", ".join(repr(spec.name) for spec in program.inputs if spec.role == "grow")
     stop = _first_stop(program, offenders)
     origin = stop.origin if stop else offenders[0].node.origin
+    if stop and stop.reason == quantisers.REASON:  # a few trials may leave its scale as it is
+        raise SharedScale(
+            f"The model's cache cannot grow along {growing}: at {origin}, {stop.reason}.\n"
+            f"{quantisers.ADVICE}",
+            origin.position,
+        )
     if seems_causal(program, in_outputs or offenders, only_old_rows=bool(in_outputs)):
         raise NotSupported(
             f"The model seems causal along {growing}, but {origin} is not supported in a growing "

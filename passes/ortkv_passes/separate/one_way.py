@@ -13,6 +13,7 @@ from ..ir.flow import forward, restricted
 from ..ir.graph import FLOAT, Node, Tensor
 from ..ir.marks import Mark, window, with_length
 from ..ir.stage import Stage, stage_of
+from ..ops import quantisers
 from ..ops.attention.masks import mask_in
 from ..ops.attention.neutral import ATTENTION, attention
 from .sink import ONE_WAY, Sinker
@@ -216,6 +217,15 @@ def _unfolded_in_stages(sinker: Sinker, node: Node) -> Tensor | None:
     return None
 
 
+def _one_scale(sinker: Sinker, node: Node) -> Sequence[Tensor]:
+    """Nothing keeps its rows apart, but the reason is known."""
+    outputs = sinker.whole(node)
+    if stop := sinker.stops.get(outputs[0].node):
+        sinker.stops[outputs[0].node] = stop._replace(reason=quantisers.REASON)
+    return outputs
+
+
+ONE_WAY.update(dict.fromkeys(quantisers.QUANTISERS, _one_scale))
 ONE_WAY.update(
     {
         ATTENTION: _masked_attention,
