@@ -147,6 +147,8 @@ def calls(model, feeds, ends):
     """The feeds and the results of each call of the model's own loop, in ONNX Runtime."""
     session, batch = original(model), len(feeds["ids"])
     lengths, state = {"B": batch, "F": 2 * batch, "P": 0, "E": 0}, {}
+    if any(a.name == "sliding_window_cache" for node in model.graph.node for a in node.attribute):
+        lengths["P"] = WINDOW
     for value in session.get_inputs():
         dtype = np.float16 if "16" in value.type else np.float32
         if value.name.startswith("kept"):

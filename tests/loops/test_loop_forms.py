@@ -28,6 +28,7 @@ from looping_models import (
 from support.graphs import in_float16
 
 import ortkv
+from tools.graphs.build import parse, random_weights
 
 PACKED = """pk# = Gather(kept_kv#, s0)  pv# = Gather(kept_kv#, s1)
     kall# = Concat<axis=2>(pk#, kh#)  vall# = Concat<axis=2>(pv#, vh#)
@@ -134,6 +135,9 @@ QUICK = {"plain", "packed", "merged, with an encoder", "Attention", "GroupQueryA
 QUICK |= {"a mask that is looked up", "positions in a cut table", "MultiHeadAttention"}
 WINDOWS = {
     "mask": lambda: decoder(first=start(causal=SLIDING)),
+    "buffers that the operator slides through": lambda: grouped(
+        f", local_window_size={WINDOW}, sliding_window_cache=1"
+    ),
     "presents that are cut": lambda: cut_to_window(SLIDING),
     "GroupQueryAttention": lambda: grouped(f", local_window_size={WINDOW}"),
 }
@@ -183,6 +187,20 @@ def test_grouped_attention_takes_a_padded_prompt_but_no_row_after_the_padding():
     cache = check_steps(session, model, feeds, [7])
     with pytest.raises(ortkv.GuardError):
         session.step(cache, step_rows(feeds, 7, 8))
+
+
+def test_an_encoders_keys_that_pass_through_stay_anchors():
+    text = """g (float[1,N,8] x, float[1,P,8] kept, float[1,E,8] heard)
+        => (float[1,N,8] y, float[1,T,8] next, float[1,E,8] same) {
+        k = MatMul(x, w)  next = Concat<axis=1>(kept, k)  same = Identity(heard)
+        own, a, b = Attention<q_num_heads=1, kv_num_heads=1, is_causal=1>(x, k, k, "", past, past)
+        past = Unsqueeze(kept, axis)
+        y = Attention<q_num_heads=1, kv_num_heads=1>(own, heard, heard) }"""
+    model = parse(text, {**random_weights(w=(8, 8)), "axis": [1]}, opset=23)
+    manifest = ortkv.optimize(model).manifest
+    assert [(x.name, x.role) for x in manifest.inputs] == [("x", "grow"), ("heard", "anchor")]
+    assert [pair.ordered for pair in manifest.attention] == [True, False]
+    assert manifest.report["check"]["loop_rows"] > 20
 
 
 def test_a_square_mask_that_is_passed_in():

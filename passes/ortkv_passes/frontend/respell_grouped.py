@@ -5,7 +5,7 @@
 
 from ..ir import dims, views
 from ..ir.attributes import Note
-from ..ir.build import cast, op
+from ..ir.build import build, cast, op
 from ..ir.constants import as_list, integers, iota, scalar
 from ..ir.graph import FLOAT, INT64, Node, Tensor
 from ..ir.marks import window, with_length
@@ -15,16 +15,18 @@ from .respell_fused import has_rows, hide_unless, with_heads, without_heads
 
 _LAST_KEYS, _TOTAL, _COS, _SIN, _BIAS, _SINKS = 5, 6, 7, 8, 10, 11
 _INPUTS = {0, 1, 2, _LAST_KEYS, _TOTAL, _COS, _SIN, _BIAS, _SINKS}
+_PASTS = {3, 4}
 _ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "softcap", "smooth_softmax"}
-_ATTRIBUTES |= {"do_rotary", "rotary_interleaved", "local_window_size"}
+_ATTRIBUTES |= {"do_rotary", "rotary_interleaved", "local_window_size", "sliding_window_cache"}
 _DEFAULTS = {"causal": 1, "k_quant_type": b"NONE", "v_quant_type": b"NONE", "qk_output": 0}
-_DEFAULTS |= {"sliding_window_cache": 0}
 
 
 @spelling("com.microsoft::GroupQueryAttention")
 def _in_a_growing_cache(node: Node) -> Result:
     """Anywhere else its rows mix all the same, and its own kernel does well."""
-    others = [x for index, x in enumerate(node.inputs) if index not in _INPUTS]
+    has_buffers = bool(node.attrs.get("sliding_window_cache"))  # the first call reads none of them
+    known = _INPUTS | (_PASTS if has_buffers else set())
+    others = [x for index, x in enumerate(node.inputs) if index not in known]
     special = [
         name
         for name, value in node.attrs.items()
@@ -36,10 +38,13 @@ def _in_a_growing_cache(node: Node) -> Result:
     if not x.reads(Stage.OLD_ROWS) or not total or node.attrs.get("local_window_size") == 0:
         return None
     node.graph.lengths.equate(total[0], x.shape[1])  # any other total tells of a past
-    return grouped(node)
+    spelled = grouped(node)
+    if spelled and has_buffers:
+        spelled[1:] = build(node.graph, node.op, node.inputs, node.attrs, node.output_count)[1:]
+    return spelled
 
 
-def grouped(node: Node) -> Result:
+def grouped(node: Node) -> list[Tensor] | None:
     attrs, graph, dtype = node.attrs, node.graph, node.operand(0).dtype
     heads, shared = attrs["num_heads"], attrs["kv_num_heads"]
     qkv, counts = [x for x in node.inputs[:3] if x], (heads, shared, shared)

@@ -29,7 +29,7 @@ from ..ir.lengths import Lengths
 from ..ir.protos import op_name
 from ..ir.topology import Topology
 from ..program import Program
-from .fused import PastReader
+from .fused import PastReader, capacities
 from .opening import with_constants
 
 _LOOKUPS = ("Gather", "GatherElements", "GatherND")
@@ -51,6 +51,7 @@ class _Call(NamedTuple):
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     lengths: Lengths
+    capacities: Mapping[str, int]
 
     @property
     def used(self) -> set[str]:
@@ -82,7 +83,7 @@ def find_loop(program: Program) -> Loop | None:
         if not (joins := _joins(call)):
             continue
         first = _read(program, {switch.name: np.full([1] * switch.rank, not switch.later)})
-        if first.used.isdisjoint(join.past for join in joins):
+        if first.outputs and first.used.isdisjoint(join.past for join in joins):
             return _described(call, joins, _made_once(first, call, joins), switch)
     return None
 
@@ -90,11 +91,14 @@ def find_loop(program: Program) -> Loop | None:
 def _read(program: Program, constants: Mapping[str, np.ndarray]) -> _Call:
     source = with_constants(program.source, constants)
     free = {value.name: None for value in source.proto.graph.input}
-    program = read_with(
-        replace(program, source=source, inputs=assign_roles(source, {"query": free})), PastReader
-    )
+    program = replace(program, source=source, inputs=assign_roles(source, {"query": free}))
+    try:
+        program = read_with(program, PastReader)
+    except CompileError:  # It has no loop then. If it cannot be read at all, `read` will say why.
+        return _Call({}, {}, Lengths(), {})
     inputs = {s.name: s.tensors[0] for s in program.inputs if s.tensors[0].known_shape is not None}
-    return _Call(inputs, {o.name: o.named for o in program.outputs}, program.graph.lengths)
+    outputs = {output.name: output.named for output in program.outputs}
+    return _Call(inputs, outputs, program.graph.lengths, capacities(source))
 
 
 def _switches(program: Program) -> Iterator[Switch]:
@@ -189,8 +193,8 @@ def _described(
         return next((Extent(n, at) for n, at in multiples if isinstance(n, int)), None)
 
     def past(name: str, present: str, axis: int | None) -> Past:
-        x = call.inputs[name]
-        empty = [Extent(0) if a == axis else extent(dim) for a, dim in enumerate(x.shape)]
+        x, rows = call.inputs[name], Extent(call.capacities.get(name, 0))
+        empty = [rows if a == axis else extent(dim) for a, dim in enumerate(x.shape)]
         if None in empty and name not in made_once and new_rows:
             raise CompileError(
                 f"The model keeps its own cache in {name!r}, but no other input gives the length "

@@ -12,7 +12,8 @@ from ..frontend.respell import Result
 from ..ir import views
 from ..ir.constants import as_list
 from ..ir.graph import Node, Tensor
-from ..ir.protos import op_name
+from ..ir.protos import all_nodes, op_name
+from ..ir.source import Source
 
 _SIZES = ("num_heads", "q_num_heads", "kv_num_heads", "qkv_hidden_sizes")
 
@@ -43,6 +44,17 @@ class PastReader(NodeReader):
             return outputs
         ranked = all(x.known_shape is not None for x in node.operands)
         return (ranked and _joined(node, _FUSED[node.op])) or outputs
+
+
+def capacities(source: Source) -> dict[str, int]:
+    """Pasts that an operator slides through by itself. Each must have a window's rows at first."""
+    found = {}
+    for node in all_nodes(source.nodes):
+        attrs = {attribute.name: attribute.i for attribute in node.attribute}
+        if (fused := _FUSED.get(op_name(node))) and attrs.get("sliding_window_cache"):
+            names = (name for index, name in enumerate(node.input) if index in fused.pasts)
+            found |= {name: attrs.get("local_window_size", 0) for name in names}
+    return found
 
 
 def _joined(node: Node, fused: _Fused) -> list[Tensor] | None:
