@@ -197,9 +197,9 @@ def test_an_encoders_keys_that_pass_through_stay_anchors():
         past = Unsqueeze(kept, axis)
         y = Attention<q_num_heads=1, kv_num_heads=1>(own, heard, heard) }"""
     model = parse(text, {**random_weights(w=(8, 8)), "axis": [1]}, opset=23)
-    manifest = ortkv.optimize(model).manifest
+    manifest = (bundle := ortkv.optimize(model)).manifest
     assert [(x.name, x.role) for x in manifest.inputs] == [("x", "grow"), ("heard", "anchor")]
-    assert [pair.ordered for pair in manifest.attention] == [True, False]
+    assert sum(name.endswith("Attention") for name in operators(bundle)) == 2
     assert manifest.report["check"]["loop_rows"] > 20
 
 

@@ -10,7 +10,6 @@ from ..ir.graph import Graph
 from ..ir.lengths import Lengths
 from ..limits import MAX_ROUNDS
 from ..program import Guard, Output, Program
-from . import respell_grouped  # noqa: F401  (it registers a spelling)
 from .index_limits import with_index_limits
 from .inputs import declare_inputs
 from .read_nodes import NodeReader

@@ -16,7 +16,7 @@ from ..ir.graph import Graph, Node, Origin, Tensor, Type
 from ..ir.protos import all_nodes, captures, live_nodes, op_name, subgraphs
 from ..ir.source import Source
 from ..rules.scans import Body, stand_ins
-from . import respell_fused, respell_indexing, respell_products  # noqa: F401  (they register spellings)
+from . import respell_fused, respell_grouped, respell_indexing, respell_products  # noqa: F401  (they register spellings)
 from .model_file import WeightReader
 from .respell import respell
 

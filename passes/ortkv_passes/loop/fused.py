@@ -48,7 +48,7 @@ class PastReader(NodeReader):
 
 def capacities(source: Source) -> dict[str, int]:
     """Pasts that an operator slides through by itself. Each must have a window's rows at first."""
-    found = {}
+    found: dict[str, int] = {}
     for node in all_nodes(source.nodes):
         attrs = {attribute.name: attribute.i for attribute in node.attribute}
         if (fused := _FUSED.get(op_name(node))) and attrs.get("sliding_window_cache"):
