@@ -36,15 +36,30 @@ _SIZES = [
 ]
 _DERIVED_IF_UNSET = {"head_dim", "num_key_value_heads"}
 _MAMBA_HEADS = {"mamba_n_heads": 8, "mamba_d_head": 16}
-# Sizes that depend on each other, and layers of a kind that two default layers would leave out.
+_PER_LAYER_INPUTS = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
+_SHARED_KEYS = _PER_LAYER_INPUTS | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+# Sizes that depend on each other or have no default, and layers that two would leave out.
 _BY_TYPE: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA_HEADS | {"attn_layer_indices": [1]},
+    "codegen": {"rotary_dim": 8},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
     "falcon_h1": _MAMBA_HEADS | {"mamba_d_ssm": 128},
+    "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 96, "activation_sparsity_pattern": None},
+    "gemma4_text": _SHARED_KEYS,
     "granitemoehybrid": _MAMBA_HEADS,
+    "inkling2_loop_text": {"unpadded_vocab_size": VOCABULARY},
+    "inkling2_text": {"unpadded_vocab_size": VOCABULARY},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2, "use_mamba_kernels": False},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -72,4 +87,4 @@ def _small_config(kind: str) -> Any:
             changes[name] = [value[0], next((v for v in value if v != value[0]), value[0])]
         elif name == "is_decoder":
             changes[name] = True
-    return type(full)(**changes | _BY_TYPE.get(kind, {}))
+    return type(full)(**changes | _BY_TYPE.get(full.model_type, {}))

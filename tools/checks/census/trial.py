@@ -27,7 +27,7 @@ class Outcome(StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     SKIPPED = "skipped"
-    """PyTorch cannot run the small model, or it is not causal."""
+    """PyTorch cannot run or save the small model, or it is not causal."""
 
 
 def trial(kind: str, folder: Path) -> tuple[Outcome, str]:
@@ -36,11 +36,11 @@ def trial(kind: str, folder: Path) -> tuple[Outcome, str]:
     try:
         model = small_model(kind)
         expected, opening = _logits(model, tokens), _logits(model, tokens[:, :_CAUSAL_ROWS])
+        model.save_pretrained(folder)
     except Exception as error:
         return Outcome.SKIPPED, f"{type(error).__name__}: {error}"
     if not _error(opening, expected[:, :_CAUSAL_ROWS]) <= _CAUSAL_TOLERANCE:
         return Outcome.SKIPPED, "Not causal in PyTorch."
-    model.save_pretrained(folder)
     try:
         return judge(ortkv.optimize(f"hf:{folder}"), tokens, expected)
     except ortkv.Error as error:
