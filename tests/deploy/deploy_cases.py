@@ -84,6 +84,28 @@ _WRITTEN = {
         {"grow": {"x": 1}},
         {"x": (2, 9, 4)},
     ),
+    # A recurrence's state beside the keys and values that grow.
+    "hybrid": (
+        """g (float[B, T, 4] x) => (float[B, T, 4] y)
+            <int64 one = {1}, int64[1] width = {4}, float never = {-inf}> {
+            batch = Shape<end=1>(x)
+            size = Concat<axis=0>(batch, width)
+            zeros = ConstantOfShape(size)
+            last, h = Scan(zeros, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
+                body = turn (float[B, 4] s, float[B, 4] row) => (float[B, 4] n, float[B, 4] out) {
+                    mixed = MatMul(s, w)  sum = Add(mixed, row)  n = Tanh(sum)  out = Neg(n) }>
+            turned = Transpose<perm=[0, 2, 1]>(h)
+            scores = MatMul(x, turned)
+            square = Shape(scores)
+            hidden = Expand(never, square)
+            mask = Trilu(hidden, one)
+            masked = Add(scores, mask)
+            shares = Softmax<axis=-1>(masked)
+            y = MatMul(shares, x)
+        }""",
+        {"grow": {"x": 1}},
+        {"x": (2, 9, 4)},
+    ),
 }
 EXPORTED = ["tabular", "sam", "gpt2", "llama", "mistral", "t5"]
 # The graph in tests/compression, and the setting to store.

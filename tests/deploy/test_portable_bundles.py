@@ -61,6 +61,7 @@ class Runner:
         self.folder, self.runtime, self.opened = folder, runtime, {}
         self.manifest = json.loads((folder / "manifest.json").read_text())
         self.growing = [entry for entry in self.manifest["cache"] if entry["grows"]]
+        self.replaced = [entry for entry in self.manifest["cache"] if entry["update"] == "replace"]
 
     def run(self, graph, known):
         if graph not in self.opened:
@@ -77,6 +78,7 @@ class Runner:
         primed, graph, length = self.run("prime", anchors), "query", 0
         cache = {entry["name"]: primed[entry["name"]] for entry in self.manifest["cache"]}
         cache |= {entry["name"]: self.empty(entry, calls[0]) for entry in self.growing}
+        cache |= self.first_states(primed, calls[0])
         for index, feeds in enumerate(calls):
             counted = feeds | {self.manifest["controls"].get("length"): np.array(length)}
             if index == compressed_at:
@@ -85,19 +87,13 @@ class Runner:
             if not all(results[guard["name"]] for guard in self.manifest["guards"]):
                 raise BrokenGuard
             length += self.extend(cache, results, length)
+            cache |= {entry["name"]: results[entry["next"]] for entry in self.replaced}
             yield primed | results
 
     def streamed(self, anchors, calls):
         """Each step's outputs, and then those of the end if the stream has one."""
-        cache, symbols = self.run("prime", anchors), self.symbols(calls[0])
-        replaced = [entry for entry in self.manifest["cache"] if entry["update"] == "replace"]
-        for entry in replaced:
-            first = cache[entry["name"]]
-            for axis, length in enumerate(entry["shape"]):
-                factors = length if type(length) is list else [length or 1]
-                if first.shape[axis] == 1:
-                    first = first.repeat(math.prod(symbols.get(f, f) for f in factors), axis)
-            cache[entry["name"]] = first
+        cache = self.run("prime", anchors)
+        cache |= self.first_states(cache, calls[0])
         end = self.manifest["controls"].get("end")
         steps = [feeds | {end: np.array(0)} for feeds in calls]
         if self.manifest["stream"]["ends"]:
@@ -107,8 +103,20 @@ class Runner:
             results = self.run("query", cache | feeds)
             if not all(results[guard["name"]] for guard in self.manifest["guards"]):
                 raise BrokenGuard
-            cache |= {entry["name"]: results[entry["next"]] for entry in replaced}
+            cache |= {entry["name"]: results[entry["next"]] for entry in self.replaced}
             yield results
+
+    def first_states(self, primed, feeds):
+        """Each is repeated for the first step's batch."""
+        symbols, found = self.symbols(feeds), {}
+        for entry in self.replaced:
+            first = primed[entry["name"]]
+            for axis, length in enumerate(entry["shape"]):
+                factors = length if type(length) is list else [length or 1]
+                if first.shape[axis] == 1:
+                    first = first.repeat(math.prod(symbols.get(f, f) for f in factors), axis)
+            found[entry["name"]] = first
+        return found
 
     def symbols(self, feeds):
         symbols = {}

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,9 +16,9 @@ from ..ir.build import build
 from ..ir.graph import Graph, Node, Origin, Tensor, Type
 from ..ir.protos import all_nodes, captures, live_nodes, op_name, subgraphs
 from ..ir.source import Source
-from ..rules.scans import Body, stand_ins
 from . import respell_fused, respell_grouped, respell_indexing, respell_products  # noqa: F401  (they register spellings)
 from .model_file import WeightReader
+from .read_scan import read_scan
 from .respell import respell
 
 _RANDOM = {"Bernoulli", "Multinomial", "com.microsoft::Sampling"}
@@ -75,21 +76,15 @@ class NodeReader:
         self._read_all(live_nodes(graph), inner)
         return [self._find(output.name, inner) for output in graph.output]
 
-    def _body(self, node: Node, proto: NodeProto, scope: Scope) -> Body | None:
-        """A Scan's. One that cannot be followed still runs, as an operator with no rule."""
-        if any(x.known_shape is None for x in node.operands):
-            return None
-        origin, given = self._graph.origin, stand_ins(node)
+    def _body(self, proto: NodeProto, scope: Scope, inputs: list[Tensor]) -> list[Tensor] | None:
+        """Its nodes count as the one that holds them. None if it cannot be followed."""
+        origin, reader = self._graph.origin, NodeReader(self._source, self._graph)
         try:
-            reader = NodeReader(self._source, self._graph)
-            outputs = reader._subgraph(next(subgraphs(proto)), given, scope)
-        except (CompileError, ShapeError):
+            return reader._subgraph(next(subgraphs(proto)), inputs, scope)
+        except CompileError:
             return None
         finally:
             self._graph.origin = origin
-        if not outputs or any(x.known_shape is None or not x.dtype for x in outputs):
-            return None
-        return Body.of(node, [*given, *node.operands[len(given) :]], outputs)
 
     def _read(self, proto: NodeProto, scope: Scope) -> Sequence[Tensor]:
         name, captured = op_name(proto), tuple(captures(proto))
@@ -107,8 +102,8 @@ class NodeReader:
         if outputs[-1] in (types := self._source.foreign_types):
             attrs[Note.TYPES] = tuple(types.get(output, Type(0, None)) for output in outputs)
         node = Node(self._graph, name, tuple(inputs), attrs, len(outputs))
-        if name == "Scan" and (body := self._body(node, proto, scope)):
-            attrs[Note.BODY] = body
+        if name == "Scan" and (found := read_scan(node, partial(self._body, proto, scope))):
+            return found
         return respell(node) or build(self._graph, name, inputs, attrs, len(outputs))
 
 

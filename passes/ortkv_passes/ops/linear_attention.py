@@ -45,18 +45,19 @@ def _fused(found: Recurrence, operands: Operands) -> list[Tensor]:
     batch, heads = state.shape[:2]
 
     def packed(index: int) -> Tensor:
-        order = [axis for axis in range(node.operand(index).rank) if axis != found.rows[index]]
-        x = views.transpose(node.operand(index), [order[0], found.rows[index], *order[1:]])
+        x = _time_and_batch_swapped(node.operand(index))
         return views.reshape(x, (batch, x.shape[1], dims.product(x.shape[2:])))
 
     q, k, v, decay, beta = (None if index is None else packed(index) for index in operands)
     rule = _RULES[decay is not None, beta is not None].encode()
     attrs = {"q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0, "update_rule": rule}
     y, last = build(node.graph, _KERNEL, [q, k, v, state, decay, beta], attrs, 2)
-    time, shape = found.results[1], node.outputs[1].shape
-    y = views.reshape(y, (batch, y.shape[1], *(*shape[:time], *shape[time + 1 :])[1:]))
-    order = [0, *range(2, y.rank)]
-    return [last, views.transpose(y, [*order[:time], 1, *order[time:]])]
+    y = views.reshape(y, (batch, y.shape[1], *node.outputs[1].shape[2:]))
+    return [last, _time_and_batch_swapped(y)]
+
+
+def _time_and_batch_swapped(x: Tensor) -> Tensor:
+    return views.transpose(x, [1, 0, *range(2, x.rank)])
 
 
 class _Turn:

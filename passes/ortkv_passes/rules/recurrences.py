@@ -12,7 +12,7 @@ from ..ir.build import build
 from ..ir.constants import as_list
 from ..ir.graph import Node, Tensor
 from ..ir.registry import Registry
-from .scans import Layout
+from .scans import counts
 
 
 class Recurrence(NamedTuple):
@@ -66,10 +66,11 @@ def _scan(node: Node) -> Recurrence | None:
     body = node.attrs.get(Note.BODY)
     if body is None or any(map(any, backwards)) or len(body.outputs) != node.output_count:
         return None
-    layout = Layout.of(node)
-    firsts = dict(enumerate(node.operands[: layout.states]))
-    results = {index: axis % node.outputs[index].rank for index, axis in layout.results.items()}
-    return Recurrence(node, layout.rows, results, firsts, _but(node, *firsts, *layout.rows))
+    states, scanned = counts(node)
+    firsts = dict(enumerate(node.operands[:states]))
+    rows = dict.fromkeys(range(states, states + scanned), 0)
+    results = dict.fromkeys(range(states, node.output_count), 0)
+    return Recurrence(node, rows, results, firsts, _but(node, *firsts, *rows))
 
 
 @RECURRENCES.add("LinearAttention com.microsoft::LinearAttention")

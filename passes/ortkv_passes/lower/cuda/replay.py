@@ -31,10 +31,11 @@ def free_of_length(program: Program) -> Program:
 
     Pad(Less(iota(0, length), iota(length, rows)))  ->  Less(iota(0, capacity), iota(0, rows) + n)
 
-    A graph that does more with its old rows than to treat each alone stays as it is.
+    A graph that does more with its old rows than to treat each alone stays as it is. So does one
+    with carried state, which lies elsewhere in each step.
     """
     buffers = {x: slot for x, slot in program.cache.items() if slot.rows}
-    if not buffers or not all(slot.in_place for slot in buffers.values()):
+    if program.carried or not buffers or not all(slot.in_place for slot in buffers.values()):
         return program
     entry, graph = program.graphs["query"], program.graph
     rows = {"length": program.rows.old, "kept": dims.of(KEPT)}
