@@ -85,6 +85,7 @@ def _typical_step(step: Step, rates: Rates, period: int) -> dict[Atom, Dim]:
     for old, new in step.clock.old.items():
         rows = int((rates.slope(dims.of(old)) or 1) * period)
         found |= {old: _TYPICAL_PERIODS * rows, dims.leaves(new)[0]: rows}
+    found |= dict.fromkeys(dims.leaves(step.end), 0)
     costs = Costs(found, 0)
     totals = {atom: step.later(rows) for atom, rows in step.clock.totals.items()}
     return found | {atom: costs.value(n) for atom, n in (totals | step.meanings()).items()}

@@ -146,7 +146,7 @@ class Step(Moment):
         super().__init__(graph, clock)
         self.given: dict[Hashable, Tensor] = {}  # the graph's inputs that hold the state
         self.held: dict[Tensor, tuple[Flow, Dim]] = {}  # of those that are rows: whose, how many
-        self._end = end
+        self.end = end
         self._later = {old: dims.of(old) + new for old, new in clock.old.items()}
         self._lengths: dict[Dim, Dim] = {}
         self._counted: dict[Dim, Dim] = {}
@@ -156,7 +156,7 @@ class Step(Moment):
 
     def at_the_end(self, length: Dim) -> Dim:
         total = dims.substitute(length, self.clock.totals)
-        return self._end * self.later(periodic.constant(total, self.clock.shortest))
+        return self.end * self.later(periodic.constant(total, self.clock.shortest))
 
     def rows(self, flow: Flow) -> Dim:
         final = flow.final.value
