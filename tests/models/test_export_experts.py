@@ -47,7 +47,9 @@ def test_a_mixture_of_experts_reads_only_those_chosen(tmp_path):
     assert not [x.name for x in stored if len(x.dims) == 3 and np.prod(x.dims) > 1000]
     bundle = ortkv.optimize(exported.path, grow=exported.roles.grow, sample=exported.sample)
     step = onnx.load(bundle.folder / "query.onnx", load_external_data=False)
-    assert [node.op_type for node in step.graph.node].count("ChosenMatMul") == 4
+    by_counts = [node for node in step.graph.node if node.op_type == "Split" and node.input[1:]]
+    stored = {x.name for x in step.graph.initializer}
+    assert sum(node.input[1] not in stored for node in by_counts) == 4
 
 
 def test_views_of_complex_numbers_export(source, target):

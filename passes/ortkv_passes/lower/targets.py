@@ -27,6 +27,7 @@ from .cuda.replay import free_of_length
 from .cuda.rotary import use_rotary_embedding
 from .cuda.write import write_in_place
 from .empty import count_axes_from_the_front, pad_empty_convolutions, pad_empty_tiles
+from .experts import split_by_expert
 from .halves import drop_round_trips, narrow_cache
 from .index import index_points
 from .narrow import narrow_weights
@@ -60,6 +61,7 @@ _CPU = Target(
         fuse_linear_attention,
         fuse_rotary,
         expose_norms,
+        split_by_expert,
         fuse_linear,
         fuse_norms,
         narrow_weights,
