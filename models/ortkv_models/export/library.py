@@ -5,14 +5,17 @@ is causal. The check still runs transformers' own.
 """
 
 import contextlib
-import math
 import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+
+from ortkv_models.export import sparse_attention
+
+# Each group replaces its functions in a file that has them all, since they agree on a format.
+_TOGETHER: list[dict[str, Any]] = [sparse_attention.BY_TOKEN, sparse_attention.BY_GROUP]
 
 
 @contextlib.contextmanager
@@ -30,43 +33,3 @@ def restating_transformers(model: nn.Module) -> Iterator[None]:
                 if all(name in vars(home) for name in functions):
                     undo.enter_context(mock.patch.multiple(home, **functions))
         yield
-
-
-def _present_tokens(*, inputs_embeds: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor:
-    if attention_mask is None:
-        return inputs_embeds.new_ones(inputs_embeds.shape[:2], dtype=torch.bool)
-    return attention_mask != 0
-
-
-def _keys_in_place(keys: Tensor, *_: Any, **__: Any) -> Tensor:
-    return keys
-
-
-def _best_keys(scores: Tensor, present: Tensor, budget: int, **_: Any) -> Tensor:
-    """True at each row's `budget` best keys so far. Of equal ones, the earliest."""
-    positions = torch.arange(scores.shape[-1], device=scores.device)
-    visible = (positions <= positions[:, None]) & present[:, None] & present[:, :, None]
-    scores = torch.where(visible, scores, -math.inf)
-    enough = torch.cat([scores, scores.new_full((*scores.shape[:-1], budget), -math.inf)], -1)
-    best = enough.topk(budget).values
-    last = best[..., -1:]
-    tied, places = scores == last, (best == last).sum(-1, keepdim=True)
-    return visible & ((scores > last) | (tied & (tied.long().cumsum(-1) <= places)))
-
-
-def _mask_of_chosen(config: Any, topk_indices: Tensor, query_states: Tensor, **_: Any) -> Tensor:
-    chosen = topk_indices[:, None]
-    return torch.where(chosen, query_states.new_zeros(()), torch.finfo(query_states.dtype).min)
-
-
-# Each group replaces its functions in a file that has them all, since they agree on a format.
-_TOGETHER: list[dict[str, Any]] = [
-    # Sparse attention. The originals pack the keys, choose among them and scatter the indices
-    # into a mask. These leave the keys where they are, and hand on the mask.
-    {
-        "create_compression_mask": _present_tokens,
-        "prepare_indexer_keys": _keys_in_place,
-        "select_indexer_tokens": _best_keys,
-        "build_attention_mask_from_topk": _mask_of_chosen,
-    },
-]
