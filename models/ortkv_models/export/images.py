@@ -119,7 +119,7 @@ class _Placing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator_name(func), kwargs or {}
         if name == "masked_scatter":
-            return _place(*args, **kwargs, image_rows=self.features[0])
+            return _place(self.features[0], *args, **kwargs)
         if name in ("__len__", "unbind") and args[0].shape[1:] == self.features:
             return 1 if name == "__len__" else (args[0].flatten(0, 1),)
         if name == "split" and args[-1] is _ONE_PART:
@@ -127,7 +127,7 @@ class _Placing(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _place(input: Tensor, mask: Tensor, source: Tensor, image_rows: int) -> Tensor:
+def _place(image_rows: int, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """`masked_scatter` of whole rows, which also has a meaning for the start of a prompt.
 
     An entry's rows of `source` follow those of the entries before it, which only a whole prompt

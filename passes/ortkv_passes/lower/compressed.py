@@ -87,9 +87,12 @@ def add_compressed_graph(program: Program) -> Program:
             named[pair.values],
             pair.readers[0].attrs["scale"],
             pair.ordered,
-            *(named[x] if x else None for x in (pair.key_bias, pair.positions, pair.log_counts)),
-            *(shown[x] if x else None for x in (pair.queries, pair.bias)),
-            pair.readers[0].attrs.get("cap"),
+            key_bias=named[pair.key_bias] if pair.key_bias else None,
+            positions=named[pair.positions] if pair.positions else None,
+            log_counts=named[pair.log_counts] if pair.log_counts else None,
+            queries=shown[pair.queries] if pair.queries else None,
+            bias=shown[pair.bias] if pair.bias else None,
+            cap=pair.readers[0].attrs.get("cap"),
         )
         for pair in pairs
     ]
