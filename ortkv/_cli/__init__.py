@@ -17,6 +17,7 @@ from ortkv._cli import (
     doctor,
     explain,
     export,
+    generate,
     optimize,
     run,
     serve,
@@ -39,8 +40,8 @@ def commands() -> None:
     """
 
 
-_MODULES = demo, export, optimize, explain, verify, run, sweep, tune, bench, serve, store, doctor
-for module in _MODULES:
+_MODULES = demo, export, optimize, explain, verify, run, generate, sweep, tune, bench, serve
+for module in (*_MODULES, store, doctor):
     commands.add_command(module.command)
 
 

@@ -61,7 +61,7 @@ def sealed_in(header: CacheHeader, manifest: Manifest) -> Spans:
 def selected(state: State, given: Any) -> tuple[State, Selection]:
     """The state is valid once the selection's `writes` are done. Until then nothing changes."""
     symbols, editing = state.store.symbols, _proven(state.store.manifest)
-    if editing.batch not in symbols:
+    if editing.batch is None or not has_batch(state):
         raise Error("This cache has no batch yet. Its first step sets that.")
     size = symbols[editing.batch]
     indices = _indices(given, size)
@@ -74,6 +74,10 @@ def cannot_select(manifest: Manifest) -> str | None:
     if manifest.editing is None:
         return "the bundle is from an older ortkv, which did not look for it. Compile it again"
     return None if manifest.editing.batch else printable(manifest.editing.reason or "")
+
+
+def has_batch(state: State) -> bool:
+    return _proven(state.store.manifest).batch in state.store.symbols
 
 
 def anchors_have_batch(manifest: Manifest) -> bool:

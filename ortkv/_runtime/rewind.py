@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+
+import numpy as np
+
+from ortkv._runtime import editing
 from ortkv._runtime.cache import Cache
 
 _MOST_MARKS = 4
@@ -13,14 +18,16 @@ class Rewinder:
     def __init__(self, primed: Cache) -> None:
         self.primed, self.cache = primed, primed.fork()
         self.marks: list[Cache] = []
+        self._entries: np.ndarray | None = None
+        """Those of the primed cache that selections have left."""
 
     @property
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in (self.cache, *self.marks))
 
     def fork(self) -> Rewinder:
-        other = Rewinder(self.cache)
-        other.primed, other.marks = self.primed, list(self.marks)
+        other = copy.copy(self)
+        other.cache, other.marks = self.cache.fork(), list(self.marks)
         return other
 
     def mark(self) -> None:
@@ -47,8 +54,20 @@ class Rewinder:
         if stop and self.cache.state.stop_before(length) == stop:
             self.cache.truncate(stop)
         elif stop < self.cache.length:
-            self.cache = (self.marks[-1] if stop else self.primed).fork()
+            self.cache = self.marks[-1].fork() if stop else self._at_start()
         return stop
+
+    def select(self, indices: np.ndarray) -> None:
+        """The marks go, since selecting from each would multiply the cost."""
+        self.cache.select(indices)
+        self.marks = []
+        self._entries = indices if self._entries is None else self._entries[indices]
+
+    def _at_start(self) -> Cache:
+        cache = self.primed.fork()
+        if self._entries is not None and editing.has_batch(cache.state):
+            cache.select(self._entries)
+        return cache
 
     def _marked(self, length: int) -> int:
         return max((mark.length for mark in self.marks if mark.length <= length), default=0)

@@ -26,7 +26,7 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Recipe:
         config = transformers.AutoConfig.from_pretrained(
             location, trust_remote_code=trust_remote_code
         )
-        model, report = _model_class(config, trust_remote_code).from_pretrained(
+        model, report = model_class(config, trust_remote_code).from_pretrained(
             location,
             dtype=torch.float32,
             attn_implementation="eager",  # plain MatMul and Softmax, with the mask always applied
@@ -57,7 +57,7 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Recipe:
     return recipe
 
 
-def _model_class(config: Any, trust_remote_code: bool) -> Any:
+def model_class(config: Any, trust_remote_code: bool) -> Any:
     remote = getattr(config, "auto_map", None) or {}
     if trust_remote_code and (auto := next((a for a in _GENERATORS if a in remote), None)):
         return getattr(transformers, auto)
