@@ -37,8 +37,10 @@ def truncated(state: State, length: int, ended: bool) -> State:
 
 
 def _obstacle(state: State, length: int) -> str:
-    if state.counts.carried:
-        return "each step replaces its state, as in a recurrence or a convolution"
+    stops = [mark.length for mark in state.counts.marks if mark.length >= state.earliest]
+    if state.counts.carried and length not in stops:
+        kept = f"what it was at {', '.join(map(str, stops))} rows" if stops else "no earlier one"
+        return f"each step replaces its state, as in a recurrence, and it has kept {kept}"
     if length < state.earliest:
         return f"its window has moved on, and reaches back to a length of {state.earliest}"
     start, stop = next((a, b) for a, b in state.counts.sealed if a < length < b)

@@ -16,7 +16,7 @@ from ortkv._runtime.overlap import overlapped
 from ortkv._runtime.passes.runner import PassRunner, Progress
 from ortkv._runtime.redo import with_step
 from ortkv._runtime.results import Gatherer, Layout, View, each, last_row
-from ortkv._runtime.state.store import Store
+from ortkv._runtime.state.store import State, Store
 from ortkv._runtime.steps import Steps
 from ortkv._runtime.streams import Streams, last_of
 from ortkv._runtime.worker import borrow
@@ -32,6 +32,8 @@ class Plan:
         self.passes = PassRunner(engine, self.inputs) if manifest.passes else None
         views: tuple[View, ...] = ("query", "stream", "run")
         self._layouts = {view: Layout(manifest, view) for view in views}
+        self._cuts = manifest.stream is None or manifest.stream.keeps_pace
+        """The first rows of a step are a step of their own, with its first outputs."""
         self.default_chunk = default_rows(manifest, engine.device.memory)
 
     def query(
@@ -116,7 +118,7 @@ class Plan:
         if self._manifest.stream:
             return self._step_stream(cache, arrays, library, last)
         state, call = steps.prepare(cache.state, arrays, library, extra)
-        tail = min(watched, call.rows) if last else call.rows
+        state, tail = state.marked(), min(watched, call.rows) if last else call.rows
         if call.rows > steps.long:
             values, state, covered = steps.run_long(state, call, arrays, tail, library)
         else:
@@ -130,10 +132,14 @@ class Plan:
                 }
         for name in extra:
             outputs[name] = values[name]
-        if state.counts.sealed and call.rows > 1 and not cache.compression:
-            cache.redos = with_step(cache.redos, state, arrays, call.rows, self.step)
-        cache.state = state
+        self._commit(cache, state, arrays)
         return outputs
+
+    def _commit(self, cache: Cache, state: State, arrays: dict[str, Any]) -> None:
+        counts, rows = state.counts, state.counts.length - cache.length
+        if rows > 1 and (counts.sealed or counts.marks) and self._cuts and not cache.compression:
+            cache.redos = with_step(cache.redos, state, arrays, rows, self.step)
+        cache.state = state
 
     def advance(
         self, cache: Cache, arrays: dict[str, Any], library: Library | None, options: Any
@@ -173,12 +179,12 @@ class Plan:
         self, cache: Cache, arrays: dict[str, Any], library: Library | None, last: bool
     ) -> dict[str, Any]:
         _check_open(cache)
-        values, state, symbols = self.streams.run(cache.state, arrays, library)
+        values, state, symbols = self.streams.run(cache.state, arrays, library, marks=True)
         outputs = self._assemble(cache, self._layouts["query"], values, library)
         for output in self._manifest.outputs if last else ():
             if output.layout:
                 outputs[output.name] = last_of(outputs[output.name], output.layout, symbols)
-        cache.state = state
+        self._commit(cache, state, arrays)
         return outputs
 
     def _try_step(

@@ -1,7 +1,7 @@
-"""The inputs of a step whose earlier rows may have depended on its later ones.
+"""The inputs of a step that can be cut short only by running its first rows again.
 
-Guards compare a step's rows with those of earlier steps, and say nothing of rows within it. To cut
-such a step short is therefore to run its first rows again.
+That is so where it replaced state. It is also so where its earlier rows may have depended on its
+later ones: guards compare a step's rows with those of earlier steps, and say nothing within it.
 """
 
 from __future__ import annotations
@@ -12,13 +12,15 @@ from weakref import WeakMethod
 
 import numpy as np
 
-from ortkv._runtime.ort.arrays import duplicate
+from ortkv._runtime.ort.arrays import duplicate, nbytes_of
 from ortkv._runtime.ort.dlpack import on_host
 from ortkv._runtime.results import along
 from ortkv._runtime.state.holder import Selection
 from ortkv._runtime.state.store import State
 from ortkv_format.manifest import Manifest
 from ortkv_format.shapes import factors
+
+_MOST_BYTES = 8 << 20  # of a marked step's inputs
 
 
 class Redo(NamedTuple):
@@ -51,10 +53,13 @@ class Redo(NamedTuple):
 def with_step(
     redos: tuple[Redo, ...], after: State, arrays: dict[str, Any], rows: int, step: Any
 ) -> tuple[Redo, ...]:
-    """With the step that led to `after`, if that is sealed, and without those that are no more."""
-    length, sealed = after.counts.length, after.counts.sealed
-    kept = tuple(r for r in redos if (r.start, r.stop) in sealed and r.stop <= length - rows)
-    if (length - rows, length) not in sealed:
+    """With the step that led to `after`, and without those that can be cut no more."""
+    counts = after.counts
+    length, marked = counts.length, [mark.length for mark in counts.marks]
+    needed = (r for r in redos if r.start in marked or (r.start, r.stop) in counts.sealed)
+    kept = tuple(r for r in needed if r.stop <= length - rows)
+    is_marked = length - rows in marked and sum(map(nbytes_of, arrays.values())) <= _MOST_BYTES
+    if not (is_marked or (length - rows, length) in counts.sealed):
         return kept
     feeds = {name: duplicate(on_host(x)) for name, x in arrays.items()}
     return (*kept, Redo(length - rows, length, feeds, WeakMethod(step)))

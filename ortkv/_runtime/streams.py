@@ -44,12 +44,14 @@ class Streams:
         library: Library | None,
         options: ort.RunOptions | None = None,
         end: bool = False,
+        marks: bool = False,
     ) -> tuple[Arrays, State, Symbols]:
         """A step of a stream, and the state after it. A long one runs as several."""
         before, (state, call) = state, self._steps.prepare(state, arrays, library)
         rows = {name: arrays[name].shape[axis] for name, axis in self._axes.items()}
         if not (end or any(rows.values())):
             return self.no_rows(state, call.symbols), before, call.symbols
+        state = state.marked() if marks else state
         pieces = max(-(-count // self._longest[name]) for name, count in rows.items())
         if pieces <= 1:
             return *self._steps.run(state, call, arrays, 0, options, end=end)[:2], call.symbols

@@ -81,15 +81,44 @@ def test_a_window_takes_back_a_step_and_32_rows(placement, target):
     run.truncate(0).step(7, 1)
 
 
+@pytest.mark.parametrize("name", ["recurrent", "recurrent from anchors", "hybrid"])
+def test_replaced_state_takes_back_its_last_steps_or_a_part_of_them(placement, name):
+    run = Sequences(name).step(5, 4).truncate(7).step(1, 1, 1).truncate(8).select([1, 1, 0])
+    run.step(6).select([2, 0]).truncate(3).step(2).truncate(0).select([1, 0, 0]).step(3, 1)
+
+
 @pytest.mark.parametrize("name", ["recurrent", "hybrid"])
-def test_replaced_state_cannot_go_back_but_its_fork_is_free(name):
+def test_replaced_state_goes_no_further_back_but_its_fork_is_free(name, tmp_path):
     run = Sequences(name).step(5)
     earlier = run.fork()
     assert earlier.cache.state.counts.carried is run.cache.state.counts.carried
-    run.step(3).truncate(8).select([1, 0])
-    for length in (0, 7):
-        refused(run, "replaces its state", run.cache.truncate, length)
+    run.step(*[2] * 8).fork().truncate(5).step(1)
+    refused(run, "replaces its state.* at 5, 7, .* 19 rows", run.cache.truncate, 4)
+    assert len(run.cache.redos) == 8
+    refused(run.reload(tmp_path), "kept no earlier one", run.cache.truncate, 22)
     earlier.step(1)
+
+
+def test_large_replaced_state_takes_back_one_step(monkeypatch):
+    monkeypatch.setattr("ortkv._runtime.state.replace._MOST_MARKED_BYTES", 1)
+    run = Sequences("hybrid").step(5, 3)
+    run.session.query(run.cache, run.rows(0, 1))
+    run.fork().truncate(6).step(1)
+    refused(run, "kept what it was at 5 rows", run.cache.truncate, 4)
+
+
+def test_a_stream_that_waits_goes_back_to_the_start_of_a_step():
+    kernel = np.random.default_rng(0).normal(size=(8, 8, 5)).astype("f4")
+    model = graph("y = Conv<pads=[2,2], strides=[2]>(x, kernel)", "float[1,8,T] x", kernel=kernel)
+    session = ortkv.Session(ortkv.optimize(model, grow={"x": 2}, check=False))
+    x, cache = np.random.default_rng(1).normal(size=(1, 8, 20)).astype("f4"), session.prime()
+    parts = [session.step(cache, {"x": x[..., :7]})["y"]]
+    session.step(cache, {"x": -x})
+    with pytest.raises(ortkv.Error, match="at 0, 7 rows"):
+        cache.truncate(8)
+    cache.truncate(7)
+    parts += [session.step(cache, {"x": x[..., 7:]})["y"], session.flush(cache)["y"]]
+    assert_close(np.concatenate(parts, 2), original(model).run(None, {"x": x})[0])
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "cuda"])

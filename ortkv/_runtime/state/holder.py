@@ -27,6 +27,8 @@ class Counts(NamedTuple):
     """The state cannot go back to a length strictly inside one of these."""
     alike: np.ndarray | None = None
     """How many first rows two entries of the batch share, as copies. -1 if not even anchors."""
+    marks: tuple["Mark", ...] = ()
+    """What `carried` was before each of the last steps, the oldest first."""
 
 
 class Selection(NamedTuple):
@@ -53,6 +55,19 @@ class Selection(NamedTuple):
             name: self.of_block(self.places[name], [x], device)[0] if name in self.places else x
             for name, x in tensors.items()
         }
+
+
+class Mark(NamedTuple):
+    length: int
+    carried: Mapping[str, Any]
+    selections: tuple[Selection, ...] = ()
+    """Those made since. Beam search never goes back, so they wait until the mark is used."""
+
+    def restored(self, device: Host) -> Mapping[str, Any]:
+        carried = self.carried
+        for selection in self.selections:
+            carried = selection.of_each(carried, device)
+        return carried
 
 
 class Holder(Protocol):

@@ -6,8 +6,19 @@ from typing import Any, ClassVar, Self
 from ortkv._runtime.ort.arrays import nbytes_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.device import Host
-from ortkv._runtime.state.holder import Counts, Selection
+from ortkv._runtime.state.holder import Counts, Mark, Selection
 from ortkv_format.manifest import CacheTensor
+
+_MOST_MARKS, _MOST_MARKED_BYTES = 8, 64 << 20
+
+
+def with_mark(counts: Counts) -> tuple[Mark, ...]:
+    """The marks once a step has followed these counts. The newest stays whatever its size."""
+    nbytes, marks = sum(map(nbytes_of, counts.carried.values())), counts.marks
+    if marks and marks[-1].length == counts.length:
+        marks = marks[:-1]
+    others = min(_MOST_MARKS, _MOST_MARKED_BYTES // max(nbytes, 1)) - 1
+    return (*(marks[-others:] if others > 0 else ()), Mark(counts.length, counts.carried))
 
 
 class Replace:
@@ -41,8 +52,7 @@ class Replace:
         return self
 
     def earliest(self, counts: Counts) -> int:
-        """No earlier value is kept."""
-        return counts.length
+        return counts.marks[0].length if counts.marks else counts.length
 
     def select(self, counts: Counts, selection: Selection, device: Host) -> list[Self]:
         return [self]

@@ -16,7 +16,7 @@ from ortkv._runtime.ort.device import Host
 from ortkv._runtime.state.append import Append
 from ortkv._runtime.state.fixed import Fixed
 from ortkv._runtime.state.holder import Counts, Holder, Selection, Spans
-from ortkv._runtime.state.replace import Replace
+from ortkv._runtime.state.replace import Replace, with_mark
 from ortkv._runtime.state.window import AppendedWindow, Window, WrittenWindow
 from ortkv._runtime.state.write import Write
 from ortkv_format.encodings import Encodings, graph_for, stored_tensors
@@ -99,10 +99,16 @@ class State(NamedTuple):
         """The state after a step of `rows` rows, which filled each holder's `staged` memory."""
         store, counts = self
         holders = [h.commit(counts, x, rows) for h, x in zip(store.holders, staged, strict=True)]
-        length, held, _, sealed, alike = counts
+        length, held, _, sealed, alike, marks = counts
         if rows > 1 and not store.manifest.is_causal:
             sealed = _with_span(sealed, length, length + rows)
-        return self._with(holders, Counts(length + rows, held + rows, carried, sealed, alike))
+        after = Counts(length + rows, held + rows, carried, sealed, alike, marks)
+        return self._with(holders, after)
+
+    def marked(self) -> State:
+        """The same, which the next step can be taken back to although it replaces tensors."""
+        store, counts = self
+        return State(store, Counts(*counts[:-1], with_mark(counts))) if counts.carried else self
 
     def with_room(self, rows: int) -> State:
         """The same contents, in memory that `rows` more will fit."""
@@ -135,15 +141,19 @@ class State(NamedTuple):
 
     def stop_before(self, length: int) -> int | None:
         """The greatest length up to this one that `truncated` takes, if there is any."""
-        length = next((a for a, b in self.counts.sealed if a < length < b), length)
+        counts = self.counts
+        length = next((a for a, b in counts.sealed if a < length < b), length)
+        stops = [m.length for m in counts.marks if m.length <= length]
+        if counts.carried and length < counts.length:
+            length = max(stops, default=-1)
         if length >= self.earliest:
             return length
-        return None if self.counts.carried else 0
+        return 0 if 0 in stops or not counts.carried else None
 
     def truncated(self, length: int) -> State:
         """As it was at an earlier length, in the same memory. `roll_back` erases the later rows."""
         store, counts = self
-        holders = store.holders
+        holders, mark = store.holders, next((m for m in counts.marks if m.length == length), None)
         if length == 0:
             holders = [replace(h, dropped=0) if isinstance(h, Window) else h for h in holders]
         return self._with(
@@ -151,9 +161,10 @@ class State(NamedTuple):
             Counts(
                 length,
                 length and counts.held - (counts.length - length),
-                counts.carried,
+                mark.restored(store.device) if mark else counts.carried,
                 tuple(span for span in counts.sealed if span[0] < length),
                 None if counts.alike is None else np.minimum(counts.alike, length),
+                tuple(m for m in counts.marks if m.length < length),
             ),
         )
 
@@ -164,7 +175,9 @@ class State(NamedTuple):
         carried = selection.of_each(counts.carried, store.device)
         if symbols != store.symbols or holders != store.holders:
             store = replace(store, holders=holders, symbols=symbols)
-        return State(store, counts._replace(carried=carried, alike=alike))
+        later = selection._replace(writes=[])
+        marks = tuple(m._replace(selections=(*m.selections, later)) for m in counts.marks)
+        return State(store, counts._replace(carried=carried, alike=alike, marks=marks))
 
     def trimmed(self) -> State:
         """A copy whose windows hold no more rows than they must, as after saving and loading."""
@@ -184,7 +197,7 @@ class State(NamedTuple):
         return state
 
     def _rebuilt(self, encodings: Encodings, tensors: Mapping[str, Any]) -> State:
-        store, (length, _, _, sealed, _) = self
+        store, (length, _, _, sealed, *_) = self
         arguments = store.manifest, encodings, store.device, tensors, store.symbols, length
         return build_state(*arguments, sealed=sealed)
 
