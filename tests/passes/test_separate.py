@@ -64,3 +64,22 @@ def test_a_sequence_that_is_tiled_is_not_causal():
     model = graph(f"{body}  y = Slice(twice, i1, end, i1)", SEQUENCE, counts=[1, 2, 1])
     with pytest.raises(ortkv.Error):
         ortkv.optimize(model, grow={"x": 1}, check=False)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable", "cuda"])
+def test_frames_of_earlier_rows_keep_a_decoder_a_decoder(target):
+    """A convolution whose taps each row chooses reads its frames by `unfold`."""
+    body = """
+        n = Shape<start=1, end=2>(x)  length = Squeeze(n)  columns = Range(s0, length, s1)
+        rows = Unsqueeze(columns, i1)  places = Add(rows, taps)  seen = LessOrEqual(columns, rows)
+        h = MatMul(x, w0)  padded = Pad(h, front)  frames = Gather<axis=1>(padded, places)
+        chosen = Unsqueeze(x, i2)  products = Mul(frames, chosen)
+        k = ReduceSum<keepdims=0>(products, i2)  t = Transpose<perm=[0,2,1]>(k)  s = MatMul(x, t)
+        masked = Where(seen, s, low)  p = Softmax(masked)  y = MatMul(p, k)
+    """
+    stored = {"taps": [[3, 0, 2]], "front": [0, 3, 0, 0, 0, 0], "low": np.float32(-np.inf)}
+    model = graph(body, SEQUENCE, **stored)
+    compiled = Compiled(model, grow={"x": 1}, target=target)
+    compiled.check_steps(random_feeds(model, T=312), [2, 1, 6, 300, 3])
+    assert compiled.report["notes"] == ["Of 1 growing tensors, a cache keeps 3 rows at most."]
+    assert not compiled.manifest.stream

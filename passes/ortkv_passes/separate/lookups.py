@@ -1,11 +1,13 @@
-"""Gathers that read less than they are given: only the anchors' rows, or a table's first ones."""
+"""Gathers that read less than they are given: the anchors' rows, a frame, a table's first rows."""
 
-from ..ir import dims
+from ..ir import dims, views
 from ..ir.build import op, remake
 from ..ir.constants import integers
 from ..ir.dims import Dim
 from ..ir.graph import INT64, Node, Tensor
+from ..ir.marks import Mark
 from ..ir.stage import Stage
+from ..ops.attention.visible import ROW, interval
 from ..program import Guard
 from .sink import ONE_WAY, OVER_ANCHORS, Sinker
 from .tiles import holds_anchors, seam_along
@@ -64,5 +66,31 @@ def _from_whole_table(sinker: Sinker, node: Node) -> Tensor | None:
     return sinker.sunk(remake(node, [x.source, indices])[0], [x.source, indices])
 
 
-ONE_WAY.update(Gather=_from_whole_table)
+def _frames(sinker: Sinker, node: Node) -> Tensor | None:
+    """As in `unfold`, row r reads from r + low to r + high. It belongs to the tile of the last."""
+    x, indices = node.operands
+    seam = seam_along(x, node.attrs.get("axis", 0) % x.rank) if x.joined else None
+    if seam is None or indices.known_shape is None:
+        return None
+    for axis, count in enumerate(indices.shape):
+        if (span := interval(indices, {axis: dims.of(ROW)})) is None:
+            continue
+        low, high = (end - dims.of(ROW) for end in span)
+        if not (isinstance(low, int) and isinstance(high, int) and low >= 0):
+            continue
+        ends = Mark(axis, 1, (0, *(offset - high for offset in seam.offsets[1:-1]), count))
+        sizes = [seam.stop - count - high, *(rows.size for rows in ends.windows())]
+        if not all(map(dims.nonnegative, sizes)):
+            continue
+        tiles = []
+        for rows in (rows for rows in ends.windows() if rows.size != 0):
+            read = seam.between(rows.start + low, rows.stop + high)
+            first = integers(node.graph, read.start, indices.dtype)
+            places = op("Sub", sinker.take(indices, rows), first)
+            tiles.append(remake(node, [sinker.take(x, read), places])[0])
+        return views.concat(tiles, seam.axis + axis)
+    return None
+
+
+ONE_WAY.update(Gather=lambda *given: _frames(*given) or _from_whole_table(*given))
 OVER_ANCHORS.update(Gather=_among_anchors, GatherElements=_among_anchors)

@@ -180,6 +180,18 @@ def shift(b, x, i):
     return Value(b.node("Add", name, x), x.axes)
 
 
+def frames(b, x, i):
+    """Each row sums some of its neighbours, which are gathered as `unfold` gathers them."""
+    pads = np.zeros((2, x.rank), int)
+    pads[:, i] = before, after = b.rng.choice([(2, 0), (2, 0), (1, 1), (3, 1)])
+    taps = b.rng.choices(range(before + after + 1), k=2)
+    places = b.node("Add", b.positions(x.axes[i], 0, 2), b.constant([taps]))
+    if b.rng.random() < 0.3:  # not frames: some stay in place, or count from the end
+        places = b.node(b.rng.choice(["Min", "Sub"]), places, b.constant([[1, 0]]))
+    gathered = b.node("Gather", b.node("Pad", x, b.constant(pads.ravel())), places, axis=i)
+    return Value(b.reduce("ReduceSum", gathered, [i + 1], keepdims=0), x.axes)
+
+
 def convolve(b, x, i):
     size = x.axes[1].size if x.rank == 3 else None
     if size is None or (x.axes[1].rows and not x.axes[i].rows) or i != 2:
@@ -413,7 +425,7 @@ def attend_to_earlier(b, x, i):
 ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, fold, unfold]
 ROW_WISE += [fold, unfold, apart, with_summary, attend_to_earlier, attend_to_earlier]
 ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
-ALONG_AXIS += [convolve, stack, scramble, by_position, by_length]
+ALONG_AXIS += [frames, convolve, stack, scramble, by_position, by_length]
 ANY = [
     *ROW_WISE,
     *ALONG_AXIS,
