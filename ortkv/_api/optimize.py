@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 Names: TypeAlias = str | Iterable[str] | Mapping[str, int | None] | None
+_READ_AS_ANCHORS = (
+    "Some inputs look like the model's own cache, but are no loop that ortkv can replace. They are "
+    "anchors, which `prime` takes."
+)
 _DUMPED = re.compile(r"\d\d-.+\.(txt|onnx)|weights\.bin")
 
 
@@ -110,15 +114,18 @@ def optimize(
             _verify.prepare(providers)
         compiled = partial(_compile, graph, target=target, **roles, **shared)
         checked = partial(_check, model=graph, providers=providers, **shared)
-        bundle = compiled(precision=None if precision in INTEGERS else precision, **dumping)
-        if max_error is not None:
-            add_to_report(bundle, max_error=float(max_error))
-        # An exact bundle is checked before it is converted, since rounding could hide a fault.
-        # And only the check shows that a model's own loop agrees with the cache that replaced it.
-        replaces_a_loop = loop_of(bundle.manifest) is not None
-        report = checked(bundle=bundle) if check or replaces_a_loop else None
-        if replaces_a_loop and report:
-            _warn_of_untried_loop(report.get("loop_rows", 0), widest_window(bundle.manifest))
+        first = {"precision": None if precision in INTEGERS else precision, **dumping}
+        try:
+            bundle, report = _exact(partial(compiled, **first), checked, check, max_error)
+        except Error as failure:
+            if not _may_have_a_prefix(graph, roles["grow"], shared["custom_ops"]):
+                raise
+            compiled = partial(compiled, finds_loop=False)
+            try:
+                bundle, report = _exact(partial(compiled, **first), checked, check, max_error)
+            except Error:
+                raise failure from failure.__cause__
+            warnings.warn(f"{_READ_AS_ANCHORS} {failure}", stacklevel=2)
         lossy = converted(bundle, compiled, precision, max_error, providers, **shared)
         if lossy is not bundle:
             bundle, report = lossy, checked(bundle=lossy) if check else None
@@ -126,6 +133,32 @@ def optimize(
         bundle, checked=bool(report and report["checked"]), check=report, export_notes=notes
     )
     return bundle
+
+
+def _exact(
+    compiled: Callable[[], Bundle],
+    checked: Callable[..., dict[str, Any]],
+    check: bool,
+    max_error: float | None,
+) -> tuple[Bundle, dict[str, Any] | None]:
+    """It is checked before it is converted, since rounding could hide a fault."""
+    bundle = compiled()
+    if max_error is not None:
+        add_to_report(bundle, max_error=float(max_error))
+    # Only the check shows that a model's own loop agrees with the cache that replaced it.
+    replaces_a_loop = loop_of(bundle.manifest) is not None
+    report = checked(bundle=bundle) if check or replaces_a_loop else None
+    if replaces_a_loop and report:
+        _warn_of_untried_loop(report.get("loop_rows", 0), widest_window(bundle.manifest))
+    return bundle, report
+
+
+def _may_have_a_prefix(model: Any, grow: Mapping[str, int], custom_ops: list[str]) -> bool:
+    """Anchors that an output puts before the growing rows look like a past, and may be none."""
+    from ortkv_passes import own_loop
+
+    loop = own_loop(model, custom_ops) if grow else None
+    return loop is not None and grow.keys().isdisjoint(loop.inputs)
 
 
 def export(source: str, path: Path, named: Iterable[str] = (), **options: Any) -> Exported:
@@ -225,7 +258,7 @@ def _warn_of_untried_loop(rows: int, window: int) -> None:
         warnings.warn(
             f"The model's own loop could not be compared with the bundle{where}. The bundle gives "
             "what the model gives for a whole sequence, which a faulty loop would not.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -45,15 +45,17 @@ def compile_model(
     custom_ops: Sequence[str] = (),
     session_options: onnxruntime.SessionOptions | None = None,
     dump: Path | None = None,
+    finds_loop: bool = True,
 ) -> Manifest:
     """Write a bundle's graphs and weights into an empty folder, and return its manifest.
 
     `dump` is a folder for the program after each pass, up to any that fails.
+    Without `finds_loop`, inputs that look like the model's own cache are anchors as any other.
     """
     chosen = find_target(target)
     source = load(model, custom_ops, session_options)
     # The other roles ask for a cache of something else, and leave such a loop to the caller.
-    loop = _own_loop(source) if grow or not (query or split) else None
+    loop = _own_loop(source) if finds_loop and (grow or not (query or split)) else None
     if loop := loop and as_requested(loop, source, grow or {}, query or {}):
         grow = loop.growing | {n: axis for n, axis in (grow or {}).items() if n not in loop.inputs}
         source, sample = opened(source, loop), sample and loop.without_past(sample)

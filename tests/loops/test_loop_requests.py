@@ -140,3 +140,11 @@ def test_the_commands(cli):
     assert "with no past" in cli("bench", "bundle", "model.onnx", *timing).out
     onnx.save(decoder(first=FAULTY["positions that ignore the past"]), "faulty.onnx")
     assert "own loop" in cli("verify", "bundle", "faulty.onnx", status=1).out
+
+
+def test_a_prefix_that_every_output_covers_is_an_anchor_and_no_past():
+    body = "h = Tanh(x)  all = Concat<axis=1>(prefix, h)  y = CumSum(all, s1)"
+    model = graph(body, "float[1,T,8] x, float[1,A,8] prefix", "float[1,N,8] y, float[1,N,8] all")
+    with pytest.warns(UserWarning, match="They are anchors"):
+        manifest = ortkv.optimize(model, grow={"x": 1}).manifest
+    assert [(x.name, x.role) for x in manifest.inputs] == [("x", "grow"), ("prefix", "anchor")]
