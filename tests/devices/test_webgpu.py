@@ -17,6 +17,7 @@ from runtime import handmade_bundles as handmade
 from runtime import test_streams as streams
 from runtime import test_windows as windows
 from support.graphs import Compiled, graph
+from support.sequences import Sequences
 
 import ortkv
 from ortkv import Compression, TwinKV, _install
@@ -191,6 +192,13 @@ def test_a_budget_stands_as_on_the_cpu():
         results.append(result)
     assert places(cache) == {"webgpu"}
     assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("name", ["padded", "windowed", "cross", "hybrid"])
+def test_a_cache_is_truncated_and_selected(name):
+    run = Sequences(name, "portable", device="webgpu").step(9, 1)
+    run.truncate(6).step(1, 2).select([1, 1, 0]).step(1).truncate(7).select([2, 0, 0]).step(2)
+    assert places(run.cache) == {"webgpu"}
 
 
 def test_the_fused_attention_that_it_gets_wrong_is_refused():

@@ -101,9 +101,9 @@ def feeds(name, rows, batch=2, seed=0):
 class Sequences:
     """Each edit goes to the cache and to the inputs, and each step is held against the original."""
 
-    def __init__(self, name, target="onnxruntime", compress=None, tolerance=None):
+    def __init__(self, name, target="onnxruntime", compress=None, tolerance=None, device=None):
         self.name, self.tolerance, self._seed = name, tolerance, 0
-        self.session = ortkv.Session(bundle(name, target), threads=1)
+        self.session = ortkv.Session(bundle(name, target), device, threads=1)
         self.anchors, self._inputs = self.session.partition(feeds(name, 0))
         self.cache = self.session.prime(self.anchors, compress)
 
