@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
-from one_pass import DECODER, SEQUENCE, around
+from one_pass import DECODER, SEQUENCE, around, nodes
 from support.graphs import graph
 
 import ortkv
-from ortkv_passes.lower.windows import slide_windows
+from ortkv_passes.ir import dims
+from ortkv_passes.ir.topology import Topology
+from ortkv_passes.lower.windows import KEPT, slide_windows
+from ortkv_passes.rules.cost import Costs
 from tools.graphs.oracle import assert_close, original, random_feeds
 
 POSITIONS = """
@@ -94,3 +97,14 @@ def test_rows_that_mix_with_their_neighbours_keep_only_those(name, rows):
     body = POSITIONS + BEFORE[name] + layer("h", "causal", "y")
     model = graph(body, SEQUENCE, kernel=kernel, front=[0, 1, 0, 0, 0, 0])
     assert sorted(windows(model), key=str) == [rows, None, None]
+
+
+def test_a_convolution_joins_only_the_old_rows_that_it_reads():
+    kernel = np.random.default_rng(0).normal(size=(8, 8, 3)).astype("f4")
+    body = f"{POSITIONS} {BEFORE['convolution']} {layer('h', 'causal', 'y')}"
+    _, after = around(slide_windows, graph(body, SEQUENCE, kernel=kernel), grow={"x": 1})
+    (convolution,) = nodes(after, "query", "Conv")
+    joined = Topology([convolution.operand(0)]).nodes
+    lengths = [node.outputs[0].shape[2] for node in joined if node.op == "concat"]
+    costs = Costs({KEPT: 500, dims.leaves(after.rows.old)[0]: 900}, default=1)
+    assert 5 <= max(map(costs.value, lengths)) <= 9

@@ -128,9 +128,14 @@ class _Readers:
         long = [i for i, part in enumerate(parts) if self._spans_old(part.shape[rows.axis])]
         if len(long) != 1:
             return None
-        if not self._reaches(rows.start - dims.total(p.shape[rows.axis] for p in parts[: long[0]])):
+        first = rows.start - dims.total(part.shape[rows.axis] for part in parts[: long[0]])
+        if not self._reaches(first):
             return None
-        parts[long[0]] = self._kept(parts[long[0]], rows.axis)
+        # Joining all the kept rows to the new ones would copy them in each step.
+        unread = dims.maximum(dims.of(KEPT) - max(self._back(first) or 0, 0), 0)
+        kept = self._kept(parts[long[0]], rows.axis)
+        parts[long[0]] = views.slice_(kept, window(rows.axis, unread, kept.shape[rows.axis]))
+        moved = moved.between(moved.start - unread, moved.stop - unread)
         return views.slice_(views.concat(parts, rows.axis), moved)
 
     def _hides_dropped(self, scores: Tensor) -> bool:
@@ -142,9 +147,12 @@ class _Readers:
 
     def _reaches(self, first: Dim) -> bool:
         """Whether that row lies a bounded way before the new ones. The window then covers it."""
-        back = periodic.most(dims.substitute(self._old - first, self._with_tail))
+        back = self._back(first)
         self.reach = max(self.reach, back or 0)
         return back is not None
+
+    def _back(self, first: Dim) -> int | None:
+        return periodic.most(dims.substitute(self._old - first, self._with_tail))
 
     def _spans_old(self, length: Dim) -> bool:
         return dims.nonnegative(length - self._old)

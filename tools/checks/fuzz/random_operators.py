@@ -425,7 +425,7 @@ def attend_to_earlier(b, x, i):
 ROW_WISE = [unary, with_constant, binary, select, transpose, unsqueeze, expand, fold, unfold]
 ROW_WISE += [fold, unfold, apart, with_summary, attend_to_earlier, attend_to_earlier]
 ALONG_AXIS = [linear, linear, reduce, any_row, softmax, layer_norm, scan, window, pick, pad, shift]
-ALONG_AXIS += [frames, convolve, stack, scramble, by_position, by_length]
+ALONG_AXIS += [convolve, stack, scramble, by_position, by_length]
 ANY = [
     *ROW_WISE,
     *ALONG_AXIS,
@@ -434,6 +434,7 @@ ANY = [
     attend,
     attend,
     convolve_rows,
+    frames,
     recur,
     masked_pool,
     look_up,
