@@ -2,6 +2,7 @@
 
 from contextlib import closing, nullcontext
 from typing import Any
+from weakref import WeakMethod
 
 import onnxruntime as ort
 
@@ -14,7 +15,7 @@ from ortkv._runtime.ort.dlpack import Library, working_in
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.overlap import overlapped
 from ortkv._runtime.passes.runner import PassRunner, Progress
-from ortkv._runtime.redo import with_step
+from ortkv._runtime.redo import Step, with_step
 from ortkv._runtime.results import Gatherer, Layout, View, each, last_row
 from ortkv._runtime.state.store import State, Store
 from ortkv._runtime.steps import Steps
@@ -34,6 +35,7 @@ class Plan:
         self._layouts = {view: Layout(manifest, view) for view in views}
         self._cuts = manifest.stream is None or manifest.stream.keeps_pace
         """The first rows of a step are a step of their own, with its first outputs."""
+        self._weak_step: Step = WeakMethod(self.step)
         self.default_chunk = default_rows(manifest, engine.device.memory)
 
     def query(
@@ -137,9 +139,9 @@ class Plan:
 
     def _commit(self, cache: Cache, state: State, arrays: dict[str, Any]) -> None:
         counts, rows = state.counts, state.counts.length - cache.length
+        cache.state = state  # First, or an interrupt could leave the inputs of a step not taken.
         if rows > 1 and (counts.sealed or counts.marks) and self._cuts and not cache.compression:
-            cache.redos = with_step(cache.redos, state, arrays, rows, self.step)
-        cache.state = state
+            cache.redos = with_step(cache.redos, counts, arrays, rows, self._weak_step)
 
     def advance(
         self, cache: Cache, arrays: dict[str, Any], library: Library | None, options: Any

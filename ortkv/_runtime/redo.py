@@ -15,11 +15,12 @@ import numpy as np
 from ortkv._runtime.ort.arrays import duplicate, nbytes_of
 from ortkv._runtime.ort.dlpack import on_host
 from ortkv._runtime.results import along
-from ortkv._runtime.state.holder import Selection
-from ortkv._runtime.state.store import State
+from ortkv._runtime.state.holder import Counts, Selection
+from ortkv._runtime.state.replace import MOST_MARKS
 from ortkv_format.manifest import Manifest
 from ortkv_format.shapes import factors
 
+Step = WeakMethod[Callable[..., Any]]
 _MOST_BYTES = 8 << 20  # of a marked step's inputs
 
 
@@ -27,7 +28,7 @@ class Redo(NamedTuple):
     start: int
     stop: int
     feeds: dict[str, Any]
-    step: WeakMethod[Callable[..., Any]]
+    step: Step
     """`Plan.step`. A cache does not keep its session alive."""
 
     def up_to(self, length: int, manifest: Manifest) -> dict[str, Any]:
@@ -51,15 +52,14 @@ class Redo(NamedTuple):
 
 
 def with_step(
-    redos: tuple[Redo, ...], after: State, arrays: dict[str, Any], rows: int, step: Any
+    redos: tuple[Redo, ...], after: Counts, arrays: dict[str, Any], rows: int, step: Step
 ) -> tuple[Redo, ...]:
     """With the step that led to `after`, and without those that can be cut no more."""
-    counts = after.counts
-    length, marked = counts.length, [mark.length for mark in counts.marks]
-    needed = (r for r in redos if r.start in marked or (r.start, r.stop) in counts.sealed)
-    kept = tuple(r for r in needed if r.stop <= length - rows)
-    is_marked = length - rows in marked and sum(map(nbytes_of, arrays.values())) <= _MOST_BYTES
-    if not (is_marked or (length - rows, length) in counts.sealed):
-        return kept
+    start, sealed = after.length - rows, after.sealed
+    is_sealed = (start, after.length) in sealed
+    if not is_sealed and (not after.marks or nbytes_of([*arrays.values()]) > _MOST_BYTES):
+        return redos
+    older = redos[: 1 - MOST_MARKS]
+    kept = tuple(r for r in older if (r.start, r.stop) in sealed) if sealed else ()
     feeds = {name: duplicate(on_host(x)) for name, x in arrays.items()}
-    return (*kept, Redo(length - rows, length, feeds, WeakMethod(step)))
+    return (*kept, *redos[len(older) :], Redo(start, after.length, feeds, step))

@@ -93,6 +93,8 @@ def duplicate(value: Any) -> Any:
 
 
 def nbytes_of(value: Any) -> int:
+    if type(value) is np.ndarray:
+        return value.nbytes
     if isinstance(value, list):
         return sum(map(nbytes_of, value))
     if isinstance(value, ort.OrtValue):

@@ -9,7 +9,7 @@ from ortkv._runtime.ort.device import Host
 from ortkv._runtime.state.holder import Counts, Mark, Selection
 from ortkv_format.manifest import CacheTensor
 
-_MOST_MARKS, _MOST_MARKED_BYTES = 8, 64 << 20
+MOST_MARKS, _MOST_MARKED_BYTES = 8, 64 << 20
 
 
 def with_mark(counts: Counts) -> tuple[Mark, ...]:
@@ -17,7 +17,7 @@ def with_mark(counts: Counts) -> tuple[Mark, ...]:
     nbytes, marks = sum(map(nbytes_of, counts.carried.values())), counts.marks
     if marks and marks[-1].length == counts.length:
         marks = marks[:-1]
-    others = min(_MOST_MARKS, _MOST_MARKED_BYTES // max(nbytes, 1)) - 1
+    others = min(MOST_MARKS, _MOST_MARKED_BYTES // max(nbytes, 1)) - 1
     return (*(marks[-others:] if others > 0 else ()), Mark(counts.length, counts.carried))
 
 
