@@ -62,7 +62,7 @@ add_library(ortkv_ort OBJECT native/ort/operator.cpp)
 set(operator_sources
   native/cpu/attention.cpp native/cpu/byte_rows.cpp native/cpu/dispatch.cpp native/cpu/library.cpp
   native/cpu/linear.cpp native/cpu/integer_linear.cpp native/cpu/norm.cpp native/cpu/rotary.cpp
-  native/cpu/point_tree.cpp native/cpu/search.cpp native/cpu/twinkv.cpp)
+  native/cpu/convolve.cpp native/cpu/point_tree.cpp native/cpu/search.cpp native/cpu/twinkv.cpp)
 # A search must round its distances as the graph's separate operators do.
 set_source_files_properties(native/cpu/search.cpp PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")

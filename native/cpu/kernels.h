@@ -67,6 +67,17 @@ struct LinearKernels {
   void (*few_rows)(const Linear&, const Share&, float* sums);  // Sums are [rows, n].
 };
 
+// One entry of a batch: y[o, t] = bias[o] + the sum of weights[o, c, k] * x[c, t + k * dilation].
+struct Convolution {
+  const float* x;        // [channels, length]
+  const float* weights;  // [outputs, depth], where depth is channels * taps
+  const float* bias;     // [outputs], or null
+  float* y;              // [outputs, results]
+  int64_t length, results, depth, taps, dilation;
+};
+
+constexpr int kConvolutionDepth = 256;  // The weights of an output in one step through them.
+
 struct Kernels {
   int panel;  // Rows that a register tile holds across its vector lanes.
   void (*find_twins)(const TwinSearch&);
@@ -74,6 +85,7 @@ struct Kernels {
   LinearKernels float_weights, half_weights, bfloat_weights;
   // Writes a region of y from its products, whose rows are `stride` apart.
   void (*finish_linear)(const Linear&, const Region&, const float* sums, int64_t stride);
+  void (*convolve)(const Convolution&, const Region&, float* scratch);
   double (*fma_burst)(int64_t rounds);
 };
 

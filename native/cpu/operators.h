@@ -17,6 +17,7 @@ ort::Operator norm();
 ort::Operator norm_and_sum();
 ort::Operator linear();
 ort::Operator integer_linear();
+ort::Operator convolve();
 ort::Operator spatial_index();
 ort::Operator nearest();
 ort::Operator first_within();

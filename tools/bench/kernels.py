@@ -2,8 +2,8 @@
 
 python -m tools.bench.kernels [--threads N] [--repeats N] [TABLE]...
 
-The tables are twinkv, chunk, prefill, decode, rotary, linear, integer_attention and integer_linear.
-The jobs of a row take turns, and each reports its best time.
+The tables are twinkv, chunk, prefill, decode, rotary, linear, convolve, integer_attention and
+integer_linear. The jobs of a row take turns, and each reports its best time.
 """
 
 from __future__ import annotations
@@ -218,6 +218,29 @@ def linear() -> Iterator[Row]:
         }
 
 
+def convolve() -> Iterator[Row]:
+    for outputs, channels, taps, rows in (
+        (256, 192, 7, 1),
+        (128, 128, 7, 8),
+        (64, 32, 3, 160),
+        (32, 32, 7, 8192),
+        (512, 512, 3, 256),
+    ):
+        x = {"X": normal(1, channels, rows + taps - 1)}
+        weights = {"W": normal(outputs, channels, taps), "B": normal(outputs)}
+        ours, theirs = best_seconds(
+            node_job("Convolve", x, weights=weights),
+            node_job("Conv", x, domain="", weights=weights),
+            repeats=5,
+        )
+        yield {
+            "O, C, K, results": f"{outputs}, {channels}, {taps}, {rows}",
+            "ms": f"{ours * 1e3:.3f}",
+            "Conv, ms": f"{theirs * 1e3:.3f}",
+            "speed-up": f"{theirs / ours:.2f}",
+        }
+
+
 def integer_attention() -> Iterator[Row]:
     for d in (16, 24, 64, 128):
         feeds = {"Q": normal(1, 1024, 3, d)} | {name: normal(1, 3, 2048, d) for name in "KV"}
@@ -274,8 +297,8 @@ def integer_linear() -> Iterator[Row]:
 
 
 def main() -> None:
-    every = (twinkv, chunk, prefill, decode, rotary, linear, integer_attention, integer_linear)
-    tables = {table.__name__: table for table in every}
+    every = (twinkv, chunk, prefill, decode, rotary, linear, convolve)
+    tables = {table.__name__: table for table in (*every, integer_attention, integer_linear)}
     if unknown := set(ARGS.tables) - set(tables):
         PARSER.error(f"no table {unknown.pop()}: choose from {', '.join(tables)}")
     print(f"{ARGS.threads} thread(s); CPU kernels: {_native.describe()['CPU kernels']}")

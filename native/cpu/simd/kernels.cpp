@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, as the table ORTKV_TABLE(kernels).
 #include "cpu/kernels.h"
 
+#include "cpu/simd/convolve.h"
 #include "cpu/simd/linear.h"
 #include "cpu/simd/linear_few_rows.h"
 #include "cpu/simd/twins.h"
@@ -68,7 +69,8 @@ constexpr LinearKernels kLinear{linear_many_rows<Stored>, linear_few_rows<Stored
 }  // namespace
 
 extern const Kernels ORTKV_TABLE(kernels);
-const Kernels ORTKV_TABLE(kernels){kPanel,        find_twins,      rotate,        kLinear<float>,
-                                   kLinear<Half>, kLinear<BFloat>, finish_linear, fma_burst};
+const Kernels ORTKV_TABLE(kernels){kPanel,         find_twins,    rotate,
+                                   kLinear<float>, kLinear<Half>, kLinear<BFloat>,
+                                   finish_linear,  convolve,      fma_burst};
 
 }  // namespace ortkv::cpu

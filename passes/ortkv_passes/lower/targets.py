@@ -8,6 +8,7 @@ from ..errors import CompileError
 from ..ir.graph import FLOAT, HALVES
 from ..ops.attention.bodies import flash_body
 from ..ops.attention.cached import CACHED_ATTENTION
+from ..ops.convolve import use_convolve
 from ..ops.functions import inlined, with_overloads
 from ..ops.fused_norm import fuse_norms
 from ..ops.linear import fuse_linear
@@ -63,6 +64,7 @@ _CPU = Target(
         expose_norms,
         split_by_expert,
         fuse_linear,
+        use_convolve,
         fuse_norms,
         narrow_weights,
     ),

@@ -68,11 +68,11 @@ def _product(node: Node) -> _Layer | None:
     if node.op not in ("MatMul", "Gemm") or node.outputs[0].dtype != FLOAT:
         return None
     x, weights, bias, result = node.operand(0), node.operand(1), node.optional(2), node.outputs[0]
-    if x.is_constant or not x.known_shape or x.rank > _MOST_AXES or _is_dequantized(x):
+    if x.is_constant or not x.known_shape or x.rank > _MOST_AXES or is_dequantized(x):
         return None
     plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
     shape = dims.static(weights.known_shape) or ()
-    if len(shape) != 2 or not _is_stored(weights) or not plain or node.attrs.get("transA"):
+    if len(shape) != 2 or not is_stored(weights) or not plain or node.attrs.get("transA"):
         return None
     transposed = bool(node.attrs.get("transB"))
     inputs, columns = shape[:: -1 if transposed else 1]
@@ -85,14 +85,14 @@ def _product(node: Node) -> _Layer | None:
     return _Layer(x, weights, transposed, result, bias)
 
 
-def _is_stored(x: Tensor) -> bool:
+def is_stored(x: Tensor) -> bool:
     """A constant, or constants that are only cut, joined and turned, which runtimes do once."""
     if not x.is_constant:
         return False
     return all(node.op in PRIMITIVES for node in Topology([x], lambda t: t.value is not None).nodes)
 
 
-def _is_dequantized(x: Tensor) -> bool:
+def is_dequantized(x: Tensor) -> bool:
     """ONNX Runtime may quantize such a product's weight too, and the result must stay the same."""
     while x.op in VIEWS:
         x = x.source
