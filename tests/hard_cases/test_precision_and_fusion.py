@@ -122,6 +122,7 @@ def test_static_quantization(tmp_path, kind, options):
     # The cut lies between groups: on integers, after a QuantizeLinear.
     assert all("int" in slot.dtype for slot in compiled.manifest.cache)
     assert not unpaired(compiled.graph("query"))
+    assert "QLinearMatMul" in (kept := compiled.operators("query")) or "Loop" not in kept
 
 
 @pytest.mark.parametrize("kind", BODIES)

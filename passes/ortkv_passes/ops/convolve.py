@@ -8,7 +8,8 @@ from ..ir.graph import FLOAT, Node, Tensor, Type
 from ..ir.registry import BODIES, RESULTS
 from ..program import Program
 from .functions import function
-from .linear import is_dequantized, is_stored
+from .linear import is_stored
+from .quantisers import is_dequantized
 
 CONVOLVE = "ortkv::Convolve"
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from onnx import FunctionProto
 
 from ..ir import dims, views
-from ..ir.attributes import split_op
 from ..ir.build import op
-from ..ir.graph import FLOAT, PRIMITIVES, VIEWS, Node, Tensor, Type
+from ..ir.graph import FLOAT, PRIMITIVES, Node, Tensor, Type
 from ..ir.registry import BODIES, RESULTS
 from ..ir.rewrite import Rewrite
 from ..ir.topology import Topology
@@ -16,6 +15,7 @@ from ..program import Program
 from ..rules.cost import OTHER_STEPS
 from .activations import ACTIVATION_TEXTS, Activation, activation_of
 from .functions import function
+from .quantisers import is_dequantized
 
 LINEAR = "ortkv::Linear"
 EPILOGUE = ("bias", "factor", "residual")
@@ -90,13 +90,6 @@ def is_stored(x: Tensor) -> bool:
     if not x.is_constant:
         return False
     return all(node.op in PRIMITIVES for node in Topology([x], lambda t: t.value is not None).nodes)
-
-
-def is_dequantized(x: Tensor) -> bool:
-    """ONNX Runtime may quantize such a product's weight too, and the result must stay the same."""
-    while x.op in VIEWS:
-        x = x.source
-    return split_op(x.op)[1] == "DequantizeLinear"
 
 
 def _is_bias(x: Tensor, result: Tensor) -> bool:

@@ -1,5 +1,7 @@
-"""Dynamic quantisation, which lets no row stay apart, and what to tell its user."""
+"""Quantised graphs: static groups, which must stay whole, and dynamic scales, which mix rows."""
 
+from ..ir.attributes import split_op
+from ..ir.graph import VIEWS, Tensor
 from ..program import Program
 
 QUANTISERS = (
@@ -12,6 +14,13 @@ ADVICE = (
     "Compile the model as it was before quantize_dynamic, with --precision int8, or quantise it "
     "statically or with MatMulNBits. Those round each row by itself."
 )
+
+
+def is_dequantized(x: Tensor) -> bool:
+    """ONNX Runtime may run its reader in integers, and the result must stay the same."""
+    while x.op in VIEWS:
+        x = x.source
+    return split_op(x.op)[1] == "DequantizeLinear"
 
 
 def stopped(program: Program) -> bool:

@@ -18,6 +18,7 @@ from ...ir.topology import Topology
 from ...rules.cost import Costs
 from ...rules.reductions import reduced_axes
 from ..attention.neutral import ATTENTION
+from ..quantisers import is_dequantized
 
 _LEAST_GAIN = 16  # how many times as large as all that enters or leaves a region its tensor is
 _WORTH_MORE_NODES = 3  # times smaller
@@ -61,6 +62,8 @@ class Region:
         """These return False if that node does not treat the rows apart."""
         node = x.node
         if node.op == ATTENTION or any(map(_measures_itself, node.outputs)):
+            return False
+        if any(map(is_dequantized, node.operands)):
             return False
         spreads = node.op == "repeat" and own_axis(node) == mark.axis
         operands: list[Mark | None] | None
