@@ -13,7 +13,6 @@ from weakref import WeakMethod
 import numpy as np
 
 from ortkv._runtime.ort.arrays import duplicate, nbytes_of
-from ortkv._runtime.ort.dlpack import on_host
 from ortkv._runtime.results import along
 from ortkv._runtime.state.holder import Counts, Selection
 from ortkv._runtime.state.replace import MOST_MARKS
@@ -46,8 +45,8 @@ class Redo(NamedTuple):
             for axis, length in enumerate(entry.query_shape or ()):
                 if batch in factors(length):
                     entries = np.arange(feeds[entry.name].shape[axis]).reshape(selection.size, -1)
-                    chosen = entries[selection.indices].ravel()
-                    feeds[entry.name] = feeds[entry.name].take(chosen, axis)
+                    chosen = entries[selection.indices].ravel().tolist()
+                    feeds[entry.name] = feeds[entry.name][(*[slice(None)] * axis, chosen)]
         return self._replace(feeds=feeds)
 
 
@@ -61,5 +60,5 @@ def with_step(
         return redos
     older = redos[: 1 - MOST_MARKS]
     kept = tuple(r for r in older if (r.start, r.stop) in sealed) if sealed else ()
-    feeds = {name: duplicate(on_host(x)) for name, x in arrays.items()}
+    feeds = {name: duplicate(x) for name, x in arrays.items()}
     return (*kept, *redos[len(older) :], Redo(start, after.length, feeds, step))

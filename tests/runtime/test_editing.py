@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support.graphs import graph
 from support.sequences import Sequences
+from support.sequences import feeds as feeds_of
+from support.sequences import model as model_of
 
 import ortkv
 from ortkv._runtime.ort.device import Host
@@ -105,6 +107,17 @@ def test_large_replaced_state_takes_back_one_step(monkeypatch):
     run.session.query(run.cache, run.rows(0, 1))
     run.fork().truncate(6).step(1)
     refused(run, "kept what it was at 5 rows", run.cache.truncate, 4)
+
+
+def test_a_step_of_tensors_is_cut_after_its_caller_has_overwritten_them(placement):
+    torch = pytest.importorskip("torch")
+    run, x = Sequences("hybrid"), feeds_of("hybrid", 5)["x"]
+    run.session.step(run.cache, {"x": (given := torch.tensor(x))})
+    given.zero_()
+    run.cache.select([1, 1, 0])
+    run.cache.truncate(3)
+    (wanted,) = original(model_of("hybrid")[0]).run(None, {"x": x[[1, 1, 0]]})
+    assert_close(run.session.step(run.cache, {"x": x[[1, 1, 0], 3:]})["y"], wanted[:, 3:])
 
 
 def test_a_stream_that_waits_goes_back_to_the_start_of_a_step():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +14,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkv._errors import Error
-from ortkv._runtime.ort.arrays import dtype_of, numpy_dtype, to_numpy
+from ortkv._runtime.ort.arrays import dtype_of, duplicate, numpy_dtype, to_numpy
 
 _LIBRARIES = ("torch", "cupy")
 _HOST_MEMORY = {1, 3}  # DLDeviceType: kDLCPU and kDLCUDAHost
@@ -84,12 +85,17 @@ class Resident:
         self._tensor, self._module = tensor, module
         self.shape = tuple(tensor.shape)
         self.dtype = numpy_dtype(_dtype_name(tensor))
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
         kind, index = tensor.__dlpack_device__()
         self.device = _DEVICES.get(int(kind), f"DLPack device {int(kind)}"), int(index)
         self.library = Library(module, True, int(index) if self.device[0] == "cuda" else None)
 
     def __getitem__(self, index: Any) -> Resident:
         return Resident(self._tensor[index], self._module)
+
+    def copy(self) -> Resident:
+        with self.library.current():
+            return Resident(duplicate(self._tensor), self._module)
 
     def value(self) -> ort.OrtValue:
         """Over the same memory, which is ready to be read on any stream."""
