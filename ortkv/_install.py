@@ -100,6 +100,18 @@ def load_webgpu() -> str:
     return str(name)
 
 
+def require_webgpu_branches() -> None:
+    """Version 0.5 of the plugin gives zeros from some If nodes on int64, with no error."""
+    from importlib import metadata
+
+    found = metadata.distributions(name="onnxruntime-ep-webgpu")
+    if (plugin := next(iter(found), None)) and plugin.version.startswith("0.5."):
+        raise Error(
+            f"Version {plugin.version} of the WebGPU plugin computes TwinKV's repair wrongly. "
+            'Leave the repair out, or in a clone run: pip install ".[webgpu]"'
+        )
+
+
 def nvidia_pieces() -> dict[str, Piece]:
     """The driver, and each library that the CUDA provider loads."""
     import onnxruntime

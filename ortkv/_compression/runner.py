@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-from ortkv import _native
+from ortkv import _install, _native
 from ortkv._builder import FLOAT, INT64, Builder, Signature, Value
 from ortkv._bundle.narrow import TYPES, decoded
 from ortkv._compression import graph, products
@@ -20,7 +20,7 @@ from ortkv._runtime.ort.arrays import ELEMENT_TYPES, dtype_of, shape_of
 from ortkv._runtime.ort.binding import Binding
 from ortkv._runtime.ort.engine import Engine
 from ortkv._runtime.ort.graph import LoadedGraph
-from ortkv._runtime.ort.providers import CPU
+from ortkv._runtime.ort.providers import CPU, WEBGPU
 from ortkv._twinkv import raise_for_status
 from ortkv_format.encodings import SCALE_ENTRIES
 from ortkv_format.locks import Lock
@@ -61,6 +61,8 @@ class Runner:
         self, method: Method, given: dict[str, Any], count: int, name: str
     ) -> dict[str, Any]:
         """The outputs of `graph.add_pair`. Those that join the cache stay on its device."""
+        if method.repair and self._engine.provider == WEBGPU:
+            _install.require_webgpu_branches()
         types = {role: ELEMENT_TYPES[dtype_of(x).name] for role, x in given.items()}
 
         def build(op: Builder) -> _Outputs:

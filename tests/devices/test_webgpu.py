@@ -6,6 +6,7 @@ With no GPU it needs a software adapter: see docs/devices.md.
 import gc
 import itertools
 import os
+import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -179,6 +180,14 @@ def test_compression_chooses_as_on_the_cpu(setting):
     caches = [one.prime(anchors, setting) for one in sessions]
     assert places(caches[1]) == {"webgpu"}
     assert_same(sessions[1].query(caches[1], points), sessions[0].query(caches[0], points))
+
+
+def test_a_plugin_that_would_repair_wrongly_is_refused(monkeypatch):
+    installed = [types.SimpleNamespace(version="0.5.0")]
+    monkeypatch.setattr("importlib.metadata.distributions", lambda **_: installed)
+    steps = ortkv.Session(models.bundle("field", "portable"), "webgpu")
+    with pytest.raises(ortkv.Error, match="computes TwinKV's repair wrongly"):
+        steps.prime({"anchors": models.normal(1, 60, 8)}, Compression(0.3, "knorm", TwinKV()))
 
 
 def test_a_budget_stands_as_on_the_cpu():

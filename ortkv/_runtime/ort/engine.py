@@ -27,6 +27,8 @@ class Engine:
     def __init__(self, bundle: BundleFolder, opener: Opener) -> None:
         self.bundle, self.opener = bundle, opener
         self.graphs: dict[str, LoadedGraph] = {}
+        self.provider = CPU
+        """The first that started."""
         self._lock = Lock()
         if opener.replays and not bundle.manifest.replayable:
             raise Error(
@@ -83,6 +85,7 @@ class Engine:
         # Opening a graph now makes an unusable provider fail here, and not at the first call.
         probe = LoadedGraph("probe", self.opener.open_scratch())
         manifest, provider = self.bundle.manifest, probe.session.get_providers()[0]
+        self.provider = provider
         if provider == WEBGPU and manifest.target != "portable":
             _refuse_fused_attention(self.bundle)
         warn_unless_compared(manifest, provider)
