@@ -56,7 +56,21 @@ def load(
     if not model.can_generate():
         raise Error(f"A {type(model).__name__} does not generate.")
     model.generation_config = settings or model.generation_config
-    return put_on_bundle(model.eval(), session, compress)
+    model = put_on_bundle(model.eval(), session, compress)
+    _check_vocabulary(model, session)
+    return model
+
+
+def _check_vocabulary(model: Any, session: Session) -> None:
+    """Another model's tokens would run, and mean nothing."""
+    tables = {m.num_embeddings for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    for entry in session.manifest.inputs:
+        limit = entry.index_limit if entry.name.endswith("input_ids") else None
+        if tables and isinstance(limit, int) and limit not in tables:
+            raise Error(
+                f"The bundle has a vocabulary of {limit} tokens, and this {type(model).__name__} "
+                "has another. Name the model that the bundle was made from."
+            )
 
 
 def _configurations(pretrained: Any, trust_remote_code: bool) -> tuple[Any, Any]:

@@ -37,7 +37,7 @@ Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 Names: TypeAlias = str | Iterable[str] | Mapping[str, int | None] | None
 _READ_AS_ANCHORS = (
     "Some inputs look like the model's own cache, but are no loop that ortkv can replace. They are "
-    "anchors, which `prime` takes."
+    "anchors, which `prime` takes. If they are its cache, compile with no role to see why."
 )
 _DUMPED = re.compile(r"\d\d-.+\.(txt|onnx)|weights\.bin")
 
@@ -125,7 +125,7 @@ def optimize(
                 bundle, report = _exact(partial(compiled, **first), checked, check, max_error)
             except Error:
                 raise failure from failure.__cause__
-            warnings.warn(f"{_READ_AS_ANCHORS} {failure}", stacklevel=2)
+            warnings.warn(_READ_AS_ANCHORS, stacklevel=2)
         lossy = converted(bundle, compiled, precision, max_error, providers, **shared)
         if lossy is not bundle:
             bundle, report = lossy, checked(bundle=lossy) if check else None

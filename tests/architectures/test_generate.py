@@ -170,5 +170,8 @@ def test_what_a_bundle_cannot_do_is_refused(pair, tmp_path):
             generated(ours, REPEATS, **settings)
     with pytest.raises(ortkv.Error, match="needs the output 'logits' and the input 'input_ids'"):
         ortkv.hf.load(pair("t5")[0].session, theirs)
+    (other := copy.deepcopy(theirs.config)).vocab_size += 1
+    with pytest.raises(ortkv.Error, match="Name the model that the bundle was made from"):
+        ortkv.hf.load(ours.session, type(theirs)(other))
     with pytest.raises(ortkv.Error, match="Could not read the configuration"):
         ortkv.hf.load(ours.session, tmp_path)

@@ -65,6 +65,7 @@ def test_a_language_model_carries_its_state_and_stops_growing(name):
     compiled.check_steps(feeds, [1, 5, 1, 9, 1])
     assert compiled.manifest.stream is None and "replace" in updates(compiled)
     assert not any("again" in note for note in compiled.report["notes"])
+    assert all(compiled.report["cache_bytes"].values())
     cache, sizes = compiled.session.prime(), set()
     for _ in range(3):
         last = compiled.session.step(cache, feeds, last=True)["y"]

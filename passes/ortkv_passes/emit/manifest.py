@@ -205,7 +205,10 @@ def _report(program: Program) -> dict[str, Any]:
         "work": estimated_work(program),
         "lengths": {atom.text: costs.value(dims.of(atom)) for atom in sorted(used)},
         "cache_bytes": {slot.name: Costs(lengths).bytes(x) for x, slot in program.cache.items()}
-        | {each.name: each.most_bytes for each in program.carried.values()},
+        | {
+            each.name: each.most_bytes if program.stream else costs.bytes(x)
+            for x, each in program.carried.items()
+        },
         "stops": [
             {"node": origin.name, "op": origin.op, "reason": reason}
             for origin, reason in program.stops[:_MAX_STOPS]
