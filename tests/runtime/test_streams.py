@@ -231,3 +231,18 @@ def test_flush_gives_a_decoder_no_rows_and_lets_it_go_on():
 def test_the_self_check_runs_steps_and_the_flush(name):
     report = ortkv.optimize(stream(MODELS[name][0]).model, grow={"x": 2}).manifest.report
     assert report["checked"] and any("shortest" in case for case in report["check"]["cases"])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        'scales = Constant<value=float[2]{1.5,1}>()  y = Resize<mode="linear">(f, , scales)',
+        """n = Shape<end=1>(f)  count = Squeeze(n)  r = Range(s0, count, s1)  c = Unsqueeze(r, i1)
+        places = Cast<to=1>(c)  y = Add(f, places)""",
+    ],
+)
+def test_rows_that_meet_across_a_folded_batch_are_refused(rest):
+    fold = """t = Transpose<perm=[0,2,1]>(x)  flat = Constant<value=int64[2]{-1,2}>()
+        f = Reshape(t, flat)"""
+    with pytest.raises(ortkv.Error, match=r"not (causal|supported)"):
+        stream(f"{fold}  {rest}")

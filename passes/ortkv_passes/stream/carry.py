@@ -86,6 +86,9 @@ class _Builder:
         )
         needed = read_by(program.roots, carried)
         carried = {x: replace(s, first=before_the_batch(s.first)) for x, s in needed.items()}
+        for node in Topology([*program.roots, *(s.next for s in carried.values())]).nodes:
+            if not self._totals.keys().isdisjoint(node.atoms):  # as positions under a batch do
+                raise refusal(self._program, self._inputs, self._flows, rates, node.outputs[0])
         return described(replace(program, carried=carried), results, order, step, rates)
 
     def _in_steps(self, spec: Input) -> Input:

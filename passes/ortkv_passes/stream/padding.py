@@ -106,6 +106,8 @@ def extended(flows: Flows, x: Tensor, before: Dim, after: Dim, mode: bytes) -> T
     most, axis, step = periodic.most(after), source.axis, int(mode == b"reflect")
     if not isinstance(before, int) or most is None or (mode == b"wrap" and before):
         return None
+    if source.outer != 1:
+        return None
     if before == most == 0:
         return x
     graph.lengths.require_rows(source.length - step * before)
