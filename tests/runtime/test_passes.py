@@ -247,3 +247,11 @@ def test_a_manifest_whose_passes_do_not_fit_together_is_refused(mixer, key, valu
     data["passes"]["order"][0][key] = value
     with pytest.raises(InvalidManifest, match="pass_1"):
         parse_manifest(data)
+
+
+def test_anchor_rows_that_take_a_length_from_the_queries_come_out_once():
+    body = """x = Concat<axis=1>(a, q)  mean = ReduceMean(x, i1)  c = Sub(x, mean)
+        scales = Constant<value=float[3]{1.5,1,1}>()  r = Resize(c, , scales)
+        pads = Constant<value=int64[6]{0,0,1,0,0,0}>()  p = Pad(r, pads)  y = Softmax<axis=0>(p)"""
+    compiled = pooling(body, "float[B,A,8] a, float[B,Q,8] q")
+    check(compiled, chunks=(1, 4) if compiled.manifest.passes else (None,))

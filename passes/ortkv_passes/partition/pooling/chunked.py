@@ -1,7 +1,7 @@
 """The query graph for one chunk of each group's rows: what it adds to sums, and what it gives."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from ...ir.graph import INT64, Graph, Measure, Tensor, Type
 from ...ir.marks import with_length
 from ...ir.rewrite import Rewrite
 from ...ir.stage import Causes
+from ...ir.topology import Topology
 from ...program import Program
 from ..chunking import Chosen
 from ..rows import Mixed, Proof, at_inputs, recount
@@ -79,12 +80,22 @@ def in_chunks(program: Program, chosen: Chosen) -> ChunkedQuery:
             yield each.partial(*(x[0] if a is None else views.concat(x, a) for x, a in pairs))
 
     pieces = {name: [rewrite[x] for x in _pieces(proof, pooled[name])] for name in roots}
+    once = [x for name in parts for x in _pieces(proof, pooled[name]) if x not in proof.marks]
+    once += [x for each in sums for s in each.shares if not s.owner for x in s.operands]
+    _require_no_chunk([rewrite[x] for x in once], groups.values())
     return ChunkedQuery(
         [*groups.values()],
         {each: [*added(each)] for each in sums},
         {name: (pieces[name], _joining_axis(pool, name, pooled[name])) for name in parts},
         [(guard.name, all_true(x)) for guard in program.guards for x in pieces[guard.name]],
     )
+
+
+def _require_no_chunk(tensors: Sequence[Tensor], groups: Iterable[Group]) -> None:
+    """One that read even a length off a chunk would be given, or added, once for each chunk."""
+    chunks = {x.node for group in groups for x in group.inputs.values()}
+    if not chunks.isdisjoint(Topology(tensors).nodes):
+        raise Mixed("a length is known only from a chunk's rows", [])
 
 
 def scalar_input(graph: Graph, causes: Causes) -> Measure:
