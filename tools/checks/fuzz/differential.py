@@ -1,10 +1,13 @@
 """Compile a random graph with the self-check off, and compare its bundle with the original."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from onnx import helper
+from onnx.numpy_helper import from_array
 
 import ortkv
 from ortkv._runtime.session import passes_of
@@ -100,7 +103,7 @@ def _start(b, mode, lengths, parts, one_symbol):
 
 class Original:
     def __init__(self, model, optimize=False):
-        self._session = oracle.original(model, optimize=optimize)
+        self._session = oracle.original(_raising_on_no_rows(model), optimize=optimize)
 
     def __call__(self, feeds):
         """None where the graph is not defined at these lengths."""
@@ -109,6 +112,25 @@ class Original:
         except Exception:
             return None
         return values if all(np.isfinite(x).all() for x in values.values()) else None
+
+
+def _raising_on_no_rows(model):
+    """ONNX Runtime's GRU aborts the process there, so its first row is read before it."""
+    model, nodes = copy.deepcopy(model), []
+    for node in model.graph.node:
+        if node.op_type == "GRU":
+            x, name = node.input[0], node.output[0]
+            nodes += [
+                helper.make_node("Constant", [], [f"{name} 0"], value=from_array(np.zeros(1, int))),
+                helper.make_node("Gather", [x, f"{name} 0"], [f"{name} first"]),
+                helper.make_node("Shape", [f"{name} first"], [f"{name} shape"]),
+                helper.make_node("Expand", [x, f"{name} shape"], [f"{name} rows"]),
+            ]
+            node.input[0] = f"{name} rows"
+        nodes.append(copy.deepcopy(node))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
 
 
 def _stacked(values):
