@@ -6,7 +6,7 @@ from weakref import WeakMethod
 
 import onnxruntime as ort
 
-from ortkv._errors import Error, RunError
+from ortkv._errors import Error, GuardError, RunError
 from ortkv._runtime.cache import Cache
 from ortkv._runtime.calls import Call, Calls
 from ortkv._runtime.chunks import Chunked, default_rows
@@ -81,6 +81,8 @@ class Plan:
         state, independent = cache.state, self._manifest.chunking.exact
         size = (chunk or self.default_chunk) if independent else None
         call, rows = self.calls.check(state, arrays, library), None if independent else chunk
+        if not independent and self._manifest.chunking.needs_rows:
+            _check_rows(arrays)
         try:
             if size is not None and (call.rows > size or call.padded):
                 with working_in(library):
@@ -269,6 +271,15 @@ class Plan:
 
     def _primed(self, cache: Cache, layout: Layout, library: Library | None) -> dict[str, Any]:
         return self.calls.uploaded({name: cache.primed[name] for name in layout.primed}, library)
+
+
+def _check_rows(arrays: dict[str, Any]) -> None:
+    """A guard would say so too, but only after kernels that may abort on no rows have run."""
+    if empty := [name for name, x in arrays.items() if 0 in getattr(x, "shape", ())]:
+        raise GuardError(
+            f"Input {empty[0]!r} is empty, and the cache assumes that it is not. "
+            "Session.run would answer uncached."
+        )
 
 
 def _check_open(cache: Cache) -> None:

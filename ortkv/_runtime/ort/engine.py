@@ -47,7 +47,7 @@ class Engine:
 
     def _open(self, name: str) -> LoadedGraph:
         attributes: dict[str, Any] = {}
-        if self.file_order:
+        if self.file_order and name != "whole":  # That one runs as the original would.
             attributes["execution_order"] = ort.ExecutionOrder.PRIORITY_BASED
         if name != "query" or self.bundle.nbytes > _PATTERN_PAYS_BELOW:
             attributes["enable_mem_pattern"] = False

@@ -97,6 +97,7 @@ def reshape(node: Node) -> Result:
         rest = dims.product(dim for dim in target if dim != -1)
         if rest == 0:
             return None
+        node.graph.lengths.copied_at_zero.update(dims.leaves(rest) if copies else ())
         quotient = node.graph.lengths.quotient(dims.product(x.shape), rest)
         target[target.index(-1)] = quotient
     elif x.known_shape is not None:

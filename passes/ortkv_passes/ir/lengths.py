@@ -57,6 +57,7 @@ class Lengths:
         # Proofs may assume that each of these sums is at least 1. Those used become guards.
         self.presumed_nonempty: list[tuple[Atom, ...]] = []
         self.used_nonempty: dict[tuple[Atom, ...], None] = {}
+        self.copied_at_zero: set[Atom] = set()  # by a Reshape, whose -1 then hides the mismatch
         # Where a stream is read: the lengths of its inputs, and the least that some can be.
         self.of_stream: set[Atom] = set()
         self.least: dict[Atom, int] = {}
