@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ..errors import CompileError
-from ..ir import dims
+from ..ir import dims, views
 from ..ir.graph import Tensor
 from ..ir.rewrite import Rewrite
 from ..ir.stage import Stage
@@ -44,6 +44,8 @@ def before_the_batch(x: Tensor) -> Tensor:
     repeats = is_product and not counts_entries and (x.fill is not None or not is_folded)
     if x.dtype not in STORABLE or not repeats:
         raise CompileError(f"The state at {x.node.origin} cannot be made before the first step.")
+    if is_folded and x.fill is not None:  # Only an axis of length 1 is repeated.
+        x = views.full(x.graph, x.fill, x.dtype, [1 if n in batched else n for n in x.shape])
     rewrite = Rewrite()
     rewrite.lengths = dict.fromkeys(atoms, 1)
     return rewrite.run([x])[0]
