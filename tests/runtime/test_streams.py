@@ -246,3 +246,32 @@ def test_rows_that_meet_across_a_folded_batch_are_refused(rest):
         f = Reshape(t, flat)"""
     with pytest.raises(ortkv.Error, match=r"not (causal|supported)"):
         stream(f"{fold}  {rest}")
+
+
+def test_a_state_whose_batch_is_folded_with_another_axis():
+    """As in a dual-path network, which runs each band as an entry of the batch."""
+    compiled = stream(
+        """n = Shape<start=2>(x)  shape = Concat<axis=0>(m1, i1, n)  bands = Reshape(x, shape)
+        kernel = Slice(k3, i0, i1, i1)  y = Conv<pads=[2,1]>(bands, kernel)"""
+    )
+    x = signal(9, batch=3)
+    found = finished(compiled, compiled.session.prime(), x, [1, 4])
+    assert_close(found, compiled.original.run(None, {"x": x})[0])
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+@pytest.mark.parametrize("skipped", [2**30, 2**31, 3 * 2**31, 2**40])
+def test_a_stream_goes_on_after_days(target, skipped):
+    body = """a = Conv<pads=[3,3]>(x, k7)  b = ConvTranspose<strides=[2], pads=[1,1]>(a, k4)
+        c = Conv<pads=[1,1]>(b, k3)  d = Conv<pads=[3,3]>(b, k7)  y = Add(c, d)"""
+    session, feeds = stream(body, target=target).session, {"x": signal(20)}
+    session.step(cache := session.prime(), feeds)
+    later, counts = cache.fork(), cache.state.counts
+    counters = {
+        n: np.empty((0, 20 + skipped), "f4") for n, x in counts.carried.items() if x.ndim == 2
+    }
+    counts = counts._replace(length=20 + skipped, carried={**counts.carried, **counters})
+    later.state = later.state._replace(counts=counts)
+    assert counters
+    np.testing.assert_equal(session.step(later, feeds), session.step(cache, feeds))
+    np.testing.assert_equal(session.flush(later), session.flush(cache))

@@ -17,6 +17,8 @@ from ..ir.topology import Topology
 from ..ir.weights import Weight
 
 BINARY = {"min": "Min", "max": "Max", "div": "Div"}
+# ONNX Runtime's Min and Max of int64 vectors go wrong from 2³¹ on, which a day of sound reaches.
+_TESTS = {"Min": "Less", "Max": "Greater"}
 _LARGEST_FACTOR = 2**31
 
 _Sum = tuple[tuple["_Entry | Atom | None", int], ...]  # None stands for 1
@@ -73,10 +75,13 @@ class LengthTable:
             places[atom], count = count + (axis or 0), count + (1 if is_value else x.rank)
         known = node("Concat", *given, axis=0)
         groups = defaultdict[tuple[int, str], dict[_Entry, tuple[_Sum, _Sum]]](dict)
-        for (op, a, b), entry in self._entries.items():
-            groups[entry.level, op][entry] = a, b
+        for (op, left, right), entry in self._entries.items():
+            groups[entry.level, op][entry] = left, right
         for (_, op), group in sorted(groups.items()):
-            results = node(op, *map(evaluated, zip(*group.values(), strict=True)))
+            a, b = map(evaluated, zip(*group.values(), strict=True))
+            results = (
+                node("Where", node(_TESTS[op], a, b), a, b) if op in _TESTS else node(op, a, b)
+            )
             known = node("Concat", known, results, axis=0)
             places |= {entry: place for place, entry in enumerate(group, count)}
             count += len(group)
