@@ -45,7 +45,7 @@ def before_the_batch(x: Tensor) -> Tensor:
     if x.dtype not in STORABLE or not repeats:
         raise CompileError(f"The state at {x.node.origin} cannot be made before the first step.")
     if is_folded and x.fill is not None:  # Only an axis of length 1 is repeated.
-        x = views.full(x.graph, x.fill, x.dtype, [1 if n in batched else n for n in x.shape])
+        x = views.full(x.graph, x.fill, x.dtype, tuple(1 if n in batched else n for n in x.shape))
     rewrite = Rewrite()
     rewrite.lengths = dict.fromkeys(atoms, 1)
     return rewrite.run([x])[0]
