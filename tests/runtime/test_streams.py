@@ -239,6 +239,8 @@ def test_the_self_check_runs_steps_and_the_flush(name):
         'scales = Constant<value=float[2]{1.5,1}>()  y = Resize<mode="linear">(f, , scales)',
         """n = Shape<end=1>(f)  count = Squeeze(n)  r = Range(s0, count, s1)  c = Unsqueeze(r, i1)
         places = Cast<to=1>(c)  y = Add(f, places)""",
+        """scales = Constant<value=float[3]{1.5,1,1}>()  more = Resize(t, , scales)
+        y = Reshape(more, flat)""",
     ],
 )
 def test_rows_that_meet_across_a_folded_batch_are_refused(rest):
@@ -275,3 +277,15 @@ def test_a_stream_goes_on_after_days(target, skipped):
     assert counters
     np.testing.assert_equal(session.step(later, feeds), session.step(cache, feeds))
     np.testing.assert_equal(session.flush(later), session.flush(cache))
+
+
+def test_a_trial_on_too_few_rows_does_not_abort_the_compiler():
+    compiled = stream(
+        """some = Slice(x, i2, m1, i2, i3)  sums = CumSum<exclusive=1>(some, s2)
+        fewer = Slice(sums, i0, m4, i2)  t = Transpose<perm=[2,0,1]>(fewer)
+        flat = Constant<value=int64[3]{1,6,2}>()  own = Reshape(k3, flat)
+        g = GRU<hidden_size=2>(t, own, own)  u = Squeeze(g, i1)
+        y = Transpose<perm=[1,2,0]>(u)"""
+    )
+    found = finished(compiled, compiled.session.prime(), x := signal(40), [1, 20])
+    assert_close(found, compiled.original.run(None, {"x": x})[0])

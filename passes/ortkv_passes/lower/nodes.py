@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper
 
+from ..errors import CompileError
 from ..ir.attributes import Note, node_proto, split_op
 from ..ir.graph import PRIMITIVES, Node, Tensor
 from ..ir.names import Names
@@ -49,6 +50,11 @@ class OnnxNodes:
 
     def _name_of(self, x: Tensor) -> str:
         if x.op == "input":
+            if x not in self._values:
+                raise CompileError(
+                    f"This graph is not supported: a length follows from earlier rows of "
+                    f"{x.node.attrs['name']!r} in a way that the cache cannot keep."
+                )
             self.read.add(x)
         elif is_stored(x):
             return self._speller.constant(x.node.weight or Weight.of(np.asarray(x.value)))

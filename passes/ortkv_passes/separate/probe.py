@@ -103,7 +103,8 @@ def run_on(
         {key: x for key, (x, _, _) in sides.items()},
         {f"check_{index}": x for index, x in enumerate(checks)},
     )
-    trial = replace(program, target=_TRIED_ON, graphs={"probe": entry})
+    # Invented inputs may be too short for the original, so no kernel is trusted to get a row.
+    trial = replace(program, target=_TRIED_ON, graphs={"probe": entry}, original=())
     for step in (attend_in_place, *_TRIED_ON.workarounds):
         trial = step(trial)
     entry, read = trial.graphs["probe"], OnnxNodes(trial, trial.graphs["probe"]).read

@@ -140,6 +140,10 @@ class _Builder:
                 flows.attempt(x)  # in order, so that no search runs deep
         try:
             found = {output.name: flows.of(output.named) for output in outputs}
+            for flow in found.values():  # A runner must be able to count the runs of rows.
+                (factors, _), *others = dims.terms(flow.outer)
+                if others or not {*factors} <= {*self._lengths.of_inputs}:
+                    raise Unstreamable(flow.whole)
         except Unstreamable as error:
             culprit = error.tensor
         else:
