@@ -132,7 +132,8 @@ def test_a_length_that_the_model_refuses_is_told_before_the_work(cli):
     assert "needs at least 4" in cli(*RUN, status=2).err
 
 
-def test_options_that_a_stream_cannot_honour(cli):
+def test_options_that_a_stream_cannot_honour(cli, monkeypatch):
+    monkeypatch.setattr("ortkv._jobs.ray.cluster._is_installed", lambda: True)  # it is an extra
     check = prepared("filter", B=1, T=9)
     assert "Leave out --ray" in cli(*RUN, "--ray", status=2).err
     assert "nothing to compress" in cli(*RUN, "--keep", 0.5, status=2).err
